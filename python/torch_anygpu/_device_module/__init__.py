@@ -1,0 +1,59 @@
+"""`torch.anygpu`: the counterpart of `torch.cuda`."""
+
+import atexit
+
+import torch
+
+from .devices import (
+    current_device,
+    device,
+    device_count,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from .memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from .random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
+
+
+def stats() -> dict[str, int]:
+    """Running counts over all devices: launches, compiles, fallbacks, disk_cache_hits, barriers, batches."""
+    return dict(torch.ops.anygpu.stats())
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def _is_in_bad_fork() -> bool:
+    return bool(torch.ops.anygpu.in_bad_fork())
+
+
+# A driver that is still running kernels can crash while its library is unloaded.
+atexit.register(torch.ops.anygpu.drain)

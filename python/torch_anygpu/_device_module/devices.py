@@ -1,0 +1,85 @@
+"""Which devices there are, and which one is current."""
+
+from dataclasses import dataclass
+
+import torch
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    driver: str
+    is_software: bool
+    is_integrated: bool
+    total_memory: int
+    max_tensor_bytes: int
+    multi_processor_count: int
+    warp_size: int
+
+
+def index_of(which: Device) -> int:
+    if isinstance(which, str):
+        which = torch.device(which)
+    if isinstance(which, torch.device):
+        if which.type != "anygpu":
+            raise ValueError(f"Expected an anygpu device, but got: {which}")
+        which = which.index
+    return current_device() if which is None else which
+
+
+def device_count() -> int:
+    return int(torch.ops.anygpu.device_count())
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_initialized() -> bool:
+    return bool(torch.ops.anygpu.is_initialized())
+
+
+def init() -> None:
+    synchronize()
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
+
+
+def current_device() -> int:
+    return int(torch.ops.anygpu.current_device())
+
+
+def set_device(device: Device) -> None:
+    torch.accelerator.set_device_index(index_of(device))
+
+
+class device:
+    """Makes a device the current one inside a `with` block. A negative index changes nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self._index = index_of(device)
+
+    def __enter__(self) -> None:
+        self._previous = current_device()
+        set_device(self._index)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._previous)
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    return DeviceProperties(*torch.ops.anygpu.properties(index_of(device)))
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def synchronize(device: Device = None) -> None:
+    """Wait for all work on the device, and raise any error that a kernel met."""
+    current_stream = torch.accelerator.current_stream(index_of(device))
+    current_stream.synchronize()

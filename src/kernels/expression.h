@@ -1,0 +1,156 @@
+#pragma once
+
+#include <utility>
+
+#include "kernels/launch.h"
+
+// What an operator computes for one element, as data: a function and its operands.
+namespace anygpu::kernels {
+
+struct Operand {
+  enum class Kind : uint8_t { Option, Constant, Element, Position, Table, OutputTable, Fault };
+
+  // A number that the function sees while tracing. Each value makes its own kernel.
+  static Operand option(int64_t choice);
+  static Operand constant(DType dtype, const void* bytes);
+  static Operand word(int64_t number);
+  // The view's element at the current place, cast to `as`.
+  static Operand element(View view, DType as);
+  static Operand element(const View& view) { return element(view, view.dtype); }
+  // The word offset + sum(place[axis] * strides[axis]).
+  static Operand position(Dims strides, int64_t offset = 0);
+  // A view that the function addresses itself, in elements from the view's offset.
+  static Operand table(View view);
+  static Operand output_table(View view);
+  // Lets the function report bad data by writing `code` to `status`.
+  static Operand fault(View status, uint32_t code);
+
+  bool is_walked() const { return kind == Kind::Element || kind == Kind::Position; }
+
+  Kind kind = Kind::Option;
+  DType as = DType::U32;
+  std::array<uint32_t, 4> words = {};
+  View view;
+};
+
+using Operands = SmallVector<Operand, 4>;
+
+struct Table {
+  Value load(Value index) const { return bound.buffer.load(bound.offset + index); }
+  void store(Value index, Value x) const { bound.buffer.store(bound.offset + index, x); }
+  void update(Value index, const std::function<Value(Value)>& change) const { bound.buffer.update(bound.offset + index, change); }
+  Type type() const { return value_type(bound.buffer.dtype); }
+
+  Bound bound;
+};
+
+// One operand as the function sees it.
+struct Argument {
+  operator Value() const { return value; }
+  // For a fault operand: the next synchronisation raises its error if `condition` held anywhere.
+  void fail_if(Value condition) const;
+
+  Value value;
+  Table table;
+  int option = 0;
+};
+
+// For functions with a varying number of operands, which they take in order.
+class Arguments {
+ public:
+  explicit Arguments(std::vector<Argument> all) : all_(std::move(all)) {}
+  const Argument& operator[](size_t i) const { return all_.at(i); }
+  const Argument& next() { return all_.at(taken_++); }
+  bool done() const { return taken_ == all_.size(); }
+
+ private:
+  std::vector<Argument> all_;
+  size_t taken_ = 0;
+};
+
+// A function without captures, so that its address identifies its kernel. It takes `Arguments&`, or one
+// Value or Argument for each operand (trailing ones may be left out), and returns Value, Values or nothing.
+class Function {
+ public:
+  Function() : Function(&identity) {}
+  template <class Result, class... Parameters>
+  Function(Result (*function)(Parameters...)) : address_(reinterpret_cast<Address>(function)), call_(&call<Result, Parameters...>) {}
+  template <class Lambda>
+    requires std::is_empty_v<Lambda>
+  Function(Lambda lambda) : Function(+lambda) {}
+
+  Values operator()(Arguments arguments) const { return call_(address_, arguments); }
+  void specialize(Launch& launch) const { launch.specialize(address_); }
+
+ private:
+  using Address = void (*)();
+
+  static Values identity(Arguments& arguments);
+
+  template <class Result, class... Parameters>
+  static Values call(Address address, Arguments& arguments) {
+    const auto function = reinterpret_cast<Result (*)(Parameters...)>(address);
+    const auto invoke = [&]<size_t... I>(std::index_sequence<I...>) {
+      if constexpr ((std::is_same_v<Parameters, Arguments&> && ...) && sizeof...(I) == 1) {
+        return function(arguments);
+      } else {
+        return function(arguments[I]...);
+      }
+    };
+    if constexpr (std::is_void_v<Result>) {
+      invoke(std::index_sequence_for<Parameters...>());
+      return {};
+    } else {
+      return {invoke(std::index_sequence_for<Parameters...>())};
+    }
+  }
+
+  Address address_;
+  Values (*call_)(Address, Arguments&);
+};
+
+// The default function returns its operands.
+struct Expression {
+  Function function;
+  Operands operands;
+};
+
+// A view that a kernel steps through: an input, an output, or a position with no memory behind it.
+struct Stream {
+  const View* view = nullptr;
+  Bound bound;
+
+  bool in_memory() const { return view->storage != nullptr; }
+};
+
+using Streams = SmallVector<Stream, 6>;
+using Views = SmallVector<View, 2>;
+
+// Consecutive entries of a launch's streams.
+struct StreamRange {
+  size_t first = 0, count = 0;
+};
+
+StreamRange bind_outputs(Launch& launch, const Views& outputs, Streams& streams);
+
+// Operands inside a launch. The walked ones are appended to `streams`.
+class BoundOperands {
+ public:
+  BoundOperands(Launch& launch, const Operands& operands, Streams& streams);
+
+  StreamRange range() const { return range_; }
+  // `walked` has a value for each stream in range(), or none outside any element. `extra` follow the operands.
+  Arguments arguments(const Values& walked, const Values& extra = {}) const;
+
+ private:
+  struct Place {
+    Bound bound;
+    Param words;
+  };
+
+  const Operands& operands_;
+  SmallVector<Place, 8> places_;
+  StreamRange range_;
+};
+
+}  // namespace anygpu::kernels

@@ -1,0 +1,72 @@
+#include "kernels/launch.h"
+
+#include "lang/trace.h"
+
+namespace anygpu::kernels {
+namespace {
+
+// Leaves room for the threads of the last group to count past the end.
+constexpr int64_t kMaxItems = (int64_t{1} << 32) - (1 << 20);
+
+void check_count(int64_t items) {
+  if (items > kMaxItems) throw Unsupported("a kernel cannot count over 2^32 elements");
+}
+
+}  // namespace
+
+std::pair<Value, Value> Divisor::divide(Value n) const {
+  const Value estimate = mul_high(n, inverse), rest = n - estimate * size, short_by_one = rest >= size;
+  return {select(short_by_one, estimate + 1, estimate), select(short_by_one, rest - size, rest)};
+}
+
+Launch::Launch(Launcher& launcher, const char* name) : launcher_(launcher), name_(name) {
+  specialize(name);
+  param(0);
+}
+
+Param Launch::param(int64_t word) {
+  parameters_.push_back(static_cast<uint32_t>(word));
+  return {static_cast<uint32_t>(parameters_.size() - 1)};
+}
+
+Param Launch::count(int64_t items) {
+  check_count(items);
+  return param(items);
+}
+
+Divisor Launch::divisor(int64_t size) { return {count(size), param(UINT32_MAX / static_cast<uint32_t>(std::max<int64_t>(size, 1)))}; }
+
+Bound Launch::bind(const View& view, bool writes) {
+  if (view.storage->owner != &launcher_) throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
+  const uint64_t size = size_of(specialize(view.dtype));
+  if (view.end > view.begin) uses_.push_back({view.storage, view.begin * size, view.end * size, writes});
+  uint32_t binding = 0;
+  if (target().has(kAddresses)) {
+    binding = param(static_cast<int64_t>(view.storage->address)).slot;
+    param(static_cast<int64_t>(view.storage->address >> 32));
+  } else {
+    // WebGPU forbids binding a buffer twice if either binding writes.
+    binding = specialize(std::ranges::find(bindings_, view.storage) - bindings_.begin());
+    if (binding == bindings_.size()) bindings_.push_back(view.storage);
+  }
+  return {{binding, view.dtype}, param(view.offset)};
+}
+
+void Launch::submit(int64_t groups, uint32_t group_size, int64_t work, std::function<void(Value)> body) {
+  if (groups == 0) return;
+  check_count(groups);
+  groups_ = groups;
+  group_size_ = specialize(group_size);
+  work_ = work;
+  body_ = std::move(body);
+  launcher_.launch(*this);
+}
+
+Program Launch::trace() const {
+  return lang::trace(target(), group_size_, parameters_.size(), [&] { body_(group_id() + parameter(0)); });
+}
+
+Scratch::Scratch(Launcher& launcher, DType dtype, int64_t count, const Dims& strides)
+    : storage(launcher.scratch(count * size_of(dtype))), view{storage.get(), dtype, 0, strides, 0, count} {}
+
+}  // namespace anygpu::kernels

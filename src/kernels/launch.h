@@ -1,0 +1,119 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "kernels/view.h"
+#include "lang/buffer.h"
+#include "lang/control.h"
+
+namespace anygpu::kernels {
+
+// A word that may change from launch to launch without a new kernel.
+struct Param {
+  uint32_t slot = 0;
+  operator Value() const { return parameter(slot); }
+};
+
+// Division by a parameter, as a multiplication.
+struct Divisor {
+  Param size, inverse;
+  // {quotient, remainder}
+  std::pair<Value, Value> divide(Value n) const;
+};
+
+// A view inside a kernel.
+struct Bound {
+  Buffer buffer;
+  Param offset;
+};
+
+struct Use {
+  const Storage* storage;
+  uint64_t begin, end;  // bytes
+  bool writes;
+};
+
+class Launch;
+
+// Where skeletons send their launches: a device's queue, or a recorder.
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual const Target& target() const = 0;
+  // Memory for the launches that are made while the pointer lives.
+  virtual std::shared_ptr<Storage> scratch(uint64_t bytes) = 0;
+  virtual void launch(Launch& launch) = 0;
+};
+
+// Collects one launch's parameters and the key of its kernel. The body is traced only when the key is new,
+// so every C++ value that the body depends on must pass through `specialize`.
+class Launch {
+ public:
+  Launch(Launcher& launcher, const char* name);
+
+  template <class T>
+  T specialize(T choice) {
+    if constexpr (std::is_pointer_v<T>) {
+      key_.push_back(reinterpret_cast<uintptr_t>(choice));
+    } else {
+      key_.push_back(static_cast<uint64_t>(choice));
+    }
+    return choice;
+  }
+
+  // Negative numbers wrap, which suits strides.
+  Param param(int64_t word);
+  // A number of items, which must fit in a word.
+  Param count(int64_t items);
+  Divisor divisor(int64_t size);
+  Bound bind(const View& view, bool writes);
+
+  // `work` is roughly the bytes moved, or their equivalent in arithmetic. `body` gets the group's number.
+  template <class Body>
+  void run(int64_t groups, uint32_t group_size, int64_t work, const Body& body) {
+    submit(groups, group_size, work, std::cref(body));
+  }
+
+  const Target& target() const { return launcher_.target(); }
+  const char* name() const { return name_; }
+  std::string_view key() const { return {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)}; }
+  const SmallVector<Use, 8>& uses() const { return uses_; }
+  // Without kAddresses: the storage at each binding.
+  const SmallVector<const Storage*, 8>& bindings() const { return bindings_; }
+  // The first is the number of the first group, for launches that take several dispatches.
+  SmallVector<uint32_t, 64>& parameters() { return parameters_; }
+  uint32_t groups() const { return groups_; }
+  int64_t work() const { return work_; }
+  Program trace() const;
+
+ private:
+  void submit(int64_t groups, uint32_t group_size, int64_t work, std::function<void(Value)> body);
+
+  Launcher& launcher_;
+  const char* name_;
+  SmallVector<uint64_t, 48> key_;
+  SmallVector<uint32_t, 64> parameters_;
+  SmallVector<Use, 8> uses_;
+  SmallVector<const Storage*, 8> bindings_;
+  uint32_t groups_ = 0, group_size_ = 0;
+  int64_t work_ = 0;
+  std::function<void(Value)> body_;
+};
+
+// A temporary array, and a view of all of it.
+struct Scratch {
+  Scratch(Launcher& launcher, DType dtype, int64_t count, const Dims& strides);
+
+  std::shared_ptr<Storage> storage;
+  View view;
+};
+
+// TUNING
+inline int64_t tune(const char* name, int64_t fallback) {
+  static const bool tuning = std::getenv("TUNE") != nullptr;
+  const char* text = tuning ? std::getenv(name) : nullptr;
+  return text ? std::atoll(text) : fallback;
+}
+
+}  // namespace anygpu::kernels

@@ -1,0 +1,166 @@
+#include "kernels/map.h"
+
+#include "kernels/walk.h"
+#include "lang/group.h"
+#include "math/cast.h"
+
+namespace anygpu::kernels {
+namespace {
+
+constexpr uint32_t kThreads = 256;
+
+struct Map {
+  Map(Launcher& launcher, const Dims& shape, const Views& views, const Expression& expression)
+      : launch(launcher, "map"),
+        function(expression.function),
+        outputs(bind_outputs(launch, views, streams)),
+        operands(launch, expression.operands, streams),
+        layout(shape, order_axes(shape, kAllAxes, streams), streams),
+        work(product(shape) * bytes_per_element(streams)) {
+    function.specialize(launch);
+  }
+
+  Launch launch;
+  Streams streams;
+  const Function& function;
+  StreamRange outputs;
+  BoundOperands operands;
+  Layout layout;
+  int64_t work;
+};
+
+void map_lines(Map& map, bool has_tables) {
+  // Functions that address memory themselves are long, and gain nothing from vectors.
+  const Walk walk(map.launch, map.layout, map.streams, {.width = has_tables ? 1 : vector_width(map.streams)});
+  const uint32_t threads = tune("MAP_THREADS", kThreads);
+  const uint32_t unroll = map.launch.specialize(tune("MAP_UNROLL", 1));
+  map.launch.run(ceil_div(walk.chunks(), threads * unroll), threads, map.work, [&](Value group) {
+    const Value first = group * (threads * unroll) + thread_id();
+    when(first < walk.count(), [&] {
+      std::vector<Chunk> chunks;
+      for (uint32_t i = 0; i < unroll; ++i) chunks.push_back(walk.locate(first + i * threads, origins(map.streams)));
+      const std::vector<Values> loaded = walk.load(chunks, map.operands.range());
+      for (uint32_t i = 0; i < unroll; ++i) {
+        when(first + i * threads < walk.count(), [&] {
+          std::vector<Values> results;
+          for (uint32_t lane = 0; lane < walk.width(); ++lane) results.push_back(map.function(map.operands.arguments(loaded[i * walk.width() + lane])));
+          walk.store(chunks[i], map.outputs, results);
+        });
+      }
+    });
+  });
+}
+
+// Whether a stream's neighbours in memory lie along `axis` rather than along the output's fastest axis.
+bool runs_along(const Map& map, size_t stream, size_t axis) {
+  const Dims& strides = map.layout.strides[stream];
+  return stream >= map.outputs.count && map.streams[stream].in_memory() && strides[axis] == 1 && strides[0] > 1;
+}
+
+// The axis to tile against the fastest one, or 0 if tiles would not pay or fit.
+size_t transposed_axis(const Map& map) {
+  constexpr int64_t kShortest = 12;
+  for (size_t axis = 1; axis < map.layout.rank() && map.layout.sizes[0] >= kShortest; ++axis) {
+    for (size_t stream = 0; stream < map.streams.size(); ++stream) {
+      if (runs_along(map, stream, axis) && map.layout.sizes[axis] >= kShortest) return axis;
+    }
+  }
+  return 0;
+}
+
+// Reads transposed inputs along their own fast axis into shared memory, and takes them out along the output's.
+class Tiles {
+ public:
+  Tiles(Map& map, size_t axis, uint32_t columns, uint32_t rows)
+      : map_(map), columns_(map.launch.specialize(columns)), rows_(map.launch.specialize(rows)), planes_(map.launch, map.layout, 1 | AxisSet{1} << axis) {
+    Launch& launch = map.launch;
+    for (size_t i = 0; i < map.streams.size(); ++i) {
+      sides_.push_back({launch.specialize(runs_along(map, i, axis)), launch.param(map.layout.strides[i][0]), launch.param(map.layout.strides[i][axis])});
+    }
+    const int64_t across = ceil_div(map.layout.sizes[0], columns), down = ceil_div(map.layout.sizes[axis], rows);
+    width_ = launch.count(map.layout.sizes[0]);
+    height_ = launch.count(map.layout.sizes[axis]);
+    across_ = launch.divisor(across);
+    down_ = launch.divisor(down);
+    launch.run(across * down * planes_.count(), kThreads, map.work, [&](Value group) { body(group); });
+  }
+
+ private:
+  struct Side {
+    bool transposed = false;
+    Param column_stride, row_stride;
+  };
+
+  void body(Value group) const {
+    const auto [rest, tile_column] = across_.divide(group);
+    const auto [plane, tile_row] = down_.divide(rest);
+    const Value left = tile_column * columns_, top = tile_row * rows_;
+    const Values bases = planes_.advance(origins(map_.streams), plane);
+    const auto offset = [&](size_t i, Value column, Value row) {
+      return bases[i] + min(left + column, width_ - 1) * sides_[i].column_stride + min(top + row, height_ - 1) * sides_[i].row_stride;
+    };
+    const uint32_t passes = columns_ * rows_ / kThreads;
+    const auto slot = [&](Value column, Value row) { return column * (rows_ + 1) + row; };  // padded against bank conflicts
+    const Value column = thread_id() % columns_;
+    const auto row = [&](uint32_t pass) { return thread_id() / columns_ + pass * (kThreads / columns_); };
+    const Value read_row = thread_id() % rows_;
+    const auto read_column = [&](uint32_t pass) { return thread_id() / rows_ + pass * (kThreads / rows_); };
+
+    const size_t first = map_.outputs.count;
+    std::vector<Values> inputs(passes);
+    for (uint32_t pass = 0; pass < passes; ++pass) {
+      for (size_t i = first; i < sides_.size(); ++i) {
+        const Value index = sides_[i].transposed ? offset(i, read_column(pass), read_row) : offset(i, column, row(pass));
+        inputs[pass].push_back(map_.streams[i].in_memory() ? map_.streams[i].bound.buffer.load(index) : index);
+      }
+    }
+    for (size_t i = first; i < sides_.size(); ++i) {
+      if (!sides_[i].transposed) continue;
+      const Shared tile(inputs[0][i - first].type(), columns_ * (rows_ + 1));
+      for (uint32_t pass = 0; pass < passes; ++pass) tile.store(slot(read_column(pass), read_row), inputs[pass][i - first]);
+      barrier();
+      for (uint32_t pass = 0; pass < passes; ++pass) inputs[pass][i - first] = tile.load(slot(column, row(pass)));
+    }
+    for (uint32_t pass = 0; pass < passes; ++pass) {
+      const Values results = map_.function(map_.operands.arguments(inputs[pass]));
+      when(left + column < width_ && top + row(pass) < height_, [&] {
+        for (size_t i = 0; i < first; ++i) {
+          const Buffer& output = map_.streams[i].bound.buffer;
+          output.store(offset(i, column, row(pass)), math::cast(results.at(i), output.dtype));
+        }
+      });
+    }
+  }
+
+  Map& map_;
+  uint32_t columns_, rows_;
+  Indexer planes_;
+  SmallVector<Side, 6> sides_;
+  Param width_, height_;
+  Divisor across_, down_;
+};
+
+uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows) {
+  uint32_t bytes = 0;
+  for (size_t i = 0; i < map.streams.size(); ++i) {
+    if (runs_along(map, i, axis)) bytes += size_of(value_type(map.streams[i].view->dtype)) * columns * (rows + 1);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
+  if (product(shape) == 0) return;
+  Map map(launcher, shape, outputs, expression);
+  const bool has_tables = std::ranges::any_of(expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
+  const size_t axis = has_tables ? 0 : transposed_axis(map);
+  const uint32_t columns = tune("TILE_COLUMNS", 32), rows = tune("TILE_ROWS", 32);
+  if (map.launch.specialize(axis != 0 && tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
+    Tiles(map, axis, columns, rows);
+  } else {
+    map_lines(map, has_tables);
+  }
+}
+
+}  // namespace anygpu::kernels

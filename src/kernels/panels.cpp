@@ -1,0 +1,148 @@
+#include "kernels/panels.h"
+
+#include "math/cast.h"
+
+namespace anygpu::kernels {
+namespace {
+
+int64_t count(const Dims& shape, const AxisList& axes) {
+  int64_t total = 1;
+  for (const int axis : axes) total *= shape[axis];
+  return total;
+}
+
+// Whether stream `i` can move in vectors along the fastest axis of `along`.
+bool takes_vectors(const Streams& streams, size_t i, uint32_t width, const Layout& along, const Layout& across, const Layout& batch) {
+  return along.strides[i][0] == 1 && along.sizes[0] % width == 0 && streams[i].view->offset % width == 0 &&
+         along.steps_by(i, width, 1) && across.steps_by(i, width) && batch.steps_by(i, width);
+}
+
+Streams& with_output(Launch& launch, const View& output, Streams& streams) {
+  streams.push_back({&output, launch.bind(output, true)});
+  return streams;
+}
+
+}  // namespace
+
+MatrixAxes::MatrixAxes(const Contraction& contraction) {
+  const auto order = [&](AxisSet axes, const View& lead, const View& second) { return order_axes(contraction.shape, axes, {{&lead, {}}, {&second, {}}}); };
+  const View &left = contraction.left.view, &right = contraction.right.view, &output = contraction.output;
+  batch = order(~(contraction.rows | contraction.columns | contraction.depth), output, left);
+  rows = order(contraction.rows, output, left);
+  columns = order(contraction.columns, output, right);
+  // The depth follows a factor whose neighbours in memory lie along it; the larger, if both do.
+  const auto claim = [&](const View& view) {
+    const AxisList own = order(contraction.depth, view, view);
+    return std::pair(!own.empty() && view.strides[own[0]] == 1, view.end - view.begin);
+  };
+  depth = claim(left) >= claim(right) ? order(contraction.depth, left, right) : order(contraction.depth, right, left);
+  batch_count = count(contraction.shape, batch);
+  row_count = count(contraction.shape, rows);
+  column_count = count(contraction.shape, columns);
+  depth_count = count(contraction.shape, depth);
+}
+
+Streams PanelReader::bind(Launch& launch, const Factor& factor) {
+  Streams streams = {{&factor.view, launch.bind(factor.view, false)}};
+  launch.specialize(factor.windows.size());
+  for (const Window& window : factor.windows) {
+    coordinates_.push_back({.strides = window.strides});
+    limits_.push_back(launch.count(window.size));
+  }
+  for (size_t i = 0; i < coordinates_.size(); ++i) streams.push_back({&coordinates_[i], {.offset = launch.param(factor.windows[i].offset)}});
+  return streams;
+}
+
+PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes, const AxisList& lines, Shape panel)
+    : panel_(panel),
+      streams_(bind(launch, factor)),
+      batch_layout_(shape, axes.batch, streams_),
+      line_layout_(shape, lines, streams_),
+      depth_layout_(shape, axes.depth, streams_),
+      batches_(launch, batch_layout_),
+      lines_(launch, line_layout_),
+      depths_(launch, depth_layout_),
+      line_count_(launch.count(lines_.count())),
+      depth_count_(launch.count(depths_.count())) {
+  const auto distance = [](const Layout& layout) { return layout.strides[0][0] == 0 || layout.sizes[0] == 1 ? INT64_MAX : std::abs(layout.strides[0][0]); };
+  along_depth_ = launch.specialize(distance(depth_layout_) < distance(line_layout_));
+  const Layout& along = along_depth_ ? depth_layout_ : line_layout_;
+  vectors_ = takes_vectors(streams_, 0, panel.width, along, along_depth_ ? line_layout_ : depth_layout_, batch_layout_);
+  for (size_t i = 1; i < streams_.size(); ++i) vectors_ &= along.strides[i][0] == 0;
+  launch.specialize(vectors_);
+}
+
+std::vector<PanelReader::Piece> PanelReader::pieces(Value batch, Value first_line) const {
+  const Values bases = batches_.advance(origins(streams_), batch);
+  const uint32_t per_run = (along_depth_ ? panel_.depth : panel_.lines) / panel_.width;
+  std::vector<Piece> all;
+  for (uint32_t first = 0; first < panel_.lines * panel_.depth / panel_.width; first += panel_.threads) {
+    const Value fast = thread_id() % per_run * panel_.width, slow = thread_id() / per_run + first / per_run;
+    Piece piece = {along_depth_ ? slow : fast, along_depth_ ? fast : slow, {}};
+    const Value last = line_count_ - (vectors_ && !along_depth_ ? panel_.width : 1);
+    for (uint32_t i = 0; i < (along_depth_ || vectors_ ? 1 : panel_.width); ++i) {
+      piece.offsets.push_back(lines_.advance(bases, min(first_line + piece.line + i, last)));
+    }
+    all.push_back(piece);
+  }
+  return all;
+}
+
+PanelReader::Fetched PanelReader::fetch(const Piece& piece, Value first_depth) const {
+  Fetched fetched;
+  for (uint32_t i = 0; i < (vectors_ ? 1 : panel_.width); ++i) {
+    const Value depth = first_depth + piece.depth + (along_depth_ ? i : 0);
+    const Values moves = depths_.advance(Values(streams_.size(), u32(0)), depth);
+    const Values& offsets = piece.offsets[along_depth_ ? 0 : i];
+    Value valid = depth < depth_count_;
+    for (size_t window = 0; window < limits_.size(); ++window) valid = valid && offsets[window + 1] + moves[window + 1] < limits_[window];
+    fetched.words.push_back(streams_[0].bound.buffer.load_bits(select(valid, offsets[0] + moves[0], 0), vectors_ ? panel_.width : 1));
+    fetched.valid.push_back(valid);
+  }
+  return fetched;
+}
+
+Values PanelReader::values(const Fetched& fetched) const {
+  Values all;
+  for (size_t i = 0; i < fetched.words.size(); ++i) {
+    Values words = fetched.words[i];
+    for (Value& word : words) word = select(fetched.valid[i], word, 0);
+    for (const Value x : streams_[0].bound.buffer.unpack(words, vectors_ ? panel_.width : 1)) all.push_back(x);
+  }
+  return all;
+}
+
+TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width)
+    : finish_(contraction.finish.function),
+      operands_(launch, contraction.finish.operands, with_output(launch, contraction.output, streams_)),
+      batch_layout_(contraction.shape, axes.batch, streams_),
+      row_layout_(contraction.shape, axes.rows, streams_),
+      column_layout_(contraction.shape, axes.columns, streams_),
+      batches_(launch, batch_layout_),
+      rows_(launch, row_layout_),
+      columns_(launch, column_layout_),
+      vectors_(launch.specialize(takes_vectors(streams_, 0, width, column_layout_, row_layout_, batch_layout_))),
+      row_count_(launch.count(axes.row_count)),
+      column_count_(launch.count(axes.column_count)) {
+  finish_.specialize(launch);
+}
+
+void TileWriter::write(Value batch, Value row, Value column, const Values& sums, Value shift) const {
+  const Buffer& output = streams_[0].bound.buffer;
+  const Values bases = rows_.advance(batches_.advance(origins(streams_), batch), row);
+  const auto finished = [&](size_t i) {
+    const Values offsets = columns_.advance(bases, column + i);
+    Values walked;
+    for (size_t j = 1; j < streams_.size(); ++j) walked.push_back(streams_[j].in_memory() ? streams_[j].bound.buffer.load(offsets[j]) : offsets[j]);
+    return math::cast(finish_(operands_.arguments(walked, {sums[i]}))[0], output.dtype);
+  };
+  for (size_t first = 0; first < (vectors_ ? 1 : sums.size()); ++first) {
+    when(row < row_count_ && column + first < column_count_, [&] {
+      Values results;
+      for (size_t i = 0; i < (vectors_ ? sums.size() : 1); ++i) results.push_back(finished(first + i));
+      output.store_vector(columns_.advance(bases, column + first)[0] + shift, results);
+    });
+  }
+}
+
+}  // namespace anygpu::kernels

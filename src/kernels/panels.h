@@ -1,0 +1,74 @@
+#pragma once
+
+#include "kernels/contract.h"
+
+// The two ends of a tiled contraction: reading panels of a factor, and writing tiles of the output.
+namespace anygpu::kernels {
+
+// The order in which a contraction's axes become a matrix product's four.
+struct MatrixAxes {
+  explicit MatrixAxes(const Contraction& contraction);
+
+  AxisList batch, rows, columns, depth;
+  int64_t batch_count, row_count, column_count, depth_count;
+};
+
+// Reads a factor in panels of `lines` rows or columns by `depth`, shared out among a group's threads in pieces of
+// `width` neighbours in memory.
+class PanelReader {
+ public:
+  struct Shape {
+    uint32_t lines, depth, width, threads;
+  };
+  // A piece's place in the panel, and what is known of its elements before the depth is.
+  struct Piece {
+    Value line, depth;
+    std::vector<Values> offsets;  // for each line that it touches
+  };
+  // Bits on their way from memory. Nothing waits for them until `values` or `bits`.
+  struct Fetched {
+    std::vector<Values> words;  // for each access
+    Values valid;
+  };
+
+  PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes, const AxisList& lines, Shape panel);
+
+  // Whether a piece runs along the depth, rather than along the lines.
+  bool along_depth() const { return along_depth_; }
+  std::vector<Piece> pieces(Value batch, Value first_line) const;
+  // Beyond the depth, a piece is zero. Beyond the lines it is junk, for results that are not kept.
+  Fetched fetch(const Piece& piece, Value first_depth) const;
+  Values values(const Fetched& fetched) const;
+
+ private:
+  Streams bind(Launch& launch, const Factor& factor);
+
+  Shape panel_;
+  SmallVector<View, 3> coordinates_;
+  SmallVector<Param, 3> limits_;
+  Streams streams_;
+  Layout batch_layout_, line_layout_, depth_layout_;
+  Indexer batches_, lines_, depths_;
+  bool along_depth_ = false, vectors_ = false;
+  Param line_count_, depth_count_;
+};
+
+// Finishes sums and stores them, `width` neighbouring columns at a time.
+class TileWriter {
+ public:
+  TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width);
+
+  // `shift` is added to the output's offset.
+  void write(Value batch, Value row, Value column, const Values& sums, Value shift) const;
+
+ private:
+  const Function& finish_;
+  Streams streams_;
+  BoundOperands operands_;
+  Layout batch_layout_, row_layout_, column_layout_;
+  Indexer batches_, rows_, columns_;
+  bool vectors_;
+  Param row_count_, column_count_;
+};
+
+}  // namespace anygpu::kernels

@@ -1,0 +1,97 @@
+#include "kernels/reduce.h"
+
+#include <bit>
+
+#include "kernels/fold.h"
+
+namespace anygpu::kernels {
+namespace {
+
+constexpr uint32_t kThreads = 256;
+
+// Whether a pass starts from elements or states, and ends with results or states.
+struct Ends {
+  bool lifts, finishes;
+};
+
+// With several splits, the outputs are arrays of states, `split_stride` apart.
+void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& plan, Ends ends, int64_t split_stride) {
+  Launch launch(launcher, "reduce");
+  Streams streams;
+  const BoundOperands inputs(launch, reduction.element.operands, streams);
+  const int64_t work = product(reduction.shape) * bytes_per_element(streams);
+  const BoundOperands finish(launch, reduction.finish.operands, streams);
+  const StreamRange outputs = bind_outputs(launch, reduction.outputs, streams);
+  const Fold fold(launch, FoldAxes(reduction.shape, reduction.axes, streams), plan, streams);
+  const Reducer& reducer = reduction.reducer;
+  reducer.specialize(launch);
+  reduction.element.function.specialize(launch);
+  reduction.finish.function.specialize(launch);
+  launch.specialize(ends.lifts);
+  launch.specialize(ends.finishes);
+  const Param stride = launch.param(split_stride);
+
+  launch.run(fold.groups(), kThreads, work, [&](Value group) {
+    Fold::Place place = fold.place(group);
+    std::vector<Values> lanes = fold.fold(place, reducer, inputs.range(), [&](const Values& walked) {
+      const Values element = reduction.element.function(inputs.arguments(walked));
+      return ends.lifts ? reducer.lift(element) : element;
+    });
+    when(place.exists && place.lane == 0, [&] {
+      if (ends.finishes) {
+        const std::vector<Values> walked = fold.kept().load({place.kept}, finish.range());
+        for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = reduction.finish.function(finish.arguments(walked[i], reducer.result(lanes[i])));
+      }
+      for (size_t i = outputs.first; i < streams.size(); ++i) place.kept.bases[i] = place.kept.bases[i] + place.split * stride;
+      fold.kept().store(place.kept, outputs, lanes);
+    });
+  });
+}
+
+void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
+  Streams streams;
+  bool has_tables = false;
+  for (const Operand& operand : reduction.element.operands) {
+    if (operand.is_walked()) streams.push_back({&operand.view, {}});
+    has_tables |= operand.kind == Operand::Kind::Table;
+  }
+  const uint32_t width = has_tables ? 1 : vector_width(streams);
+  for (const Operand& operand : reduction.finish.operands) {
+    if (operand.is_walked()) streams.push_back({&operand.view, {}});
+  }
+  for (const View& output : reduction.outputs) streams.push_back({&output, {}});
+  const FoldAxes axes(reduction.shape, reduction.axes, streams);
+  const FoldPlan plan(axes, width, kThreads, true);
+  if (plan.splits == 1) return run_pass(launcher, reduction, plan, {lifts, true}, 0);
+
+  // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded axis.
+  const int64_t kept = product(axes.kept.sizes), stride = kept == 1 ? 1 : ceil_div(kept, 8) * 8;
+  const int split_axis = std::countr_zero(reduction.axes);
+  Reduction first = {reduction.shape, reduction.axes, reduction.element, reduction.reducer, {}, {}};
+  Reduction second = {without_axes(reduction.shape, reduction.axes), reduction.axes, {}, reduction.reducer, reduction.finish, reduction.outputs};
+  second.shape[split_axis] = plan.splits;
+  std::vector<Scratch> states;
+  for (const Type type : reduction.reducer.state_types()) {
+    View view = states.emplace_back(launcher, storage_type(type), stride * plan.splits, dense_strides(reduction.shape, axes.kept_order)).view;
+    first.outputs.push_back(view);
+    view.strides[split_axis] = stride;
+    second.element.operands.push_back(Operand::element(view));
+  }
+  run_pass(launcher, first, plan, {lifts, false}, stride);
+  reduce_from(launcher, second, false);
+}
+
+}  // namespace
+
+Dims without_axes(Dims shape, AxisSet axes) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if ((axes >> axis & 1) != 0) shape[axis] = 1;
+  }
+  return shape;
+}
+
+void reduce(Launcher& launcher, const Reduction& reduction) {
+  if (product(without_axes(reduction.shape, reduction.axes)) > 0) reduce_from(launcher, reduction, true);
+}
+
+}  // namespace anygpu::kernels

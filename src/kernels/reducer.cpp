@@ -1,0 +1,90 @@
+#include "kernels/reducer.h"
+
+#include "math/bits.h"
+
+// Extremes fold integer keys, so that NaN and subnormals survive any GPU. A minimum is the maximum of
+// the complemented keys.
+namespace anygpu::kernels {
+namespace {
+
+using Kind = Reducer::Kind;
+
+Type key_type(Type type) {
+  if (is_integer(type)) return type;
+  return is_wide(type) ? Type::I64 : Type::I32;
+}
+
+Value lowest(Type type) { return from_bits(type, is_signed(type) ? uint64_t{1} << (8 * size_of(type) - 1) : 0); }
+
+// Between a float's bits and an integer in the same order, -0 below +0. It is its own inverse.
+Value flip_negative(Value bits) { return bits ^ ((bits >> (8 * size_of(bits.type()) - 1)) & ~lowest(bits.type())); }
+
+Value directed(Value key, Value x, bool minimum) { return select(math::is_nan(x), ~lowest(key.type()), minimum ? ~key : key); }
+
+Value to_key(Value x, bool minimum) {
+  const Type type = key_type(x.type());
+  return directed(is_float(x.type()) ? flip_negative(bitcast(x, type)) : convert(x, type), x, minimum);
+}
+
+Value from_key(Value key, Type type, bool minimum) {
+  if (minimum) key = ~key;
+  return is_float(type) ? bitcast(flip_negative(key), type) : convert(key, type);
+}
+
+bool has_position(Kind kind) { return kind == Kind::ArgMax || kind == Kind::ArgMin; }
+
+}  // namespace
+
+void Reducer::specialize(Launch& launch) const { launch.specialize(static_cast<int>(kind) << 16 | static_cast<int>(type) << 8 | count); }
+
+SmallVector<Type, 4> Reducer::state_types() const {
+  if (has_position(kind)) return {key_type(type), Type::U32, type};
+  if (is_idempotent()) return {kind == Kind::MinMax ? 2U : 1U, key_type(type)};
+  return {count, type};
+}
+
+Values Reducer::identity() const {
+  if (has_position(kind)) return {lowest(key_type(type)), u32(UINT32_MAX), constant(type, 0)};
+  return Values(state_types().size(), is_idempotent() ? lowest(key_type(type)) : constant(type, kind == Kind::Product ? 1 : 0));
+}
+
+Values Reducer::lift(const Values& element) const {
+  const Value x = typed(element[0], type);
+  switch (kind) {
+    case Kind::Sum:
+    case Kind::Product: return element;
+    case Kind::Max:
+    case Kind::Min: return {to_key(x, kind == Kind::Min)};
+    case Kind::MinMax: return {to_key(x, true), to_key(x, false)};
+    default: return {directed(convert(math::order_key(x), key_type(type)), x, kind == Kind::ArgMin), element.at(1), x};
+  }
+}
+
+Values Reducer::combine(const Values& a, const Values& b) const {
+  Values state;
+  if (has_position(kind)) {
+    const Value second = b[0] > a[0] || (b[0] == a[0] && b[1] < a[1]);
+    return {max(a[0], b[0]), select(second, b[1], a[1]), select(second, b[2], a[2])};
+  }
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (is_idempotent()) {
+      state.push_back(max(a[i], b[i]));
+    } else {
+      state.push_back(kind == Kind::Sum ? a[i] + b[i] : a[i] * b[i]);
+    }
+  }
+  return state;
+}
+
+Values Reducer::result(const Values& state) const {
+  switch (kind) {
+    case Kind::Sum:
+    case Kind::Product: return state;
+    case Kind::Max:
+    case Kind::Min: return {from_key(state[0], type, kind == Kind::Min)};
+    case Kind::MinMax: return {from_key(state[0], type, true), from_key(state[1], type, false)};
+    default: return {state[2], state[1]};
+  }
+}
+
+}  // namespace anygpu::kernels

@@ -1,0 +1,76 @@
+#include "lang/dtype.h"
+
+#include "lang/trace.h"
+
+namespace anygpu::lang {
+namespace {
+
+constexpr uint32_t kInfinity = 0x7f800000;
+constexpr uint32_t kHalfRebias = (127 - 15) << 23;
+
+// Drops `count` bits, rounding to nearest even.
+Value round_off(Value bits, int count) { return (bits + ((1U << (count - 1)) - 1) + ((bits >> count) & 1)) >> count; }
+
+Value from_half(Value word) {
+  if (target().has(kFloat16)) return {Type::F32, emit(Op::FromHalf, Type::F32, word.node())};
+  const Value magnitude = word & 0x7fff;
+  const Value subnormal = bitcast(convert(magnitude, Type::F32) * 0x1p-24, Type::U32);
+  const Value normal = (magnitude << 13) + select(magnitude >= 0x7c00, u32(2ULL * kHalfRebias), kHalfRebias);
+  return bitcast(select(magnitude < 0x400, subnormal, normal) | ((word & 0x8000) << 16), Type::F32);
+}
+
+Value to_half(Value x) {
+  if (target().has(kFloat16)) return {Type::U32, emit(Op::ToHalf, Type::U32, x.node())};
+  const Value bits = bitcast(x, Type::U32), magnitude = bits & 0x7fffffff;
+  const Value subnormal = convert(native_round(bitcast(magnitude, Type::F32) * 0x1p24), Type::U32);
+  const Value normal = min(round_off(magnitude - kHalfRebias, 13), 0x7c00);
+  const Value finite = select(magnitude < kHalfRebias + (1U << 23), subnormal, normal);
+  return select(magnitude > kInfinity, 0x7e00, finite) | ((bits >> 16) & 0x8000);
+}
+
+Value to_bfloat(Value x) {
+  const Value bits = bitcast(x, Type::U32);
+  return select((bits & 0x7fffffff) > kInfinity, 0x7fc0, round_off(bits, 16));
+}
+
+}  // namespace
+
+Value decode(DType dtype, const Values& words) {
+  const Value word = words[0];
+  switch (dtype) {
+    case DType::Bool: return (word & 0xff) != 0;
+    case DType::U8: return bitcast(word & 0xff, Type::I32);
+    case DType::I8: return bitcast(word << 24, Type::I32) >> 24;
+    case DType::U16: return bitcast(word & 0xffff, Type::I32);
+    case DType::I16: return bitcast(word << 16, Type::I32) >> 16;
+    case DType::F16: return from_half(word);
+    case DType::BF16: return bitcast(word << 16, Type::F32);
+    case DType::C32: return complex(from_half(word), from_half(word >> 16));
+    case DType::C64: return complex(bitcast(word, Type::F32), bitcast(words[1], Type::F32));
+    case DType::C128: return complex(join(Type::F64, word, words[1]), join(Type::F64, words[2], words[3]));
+    default: return size_of(dtype) == 8 ? join(value_type(dtype), word, words[1]) : bitcast(word, value_type(dtype));
+  }
+}
+
+Values encode(DType dtype, Value x) {
+  x = typed(x, value_type(dtype));
+  switch (dtype) {
+    case DType::Bool: return {convert(x, Type::U32)};
+    case DType::U8:
+    case DType::I8: return {bitcast(x, Type::U32) & 0xff};
+    case DType::U16:
+    case DType::I16: return {bitcast(x, Type::U32) & 0xffff};
+    case DType::F16: return {to_half(x)};
+    case DType::BF16: return {to_bfloat(x)};
+    case DType::C32: return {to_half(real(x)) | (to_half(imag(x)) << 16)};
+    case DType::C64: return {bitcast(real(x), Type::U32), bitcast(imag(x), Type::U32)};
+    case DType::C128: return {low(real(x)), high(real(x)), low(imag(x)), high(imag(x))};
+    default: return size_of(dtype) == 8 ? Values{low(x), high(x)} : Values{bitcast(x, Type::U32)};
+  }
+}
+
+Value round_to(DType dtype, Value x) {
+  return dtype == storage_type(value_type(dtype)) ? x : decode(dtype, encode(dtype, x));
+}
+
+}  // namespace anygpu::lang

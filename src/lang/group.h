@@ -1,0 +1,34 @@
+#pragma once
+
+#include "lang/control.h"
+
+// How the threads of one workgroup work together. All of them must reach a barrier or an exchange.
+namespace anygpu::lang {
+
+// Workgroup memory: `count` entries, each a vector of `width` values.
+class Shared {
+ public:
+  Shared(Type type, uint32_t count, uint32_t width = 1);
+
+  Value load(Value index) const { return load_vector(index)[0]; }
+  void store(Value index, Value x) const { store_vector(index, {x}); }
+  Values load_vector(Value index) const;
+  void store_vector(Value index, const Values& values) const;
+  void store_component(Value index, Value component, Value x) const;
+
+ private:
+  Values stored_parts(Value x) const;
+
+  Type type_;
+  Type stored_;
+  uint32_t width_;
+  uint32_t first_;
+};
+
+void barrier();
+
+// Calls `step(distance, theirs)` for distance = first, 2 * first, ... below `end`, where `theirs` is the
+// `state` of thread `thread_id() ^ distance`. Reductions and scans are both such butterflies.
+void butterfly(Variables& state, Value first, Value end, const std::function<void(Value, const Values&)>& step);
+
+}  // namespace anygpu::lang

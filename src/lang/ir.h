@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "lang/target.h"
+
+namespace anygpu::lang {
+
+// Complex types exist only while tracing: a node is always one machine scalar, or a vector of them in memory.
+enum class Type : uint8_t { Void, Bool, I32, U32, I64, U64, F32, F64, C64, C128 };
+
+constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
+constexpr bool is_complex(Type type) { return type == Type::C64 || type == Type::C128; }
+constexpr bool is_signed(Type type) { return type == Type::I32 || type == Type::I64; }
+constexpr bool is_long(Type type) { return type == Type::I64 || type == Type::U64; }
+constexpr bool is_integer(Type type) { return is_long(type) || type == Type::I32 || type == Type::U32; }
+constexpr bool is_wide(Type type) { return is_long(type) || type == Type::F64; }
+constexpr Type real_type(Type type) {
+  return is_complex(type) ? (type == Type::C64 ? Type::F32 : Type::F64) : type;
+}
+constexpr Type unsigned_type(Type type) { return is_wide(type) ? Type::U64 : Type::U32; }
+constexpr uint32_t size_of(Type type) { return (is_wide(real_type(type)) ? 8 : 4) * (is_complex(type) ? 2 : 1); }
+
+// clang-format off
+enum class Op : uint8_t {
+  // `literal` holds the bits, or the parameter's slot.
+  Constant, Parameter, ThreadId, GroupId, SubgroupSize,
+  // Integer Div and Rem are unsigned. Shr is arithmetic on signed types.
+  Add, Sub, Mul, MulHigh, Div, Rem, Fma, Min, Max, Floor, Trunc, RoundEven, InverseSqrt, Exp2,
+  And, Or, Xor, Not, Shl, Shr, Equal, Less, LessEqual, Select,
+  // Join, Low and High move between a 64-bit value and its words. A half is the low 16 bits of a word.
+  Convert, Bitcast, Join, Low, High, FromHalf, ToHalf,
+  // Extract takes component `literal` of a vector.
+  Vector, Extract,
+  // `literal` names the binding. The index counts units of `bytes`.
+  Load, Store, AtomicAnd, AtomicOr, CompareExchange,
+  // `literal` names the shared array or the variable.
+  SharedLoad, SharedStore, Read, Write,
+  If, Else, EndIf, Loop, BreakUnless, EndLoop, Barrier, Shuffle,
+};
+// clang-format on
+
+using NodeId = int32_t;
+constexpr NodeId kNoNode = 0;  // every program starts with a placeholder
+
+struct Node {
+  Op op = Op::Constant;
+  Type type = Type::Void;
+  std::array<NodeId, 4> args = {};
+  uint64_t literal = 0;
+  uint8_t width = 1;
+  uint8_t bytes = 4;
+
+  bool operator==(const Node&) const = default;
+};
+
+struct SharedArray {
+  Type type;
+  uint32_t count;
+  uint32_t width;
+
+  bool operator==(const SharedArray&) const = default;
+};
+
+// A traced kernel. With kAddresses, a binding is the slot of the two parameters that hold its address.
+struct Program {
+  uint32_t group_size = 1;
+  uint32_t parameters = 0;
+  std::vector<Node> nodes = {Node{}};
+  std::vector<Type> variables;
+  std::vector<SharedArray> shared;
+
+  bool operator==(const Program&) const = default;
+};
+
+}  // namespace anygpu::lang

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lang/ir.h"
+
+namespace anygpu::lang {
+
+// Parameters are push constants, or the uniform buffer at binding 0 if there are over `target.inline_parameters`.
+std::vector<uint32_t> print_spirv(const Program& program, const Target& target);
+
+// Parameters are the uniform buffer at binding 0, and buffer `i` is at binding `i + 1`.
+std::string print_wgsl(const Program& program);
+
+}  // namespace anygpu::lang

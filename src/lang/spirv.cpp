@@ -1,0 +1,271 @@
+#include <spirv/unified1/GLSL.std.450.h>
+
+#include <algorithm>
+
+#include "lang/printers.h"
+#include "lang/spirv_module.h"
+
+namespace anygpu::lang {
+namespace {
+
+using namespace spv;
+
+// The instruction for an operand's kind of type.
+template <class Instruction>
+Instruction by_kind(Type type, Instruction floating, Instruction with_sign, Instruction without_sign) {
+  if (is_float(type)) return floating;
+  return is_signed(type) ? with_sign : without_sign;
+}
+
+class Printer {
+ public:
+  Printer(const Program& program, const Target& target) : program_(program), target_(target) {}
+
+  Words print() {
+    module_.execution_mode(ExecutionModeLocalSize, {program_.group_size, 1, 1});
+    begin_block(module_.fresh());
+    declare_storage();
+    ids_.resize(program_.nodes.size());
+    for (size_t i = 1; i < ids_.size(); ++i) ids_[i] = print(program_.nodes[i]);
+    if (target_.preserves_specials32) float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
+    if (std::ranges::any_of(program_.nodes, [](const Node& node) { return node.type == Type::F64; })) {
+      if (target_.preserves_specials64) float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
+      if (target_.preserves_subnormals64) float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
+    }
+    return module_.finish();
+  }
+
+ private:
+  // An open If or Loop: where control goes next, and where it ends.
+  struct Construct {
+    Id header, next, merge;
+  };
+
+  Id word_type(uint32_t width = 1) { return module_.type(Type::U32, width); }
+  Id word(uint32_t number) { return module_.constant(Type::U32, number); }
+  Id arg(const Node& node, int i) const { return ids_[node.args[i]]; }
+  Type arg_type(const Node& node) const { return program_.nodes[node.args[0]].type; }
+  StorageClass parameter_storage() const { return program_.parameters > target_.inline_parameters ? StorageClassUniform : StorageClassPushConstant; }
+
+  Words args(const Node& node) const {
+    Words ids;
+    for (const NodeId id : node.args) {
+      if (id != kNoNode) ids.push_back(ids_[id]);
+    }
+    return ids;
+  }
+
+  void float_control(Capability capability, ExecutionMode mode, uint32_t bits) {
+    module_.require(capability);
+    module_.execution_mode(mode, {bits});
+  }
+
+  void declare_storage() {
+    parameters_ = module_.global(parameter_storage(), module_.block(Words(program_.parameters, word_type())));
+    if (parameter_storage() == StorageClassUniform) {
+      module_.decorate(parameters_, DecorationDescriptorSet, {0});
+      module_.decorate(parameters_, DecorationBinding, {0});
+    }
+    for (const SharedArray& array : program_.shared) {
+      const Id type = module_.type(OpTypeArray, {module_.type(array.type, array.width), word(array.count)});
+      shared_.push_back(module_.global(StorageClassWorkgroup, type));
+    }
+    for (const Type type : program_.variables) {
+      variables_.push_back(module_.value(OpVariable, module_.pointer(StorageClassFunction, module_.type(type)), {StorageClassFunction}));
+    }
+  }
+
+  Id parameter(uint32_t slot) {
+    const Id pointer = module_.pointer(parameter_storage(), word_type());
+    return module_.value(OpLoad, word_type(), {module_.value(OpAccessChain, pointer, {parameters_, word(slot)})});
+  }
+
+  Id memory_type(uint32_t bytes) {
+    if (bytes >= 4) return word_type(bytes / 4);
+    module_.require(bytes == 1 ? CapabilityStorageBuffer8BitAccess : CapabilityStorageBuffer16BitAccess);
+    return module_.type(OpTypeInt, {8 * bytes, 0});
+  }
+
+  Id pair(Id low, Id high) { return module_.value(OpCompositeConstruct, word_type(2), {low, high}); }
+
+  // Explicit arithmetic, since an access chain would take an index over 2^31 for a negative one.
+  Id address(Id low, Id high, Id index, uint32_t bytes) {
+    const Id pointer = module_.pointer(StorageClassPhysicalStorageBuffer, memory_type(bytes));
+    if (target_.has(kInt64)) {
+      const Id wide = module_.type(Type::U64);
+      const Id offset = module_.value(OpIMul, wide, {module_.value(OpUConvert, wide, {index}), module_.constant(Type::U64, bytes)});
+      const Id base = module_.value(OpBitcast, wide, {pair(low, high)});
+      return module_.value(OpConvertUToPtr, pointer, {module_.value(OpIAdd, wide, {base, offset})});
+    }
+    const Id sum = module_.value(OpIAdd, word_type(), {low, module_.value(OpIMul, word_type(), {index, word(bytes)})});
+    const Id wrapped = module_.value(OpULessThan, module_.type(Type::Bool), {sum, low});
+    const Id carry = module_.value(OpSelect, word_type(), {wrapped, word(1), word(0)});
+    return module_.value(OpBitcast, pointer, {pair(sum, module_.value(OpIAdd, word_type(), {high, carry}))});
+  }
+
+  Id memory(const Node& node) {
+    const Id low = parameter(node.literal), high = parameter(node.literal + 1);
+    const Id pointer = address(low, high, arg(node, 0), node.bytes), type = memory_type(node.bytes);
+    const Id scope = word(ScopeDevice), relaxed = word(MemorySemanticsMaskNone);
+    switch (node.op) {
+      case lang::Op::Load: {
+        const Id loaded = module_.value(OpLoad, type, {pointer, MemoryAccessAlignedMask, node.bytes});
+        return node.bytes < 4 ? module_.value(OpUConvert, word_type(), {loaded}) : loaded;
+      }
+      case lang::Op::Store: {
+        const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
+        return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
+      }
+      case lang::Op::AtomicAnd: return module_.value(OpAtomicAnd, type, {pointer, scope, relaxed, arg(node, 1)});
+      case lang::Op::AtomicOr: return module_.value(OpAtomicOr, type, {pointer, scope, relaxed, arg(node, 1)});
+      default: return module_.value(OpAtomicCompareExchange, type, {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
+    }
+  }
+
+  Id shared_entry(const Node& node) {
+    const SharedArray& array = program_.shared[node.literal];
+    const bool component = node.args[2] != kNoNode;
+    Words chain = {shared_[node.literal], arg(node, 0)};
+    if (component) chain.push_back(arg(node, 2));
+    const Id entry = module_.type(array.type, component ? 1 : array.width);
+    return module_.value(OpAccessChain, module_.pointer(StorageClassWorkgroup, entry), chain);
+  }
+
+  Id half_type() {
+    module_.require(CapabilityFloat16);
+    float_control(CapabilityRoundingModeRTE, ExecutionModeRoundingModeRTE, 16);
+    float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 16);
+    float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 16);
+    return module_.type(OpTypeFloat, {16});
+  }
+
+  Id convert_half(const Node& node) {
+    const Id half = half_type(), halves = module_.type(OpTypeVector, {half, 2});
+    if (node.op == lang::Op::FromHalf) {
+      const Id first = module_.value(OpCompositeExtract, half, {module_.value(OpBitcast, halves, args(node)), 0});
+      return module_.value(OpFConvert, module_.type(Type::F32), {first});
+    }
+    const Id floats = module_.value(OpCompositeConstruct, module_.type(Type::F32, 2), {arg(node, 0), module_.constant(Type::F32, 0)});
+    return module_.value(OpBitcast, word_type(), {module_.value(OpFConvert, halves, {floats})});
+  }
+
+  Id statement(spv::Op op, const Words& operands) {
+    module_.statement(op, operands);
+    return 0;
+  }
+
+  Id begin_block(Id label) { return statement(OpLabel, {label}); }
+
+  Id jump(Id to, Id next_block) {
+    statement(OpBranch, {to});
+    return begin_block(next_block);
+  }
+
+  Id control(const Node& node) {
+    if (node.op == lang::Op::If || node.op == lang::Op::Loop) open_.push_back({module_.fresh(), module_.fresh(), module_.fresh()});
+    const auto [header, next, merge] = open_.back();
+    const Id body = module_.fresh();
+    switch (node.op) {
+      case lang::Op::If:
+        statement(OpSelectionMerge, {merge, SelectionControlMaskNone});
+        statement(OpBranchConditional, {arg(node, 0), body, next});
+        return begin_block(body);
+      case lang::Op::Else: return jump(merge, next);
+      case lang::Op::EndIf: open_.pop_back(); return jump(merge, merge);
+      case lang::Op::Loop:
+        jump(header, header);
+        statement(OpLoopMerge, {merge, next, LoopControlMaskNone});
+        return jump(body, body);
+      case lang::Op::BreakUnless: statement(OpBranchConditional, {arg(node, 0), body, merge}); return begin_block(body);
+      default:
+        open_.pop_back();
+        jump(next, next);
+        return jump(header, merge);
+    }
+  }
+
+  Id uncontracted(const Node& node, Id id) {
+    if (is_float(node.type)) module_.decorate(id, DecorationNoContraction);
+    return id;
+  }
+
+  Id print(const Node& node) {
+    using enum lang::Op;
+    const Id type = module_.type(node.type, node.width);
+    const bool logical = node.type == Type::Bool;
+    const auto plain = [&](spv::Op op) { return module_.value(op, type, args(node)); };
+    const auto arithmetic = [&](spv::Op floating, spv::Op integer) { return uncontracted(node, plain(is_float(node.type) ? floating : integer)); };
+    const auto standard = [&](GLSLstd450 function) { return module_.standard(function, type, args(node)); };
+    const auto component = [&](Id vector, uint32_t i) { return module_.value(OpCompositeExtract, type, {vector, i}); };
+    switch (node.op) {
+      case Constant: return module_.constant(node.type, node.literal);
+      case Parameter: return parameter(node.literal);
+      case ThreadId: return module_.builtin(BuiltInLocalInvocationIndex, 1);
+      case GroupId: return component(module_.builtin(BuiltInWorkgroupId, 3), 0);
+      case SubgroupSize: module_.require(CapabilityGroupNonUniform); return module_.builtin(BuiltInSubgroupSize, 1);
+      case Add: return arithmetic(OpFAdd, OpIAdd);
+      case Sub: return arithmetic(OpFSub, OpISub);
+      case Mul: return arithmetic(OpFMul, OpIMul);
+      case Div: return arithmetic(OpFDiv, OpUDiv);
+      case Rem: return plain(OpUMod);
+      case MulHigh: return component(module_.value(OpUMulExtended, module_.type(OpTypeStruct, {type, type}), args(node)), 1);
+      case Fma: return uncontracted(node, standard(GLSLstd450Fma));
+      case Min: return standard(by_kind(node.type, GLSLstd450FMin, GLSLstd450SMin, GLSLstd450UMin));
+      case Max: return standard(by_kind(node.type, GLSLstd450FMax, GLSLstd450SMax, GLSLstd450UMax));
+      case Floor: return standard(GLSLstd450Floor);
+      case Trunc: return standard(GLSLstd450Trunc);
+      case RoundEven: return standard(GLSLstd450RoundEven);
+      case InverseSqrt: return standard(GLSLstd450InverseSqrt);
+      case Exp2: return standard(GLSLstd450Exp2);
+      case And: return plain(logical ? OpLogicalAnd : OpBitwiseAnd);
+      case Or: return plain(logical ? OpLogicalOr : OpBitwiseOr);
+      case Xor: return plain(logical ? OpLogicalNotEqual : OpBitwiseXor);
+      case Not: return plain(logical ? OpLogicalNot : OpNot);
+      case Shl: return plain(OpShiftLeftLogical);
+      case Shr: return plain(is_signed(node.type) ? OpShiftRightArithmetic : OpShiftRightLogical);
+      case Equal: return plain(is_float(arg_type(node)) ? OpFOrdEqual : OpIEqual);
+      case Less: return plain(by_kind(arg_type(node), OpFOrdLessThan, OpSLessThan, OpULessThan));
+      case LessEqual: return plain(by_kind(arg_type(node), OpFOrdLessThanEqual, OpSLessThanEqual, OpULessThanEqual));
+      case Select: return plain(OpSelect);
+      case Convert:
+        if (is_float(node.type)) return plain(by_kind(arg_type(node), OpFConvert, OpConvertSToF, OpConvertUToF));
+        return plain(is_signed(node.type) ? OpConvertFToS : OpConvertFToU);
+      case Bitcast: return plain(OpBitcast);
+      case Join: return module_.value(OpBitcast, type, {pair(arg(node, 0), arg(node, 1))});
+      case Low:
+      case High: return component(module_.value(OpBitcast, word_type(2), args(node)), node.op == High ? 1 : 0);
+      case FromHalf:
+      case ToHalf: return convert_half(node);
+      case Vector: return plain(OpCompositeConstruct);
+      case Extract: return component(arg(node, 0), node.literal);
+      case Load:
+      case Store:
+      case AtomicAnd:
+      case AtomicOr:
+      case CompareExchange: return memory(node);
+      case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node)});
+      case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1)});
+      case Read: return module_.value(OpLoad, type, {variables_[node.literal]});
+      case Write: return statement(OpStore, {variables_[node.literal], arg(node, 0)});
+      case Barrier:
+        return statement(OpControlBarrier, {word(ScopeWorkgroup), word(ScopeWorkgroup), word(MemorySemanticsAcquireReleaseMask | MemorySemanticsWorkgroupMemoryMask)});
+      case Shuffle:
+        module_.require(CapabilityGroupNonUniformShuffle);
+        return module_.value(OpGroupNonUniformShuffleXor, type, {word(ScopeSubgroup), arg(node, 0), arg(node, 1)});
+      default: return control(node);
+    }
+  }
+
+  const Program& program_;
+  const Target& target_;
+  SpirvModule module_;
+  Id parameters_ = 0;
+  Words ids_, shared_, variables_;
+  std::vector<Construct> open_;
+};
+
+}  // namespace
+
+std::vector<uint32_t> print_spirv(const Program& program, const Target& target) { return Printer(program, target).print(); }
+
+}  // namespace anygpu::lang

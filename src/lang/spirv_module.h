@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <vector>
+
+#include <spirv/unified1/spirv.hpp>
+
+#include "lang/ir.h"
+
+namespace anygpu::lang {
+
+using Words = std::vector<uint32_t>;
+
+// The sections of a SPIR-V module with one compute entry point, each type and constant declared once.
+class SpirvModule {
+ public:
+  using Id = uint32_t;
+
+  Id fresh() { return next_++; }
+  void require(spv::Capability capability) { capabilities_.insert(capability); }
+  void execution_mode(spv::ExecutionMode mode, const Words& operands) { modes_.insert({mode, operands}); }
+  void decorate(Id id, spv::Decoration decoration, const Words& operands = {});
+
+  Id type(spv::Op op, const Words& operands = {});
+  Id type(Type scalar, uint32_t width = 1);
+  Id pointer(spv::StorageClass storage, Id pointee);
+  Id block(const Words& words_of_members);
+  Id constant(Type scalar, uint64_t bits);
+  Id global(spv::StorageClass storage, Id pointee);
+  Id builtin(spv::BuiltIn which, uint32_t width);
+
+  // Instructions of the entry point, with and without a result.
+  Id value(spv::Op op, Id result_type, const Words& operands);
+  Id standard(uint32_t function, Id result_type, const Words& operands);
+  void statement(spv::Op op, const Words& operands = {});
+
+  Words finish();
+
+ private:
+  static constexpr Id kMain = 1, kStandardLibrary = 2;
+
+  Id next_ = 3;
+  std::set<spv::Capability> capabilities_;
+  std::set<std::pair<spv::ExecutionMode, Words>> modes_;
+  std::map<Words, Id> declared_;
+  std::map<spv::BuiltIn, Id> builtins_;
+  Words interface_, decorations_, declarations_, code_;
+};
+
+}  // namespace anygpu::lang

@@ -1,0 +1,28 @@
+#include "lang/target.h"
+
+#include <map>
+#include <sstream>
+#include <string>
+
+namespace anygpu::lang {
+
+uint32_t parse_features(std::string_view names) {
+  const std::map<std::string, Feature> known = {
+      {"int64", kInt64},     {"float64", kFloat64},     {"storage8", kStorage8}, {"storage16", kStorage16},
+      {"float16", kFloat16}, {"subgroups", kSubgroups}, {"fma", kFma},           {"vectors", kVectors}};
+  uint32_t features = 0;
+  std::istringstream list{std::string(names)};
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    name.erase(name.find_last_not_of(' ') + 1);
+    if (name.empty()) continue;
+    if (!known.contains(name)) {
+      std::string message = "ANYGPU_DISABLE names an unknown feature '" + name + "'; the features are:";
+      for (const auto& entry : known) message += " " + entry.first;
+      throw std::invalid_argument(message);
+    }
+    features |= known.at(name);
+  }
+  return features;
+}
+
+}  // namespace anygpu::lang

@@ -1,0 +1,147 @@
+#include "math/bits.h"
+
+#include <limits>
+
+#include "math/arithmetic.h"
+
+namespace anygpu::math {
+namespace {
+
+constexpr uint32_t kSign = 0x80000000;
+
+Value top_word(Value x) { return is_wide(x.type()) ? high(x) : bitcast(x, Type::U32); }
+Value with_top_word(Value x, Value word) { return is_wide(x.type()) ? join(x.type(), low(x), word) : bitcast(word, x.type()); }
+
+// The top word without its sign, and with its last bit set if any lower bit is.
+Value top_magnitude(Value x) {
+  const Value top = top_word(x) & ~kSign;
+  return is_wide(x.type()) ? top | convert(low(x) != 0, Type::U32) : top;
+}
+
+Type signed_type(Type type) { return is_wide(type) ? Type::I64 : Type::I32; }
+
+uint32_t top_word_of_power(const Format& format, int exponent) { return static_cast<uint32_t>(exponent + format.bias) << format.top_fraction_bits; }
+
+Value ordered(Value a, Value b, Value (*compare)(Value, Value)) {
+  a = typed(a, a.is_literal() ? b.type() : a.type());
+  b = typed(b, a.type());
+  if (!is_float(a.type())) return compare(a, b);
+  return compare(order_key(a), order_key(b)) && !is_nan(a) && !is_nan(b);
+}
+
+}  // namespace
+
+Format::Format(Type type)
+    : wide(is_wide(real_type(type))),
+      fraction_bits(wide ? 52 : 23),
+      top_fraction_bits(wide ? 20 : 23),
+      bias(wide ? 1023 : 127),
+      top_infinity(wide ? 0x7ff00000 : 0x7f800000) {}
+
+Value nan_like(Value x) { return like(x, std::numeric_limits<double>::quiet_NaN()); }
+Value infinity_like(Value x) { return like(x, std::numeric_limits<double>::infinity()); }
+
+Value is_nan(Value x) {
+  if (is_complex(x.type())) return is_nan(real(x)) || is_nan(imag(x));
+  return is_float(x.type()) ? top_magnitude(x) > Format(x).top_infinity : constant(Type::Bool, 0);
+}
+
+Value is_inf(Value x) {
+  if (is_complex(x.type())) return is_inf(real(x)) || is_inf(imag(x));
+  return is_float(x.type()) ? top_magnitude(x) == Format(x).top_infinity : constant(Type::Bool, 0);
+}
+
+Value is_finite(Value x) {
+  if (is_complex(x.type())) return is_finite(real(x)) && is_finite(imag(x));
+  return is_float(x.type()) ? magnitude_below(x, Format(x).bias + 1) : constant(Type::Bool, 1);
+}
+
+Value is_zero(Value x) {
+  if (is_complex(x.type())) return is_zero(real(x)) && is_zero(imag(x));
+  return is_float(x.type()) ? top_magnitude(x) == 0 : x == 0;
+}
+
+Value sign_bit(Value x) { return is_float(x.type()) ? top_word(x) >= kSign : x < 0; }
+
+Value magnitude_within(Value x, int lowest, int highest) {
+  const uint32_t begin = top_word_of_power(Format(x), lowest), end = top_word_of_power(Format(x), highest);
+  return (top_word(x) & ~kSign) - begin < end - begin;
+}
+
+Value magnitude_below(Value x, int exponent) { return (top_word(x) & ~kSign) < top_word_of_power(Format(x), exponent); }
+
+Value abs(Value x) {
+  if (is_complex(x.type())) return hypot(real(x), imag(x));
+  if (is_float(x.type())) return with_top_word(x, top_word(x) & ~kSign);
+  return is_signed(x.type()) ? select(x < 0, -x, x) : x;
+}
+
+Value copysign(Value magnitude, Value sign) {
+  magnitude = typed(magnitude, sign.type());
+  return with_top_word(magnitude, (top_word(magnitude) & ~kSign) | (top_word(sign) & kSign));
+}
+
+Value negate_if(Value condition, Value x) { return select(condition, -x, x); }
+
+Value order_key(Value x) {
+  if (!is_float(x.type())) return x;
+  return negate_if(sign_bit(x), bitcast(abs(x), signed_type(x.type())));
+}
+
+Value from_order_key(Value key, Type type) { return is_float(type) ? negate_if(key < 0, bitcast(abs(key), type)) : key; }
+
+Value equal(Value a, Value b) {
+  if (!is_complex(a.type())) return ordered(a, b, operator==);
+  b = typed(b, a.type());
+  return equal(real(a), real(b)) && equal(imag(a), imag(b));
+}
+
+Value less(Value a, Value b) { return ordered(a, b, operator<); }
+Value less_equal(Value a, Value b) { return ordered(a, b, operator<=); }
+
+Value maximum(Value a, Value b) {
+  b = typed(b, a.type());
+  return select(less(a, b) || is_nan(b), b, a);
+}
+
+Value minimum(Value a, Value b) {
+  b = typed(b, a.type());
+  return select(less(b, a) || is_nan(b), b, a);
+}
+
+Value next_after(Value from, Value towards) {
+  const Value key = order_key(from), goal = order_key(towards);
+  const Value next = from_order_key(select(key < goal, key + 1, key - 1), from.type());
+  const Value stepped = select(key == goal, towards, select(is_zero(next), copysign(0, from), next));
+  return select(is_nan(from) || is_nan(towards), nan_like(from), stepped);
+}
+
+Decomposed decompose(Value x) {
+  const Format format(x);
+  const Type type = x.type();
+  // A subnormal's bits, read as an integer, are its value in units of the smallest one.
+  const Value subnormal = magnitude_below(x, 1 - format.bias);
+  Value units = convert(top_word(x) & ~kSign, type);
+  if (format.wide) units = units * 0x1p32 + convert(low(x), type);
+  const Value normal = select(subnormal, units, abs(x)), top = top_word(normal);
+  const Value bias = select(subnormal, constant(Type::I32, 2 * format.bias + format.fraction_bits - 1), format.bias);
+  return {with_top_word(normal, (top & ~format.top_infinity) | top_word_of_power(format, 0)),
+          bitcast(top >> format.top_fraction_bits, Type::I32) - bias};
+}
+
+Value integer_mantissa(Value x) {
+  const uint32_t one = 1U << Format(x).top_fraction_bits;
+  return bitcast(with_top_word(x, (top_word(x) & (one - 1)) | one), unsigned_type(x.type()));
+}
+
+Value power_of_two(Value exponent, Type type) {
+  const Format format(type);
+  return with_top_word(constant(type, 0), bitcast(exponent + format.bias, Type::U32) << format.top_fraction_bits);
+}
+
+Value scale(Value x, Value exponent) {
+  const Value half = exponent >> 1;
+  return x * power_of_two(half, x.type()) * power_of_two(exponent - half, x.type());
+}
+
+}  // namespace anygpu::math

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "lang/control.h"
+
+// Scalar functions with the CPU's special values. Each takes every type that it makes sense for.
+//
+// This file looks at floats through integer operations, which no driver flushes or folds away.
+namespace anygpu::math {
+
+using namespace lang;
+
+struct Format {
+  explicit Format(Type type);
+  explicit Format(Value x) : Format(x.type()) {}
+
+  bool wide;
+  int fraction_bits;
+  int top_fraction_bits;  // those in the word that also holds the sign and the exponent
+  int bias;
+  uint32_t top_infinity;
+};
+
+Value nan_like(Value x);
+Value infinity_like(Value x);
+
+Value is_nan(Value x);
+Value is_inf(Value x);
+Value is_finite(Value x);
+Value is_zero(Value x);
+Value sign_bit(Value x);
+// Whether 2^lowest <= |x| < 2^highest.
+Value magnitude_within(Value x, int lowest, int highest);
+Value magnitude_below(Value x, int exponent);
+
+Value abs(Value x);
+Value copysign(Value magnitude, Value sign);
+Value negate_if(Value condition, Value x);
+
+// An integer that orders as `x` does, with both zeros equal. It is meaningless for NaN.
+Value order_key(Value x);
+Value from_order_key(Value key, Type type);
+Value equal(Value a, Value b);
+Value less(Value a, Value b);
+Value less_equal(Value a, Value b);
+// NaN wins; of equal values, `a` does.
+Value maximum(Value a, Value b);
+Value minimum(Value a, Value b);
+Value next_after(Value from, Value towards);
+
+// |x| = mantissa * 2^exponent with the mantissa in [1, 2), for finite non-zero x, subnormals included.
+struct Decomposed {
+  Value mantissa, exponent;
+};
+Decomposed decompose(Value x);
+// The mantissa of a normal number as an integer, leading one included.
+Value integer_mantissa(Value x);
+// 2^exponent, which must be a normal number.
+Value power_of_two(Value exponent, Type type);
+// x * 2^exponent, for an exponent up to twice as far from zero as a normal number's.
+Value scale(Value x, Value exponent);
+
+}  // namespace anygpu::math

@@ -1,0 +1,140 @@
+#include "math/complex.h"
+
+#include <numbers>
+
+#include "math/arithmetic.h"
+#include "math/exponential.h"
+#include "math/trigonometric.h"
+
+// Special values follow Annex G of the C standard; the inverse functions use Kahan's formulas.
+namespace anygpu::math {
+namespace {
+
+using std::numbers::ln2;
+using std::numbers::pi;
+
+// A product in which zero beats infinity and NaN.
+Value times_or_zero(Value size, Value direction) { return select(is_zero(direction), negate_if(sign_bit(size), direction), size * direction); }
+
+// size * direction, where size = exp(x) * 2^exponent may overflow although the product does not.
+Value grow(Value x, int exponent, Value size, Value direction) {
+  const Value rescued = scaled_exp(x, exponent - 20) * direction * 0x1p20;
+  return select(is_inf(size) && is_finite(x) && !is_zero(direction), negate_if(sign_bit(size), rescued), times_or_zero(size, direction));
+}
+
+// Whether squaring a part could overflow. Infinity and NaN count.
+Value is_huge(Value z) { return !magnitude_below(real(z), 50) || !magnitude_below(imag(z), 50); }
+
+Value log_magnitude(Value z) {
+  const Value larger = maximum(abs(real(z)), abs(imag(z))), smaller = minimum(abs(real(z)), abs(imag(z)));
+  const Value huge = !magnitude_below(larger, 100), factor = select(huge, like(larger, 0.5), 1);
+  const Value far = log(select(huge, abs(z * factor), abs(z))) + select(huge, like(larger, ln2), 0);
+  return select(magnitude_within(larger, -1, 1), 0.5 * log1p(fma(larger - 1, larger + 1, smaller * smaller)), far);
+}
+
+}  // namespace
+
+Value angle(Value z) {
+  if (is_complex(z.type())) return atan2(imag(z), real(z));
+  return select(is_nan(z), z, select(less(z, 0), like(z, pi), 0));
+}
+
+// Smith's method, which divides through by the larger part of the divisor.
+Value complex_divide(Value a, Value b) {
+  const Value flat = less_equal(abs(imag(b)), abs(real(b)));
+  const Value larger = select(flat, real(b), imag(b)), smaller = select(flat, imag(b), real(b));
+  const Value first = select(flat, real(a), imag(a)), second = select(flat, imag(a), real(a));
+  const Value ratio = divide(smaller, larger), factor = reciprocal(larger + smaller * ratio);
+  const Value quotient = complex(first + second * ratio, select(flat, second - first * ratio, first * ratio - second)) * factor;
+  return select(is_zero(b), a * infinity_like(ratio), quotient);
+}
+
+Value complex_sqrt(Value z) {
+  const Value x = real(z), y = imag(z);
+  const Value huge = is_huge(z), factor = select(huge, like(x, 0.125), 2);
+  const Value larger = sqrt(abs(x) * factor + abs(z * factor)) * select(huge, like(x, 2), 0.5);
+  const Value smaller = select(is_zero(z), 0, divide(abs(y), 2 * larger));
+  const Value root = complex(select(sign_bit(x), smaller, larger), copysign(select(sign_bit(x), larger, smaller), y));
+  return select(is_inf(y), complex(abs(y), y), root);
+}
+
+Value complex_exp(Value z) {
+  const Value x = real(z), size = exp(x);
+  const auto [sine, cosine] = sincos(imag(z));
+  const Value of_infinity = select(sign_bit(x), like(z, 0), complex(x, nan_like(x)));
+  return select(is_inf(x) && !is_finite(imag(z)), of_infinity, complex(grow(x, 0, size, cosine), grow(x, 0, size, sine)));
+}
+
+Value complex_expm1(Value z) {
+  const auto [sine, cosine] = sincos(imag(z));
+  const Value half = sin(imag(z) * 0.5);
+  return complex(expm1(real(z)) * cosine - 2 * half * half, exp(real(z)) * sine);
+}
+
+Value complex_log(Value z) { return complex(log_magnitude(z), angle(z)); }
+
+Value complex_log1p(Value z) {
+  const Value x = real(z), y = imag(z), near_zero = magnitude_below(x, -1) && magnitude_below(y, -1);
+  return complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(z + 1)), angle(z + 1));
+}
+
+Value complex_pow(Value base, Value exponent) {
+  const Value power = complex_exp(exponent * complex_log(base));
+  return select(is_zero(base) && less(0, real(exponent)) && is_finite(exponent), 0, power);
+}
+
+Value complex_sinh(Value z) {
+  const Value x = real(z);
+  const auto [sine, cosine] = sincos(imag(z));
+  const Value along = select(is_nan(cosine) && (is_zero(x) || is_inf(x)), x, grow(abs(x), -1, sinh(x), cosine));
+  return complex(along, grow(abs(x), -1, cosh(x), sine));
+}
+
+Value complex_cosh(Value z) {
+  const Value x = real(z);
+  const auto [sine, cosine] = sincos(imag(z));
+  const Value along = select(is_nan(cosine) && is_inf(x), abs(x), grow(abs(x), -1, cosh(x), cosine));
+  return complex(along, select(is_nan(sine) && is_zero(x), x, grow(abs(x), -1, sinh(x), sine)));
+}
+
+Value complex_tanh(Value z) {
+  const Value x = real(z), y = imag(z), rising = sinh(x);
+  const auto [sine, cosine] = sincos(y);
+  const Value denominator = fma(rising, rising, cosine * cosine);
+  const Value along = select(is_zero(x), x, divide(rising * cosh(x), denominator));
+  const Value near = complex(along, select(is_zero(y), y, divide(sine * cosine, denominator)));
+  const Value faded = select(is_finite(y) || is_finite(x), 4 * sine * cosine * exp(-2 * abs(x)), 0);
+  return select(less(22, abs(x)) && !is_nan(faded), complex(copysign(1, x), faded), near);
+}
+
+Value complex_asinh(Value z) {
+  const Value x = abs(real(z)), y = abs(imag(z));
+  const Value below = complex_sqrt(complex(1 + y, -x)), above = complex_sqrt(complex(1 - y, x));
+  const Value near = complex(asinh(real(below) * imag(above) - imag(below) * real(above)),
+                             atan2(y, real(below) * real(above) - imag(below) * imag(above)));
+  const Value result = select(is_huge(z), complex_log(complex(x, y)) + ln2, near);
+  return complex(copysign(real(result), real(z)), copysign(select(is_zero(y), 0, imag(result)), imag(z)));
+}
+
+Value complex_acosh(Value z) {
+  const Value below = complex_sqrt(complex(real(z) - 1, imag(z))), above = complex_sqrt(complex(real(z) + 1, imag(z)));
+  const Value near = complex(asinh(real(below) * real(above) + imag(below) * imag(above)), 2 * atan2(imag(below), real(above)));
+  const Value far = complex(log_magnitude(z) + ln2, select(is_zero(real(z)), copysign(pi / 2, imag(z)), angle(z)));
+  return select(is_huge(z), far, near);
+}
+
+Value complex_acos(Value z) {
+  const Value turned = complex_acosh(z);
+  return complex(abs(imag(turned)), -copysign(real(turned), imag(z)));
+}
+
+Value complex_atanh(Value z) {
+  const Value x = abs(real(z)), y = imag(z), gap = hypot(1 - x, y), length = abs(z);
+  const Value near = complex(0.25 * log1p(divide(4 * x, gap * gap)), 0.5 * atan2(2 * y, (1 - x) * (1 + x) - y * y));
+  const Value far = complex(select(is_inf(z) || is_zero(x), 0, divide(divide(x, length), length)),
+                            select(is_nan(y) || (is_nan(x) && !is_inf(y)), nan_like(y), copysign(pi / 2, y)));
+  const Value result = select(is_huge(z), far, near);
+  return complex(copysign(real(result), real(z)), imag(result));
+}
+
+}  // namespace anygpu::math

@@ -1,0 +1,172 @@
+#include "math/exponential.h"
+
+#include <numbers>
+
+#include "math/arithmetic.h"
+#include "math/complex.h"
+#include "math/polynomials.h"
+
+namespace anygpu::math {
+namespace {
+
+using std::numbers::ln2;
+using std::numbers::log2e;
+
+// ln 2 in two parts, the first so short that its product with any exponent is exact.
+Extended split_ln2(Type type) {
+  const double head = is_wide(type) ? 0x1.62e42feep-1 : 0x1.62e4p-1;
+  return {constant(type, head), constant(type, (ln2 - head) + 0x1.abc9e3b39803fp-56)};
+}
+
+// Beyond this, exp is zero or infinite.
+double exp_limit(Value x) { return Format(x).wide ? 760 : 110; }
+Value clamp_symmetric(Value x, double limit) { return max(min(x, limit), -limit); }
+
+// x = exponent * ln 2 + rest, with |rest| <= ln 2 / 2.
+struct ExpReduction {
+  explicit ExpReduction(Value x) {
+    x = clamp_symmetric(x, exp_limit(x));
+    const Value whole = native_round(x * log2e);
+    const Extended unit = split_ln2(x.type());
+    exponent = convert(whole, Type::I32);
+    rest = {fma(whole, -unit.high, x), whole * -unit.low};
+  }
+
+  Value exponent;
+  Extended rest;
+};
+
+Value expm1_reduced(Value x) { return fma(x * x, evaluate(kExp, x), x); }
+
+// |x| = (1 + fraction) * 2^exponent, with 1 + fraction between the square roots of 1/2 and 2.
+struct LogReduction {
+  explicit LogReduction(Value x) {
+    const Decomposed parts = decompose(x);
+    const Value halve = parts.mantissa > std::numbers::sqrt2;
+    fraction = select(halve, parts.mantissa * 0.5, parts.mantissa) - 1;
+    exponent = convert(parts.exponent + convert(halve, Type::I32), x.type());
+  }
+
+  Value fraction, exponent;
+};
+
+Value with_log_specials(Value x, Value logarithm) {
+  const Value of_positive = select(is_finite(x), logarithm, x);
+  return select(is_zero(x), -infinity_like(x), select(sign_bit(x), nan_like(x), of_positive));
+}
+
+// log |x| to about ten bits more than a float holds, as 2 atanh(s) with s = f / (2 + f).
+Extended extended_log(Value x) {
+  const Type type = x.type();
+  const auto [f, exponent] = LogReduction(x);
+  const Value inverse = 1 / (f + 2), s = f * inverse;
+  const Value s_low = -product_minus(s, f, f - 2 * s) * inverse;
+  const Extended square = exact_product(s, s);
+  const Extended cube = exact_product(square.high, s);
+  const Value cube_low = fma(square.low, s, fma(3 * square.high, s_low, cube.low));
+  const Extended factor = extended_constant(type, 0x1.5555555555555p-1, 0x1.5555555555555p-55);
+  const Extended tail = multiply({cube.high, cube_low}, {factor.high, fma(square.high, evaluate(kAtanh, square.high), factor.low)});
+  const Extended series = exact_sum(2 * s, tail.high), unit = split_ln2(type);
+  const Extended total = exact_sum(exponent * unit.high, series.high);
+  return exact_sum(total.high, total.low + fma(exponent, unit.low, series.low + fma(2, s_low, tail.low)));
+}
+
+Value log_times(Value x, double factor, double factor_low) {
+  if (is_complex(x.type())) return complex_log(x) * factor;
+  return with_log_specials(x, rounded(multiply(extended_log(x), extended_constant(x.type(), factor, factor_low))));
+}
+
+Value integer_pow(Value base, Value exponent) {
+  Variable result(like(base, 1)), square(base), bits(exponent);
+  loop_while([&] { return bits > 0; },
+             [&] {
+               result = select((bits & 1) != 0, result * square, result);
+               square = square * square;
+               bits = bits >> 1;
+             });
+  const Value of_unit = select((exponent & 1) != 0, base, 1);
+  return select(exponent < 0, select(base == 1 || base == -1, of_unit, 0), result);
+}
+
+// C's rules for every base and exponent, given |base|^exponent for the finite non-zero ones.
+Value with_pow_specials(Value base, Value exponent, Value power) {
+  const Value whole = equal(trunc(exponent), exponent), half = exponent * 0.5;
+  const Value odd = whole && !equal(trunc(half), half);
+  const Value at_limit = is_zero(base) || is_inf(base) || is_inf(exponent);
+  const Value limit = select(less(abs(base), 1) ^ sign_bit(exponent), 0, infinity_like(base));
+  const Value magnitude = select(equal(abs(base), 1), 1, select(at_limit, limit, power));
+  const Value undefined = is_nan(base) || is_nan(exponent) || (sign_bit(base) && !at_limit && !whole);
+  const Value result = select(undefined, nan_like(base), negate_if(sign_bit(base) && odd, magnitude));
+  return select(is_zero(exponent) || equal(base, 1), 1, result);
+}
+
+}  // namespace
+
+Value scaled_exp(Value x, int exponent) {
+  const ExpReduction reduced(x);
+  return select(is_nan(x), x, scale(1 + expm1_reduced(rounded(reduced.rest)), reduced.exponent + exponent));
+}
+
+Value exp(Value x) { return is_complex(x.type()) ? complex_exp(x) : scaled_exp(x, 0); }
+
+Value exp_extended(const Extended& x) {
+  const ExpReduction reduced(x.high);
+  // An argument that was clamped has a low part of any size, even NaN.
+  const Value low = reduced.rest.low + select(abs(x.high) < exp_limit(x.high), x.low, 0);
+  const auto [rest, rest_low] = exact_sum(reduced.rest.high, low);
+  const Extended head = exact_sum(like(rest, 1), rest);
+  const Value tail = fma(rest * rest, evaluate(kExp, rest), fma(rest_low, head.high, head.low));
+  return scale(head.high + tail, reduced.exponent);
+}
+
+Value exp2(Value x) {
+  if (is_complex(x.type())) return complex_exp(x * ln2);
+  const Value clamped = clamp_symmetric(x, exp_limit(x) * log2e), whole = native_round(clamped);
+  return select(is_nan(x), x, scale(1 + expm1_reduced((clamped - whole) * ln2), convert(whole, Type::I32)));
+}
+
+Value expm1(Value x) {
+  if (is_complex(x.type())) return complex_expm1(x);
+  const ExpReduction reduced(x);
+  const Value small = expm1_reduced(rounded(reduced.rest));
+  const Value power = power_of_two(max(min(reduced.exponent, 64), -64), x.type());
+  const Value result = select(reduced.exponent < 64, fma(power, small, power - 1), scale(1 + small, reduced.exponent));
+  return select(is_nan(x) || magnitude_below(x, -60), x, result);
+}
+
+Value log(Value x) {
+  if (is_complex(x.type())) return complex_log(x);
+  const auto [f, exponent] = LogReduction(x);
+  const Extended unit = split_ln2(x.type());
+  const Value tail = fma(f * f, fma(f, evaluate(kLog, f), -0.5), exponent * unit.low);
+  return with_log_specials(x, fma(exponent, unit.high, f + tail));
+}
+
+Value log2(Value x) { return log_times(x, log2e, 0x1.777d0ffda0d24p-56); }
+Value log10(Value x) { return log_times(x, std::numbers::log10e, 0x1.95355baaafad3p-57); }
+
+Value log1p(Value x) {
+  if (is_complex(x.type())) return complex_log1p(x);
+  const Value sum = 1 + x;
+  const Value lost = select(magnitude_within(sum, -60, 60), (x - (sum - 1)) / sum, 0);
+  return select(magnitude_below(x, -60), x, log(sum) + lost);
+}
+
+Value xlogy(Value x, Value y) { return select(is_nan(y), y, select(is_zero(x), 0, x * log(y))); }
+
+Value logaddexp(Value a, Value b) { return select(is_inf(a) && equal(a, b), a, maximum(a, b) + log1p(exp(-abs(a - b)))); }
+
+Value pow(Value base, Value exponent) {
+  if (is_complex(base.type())) return complex_pow(base, exponent);
+  if (is_integer(base.type())) return integer_pow(base, exponent);
+  const Extended logarithm = extended_log(base);
+  const Value bounded = clamp_symmetric(exponent, 0x1p100);
+  const Extended product = exact_product(logarithm.high, bounded);
+  const Value power = exp_extended({product.high, fma(logarithm.low, bounded, product.low)});
+  const Value plain = !sign_bit(base) && magnitude_within(base, -126, 127) && is_finite(exponent);
+  return choose(plain, [&] { return power; }, [&] { return with_pow_specials(base, exponent, power); });
+}
+
+Value sigmoid(Value x) { return reciprocal(1 + exp(-x)); }
+
+}  // namespace anygpu::math

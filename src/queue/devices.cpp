@@ -1,0 +1,83 @@
+#include "queue/devices.h"
+
+#include <pthread.h>
+
+#include <iostream>
+
+#include "queue/settings.h"
+
+namespace anygpu::queue {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  bool searched = false;
+  std::vector<vulkan::Adapter> adapters;
+  std::string why_none;
+  std::array<std::atomic<Queue*>, kMaxDevices> queues = {};
+};
+
+bool forked = false;
+
+// Never destroyed: tensors may outlive any static object.
+Registry*& registry() {
+  static Registry* instance = [] {
+    // A driver's threads do not survive a fork. A child can start afresh only if no GPU was in use.
+    pthread_atfork(nullptr, nullptr, [] {
+      forked |= !open_queues().empty();
+      registry() = new Registry{.searched = registry()->searched && forked, .adapters = forked ? registry()->adapters : std::vector<vulkan::Adapter>()};
+    });
+    return new Registry;
+  }();
+  return instance;
+}
+
+const std::vector<vulkan::Adapter>& adapters() {
+  Registry& known = *registry();
+  const std::scoped_lock lock(known.mutex);
+  if (std::exchange(known.searched, true)) return known.adapters;
+  try {
+    known.adapters = vulkan::find_adapters();
+    if (known.adapters.size() > kMaxDevices) known.adapters.resize(kMaxDevices);
+  } catch (const std::exception& error) {
+    known.why_none = error.what();
+  }
+  return known.adapters;
+}
+
+}  // namespace
+
+int device_count() noexcept { return static_cast<int>(adapters().size()); }
+
+const vulkan::Adapter& adapter(int index) {
+  const int count = device_count();
+  if (count == 0) throw std::runtime_error("anygpu found no GPU: " + registry()->why_none + ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU.");
+  if (index < 0 || index >= count) throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " + std::to_string(count));
+  return adapters()[index];
+}
+
+Queue* if_open(int index) noexcept { return index >= 0 && index < kMaxDevices ? registry()->queues[index].load() : nullptr; }
+
+Queue& open(int index) {
+  if (Queue* queue = if_open(index)) return *queue;
+  if (forked) throw std::runtime_error("anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
+  const vulkan::Adapter& gpu = adapter(index);
+  const std::scoped_lock lock(registry()->mutex);
+  if (Queue* queue = if_open(index)) return *queue;
+  auto* queue = new Queue(gpu, lang::parse_features(setting("ANYGPU_DISABLE")));
+  if (index == 0 && gpu.is_software()) std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or another software driver: " << gpu.name << '\n';
+  registry()->queues[index] = queue;
+  return *queue;
+}
+
+std::vector<Queue*> open_queues() {
+  std::vector<Queue*> queues;
+  for (Queue* queue : registry()->queues) {
+    if (queue != nullptr) queues.push_back(queue);
+  }
+  return queues;
+}
+
+bool in_bad_fork() noexcept { return forked; }
+
+}  // namespace anygpu::queue

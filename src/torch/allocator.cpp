@@ -1,0 +1,189 @@
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "kernels/map.h"
+#include "torch/runtime.h"
+
+namespace anygpu::backend {
+namespace {
+
+// A data pointer is kTag | slot << kSlotShift | byte offset. The tag puts it outside any process's memory.
+constexpr uint64_t kTag = uint64_t{1} << 62;
+constexpr int kSlotShift = 33;
+
+class Slots {
+ public:
+  void* add(queue::Block* block) {
+    const std::scoped_lock lock(mutex_);
+    if (free_.empty()) {
+      free_.push_back(blocks_.size());
+      blocks_.push_back(nullptr);
+    }
+    const uint64_t slot = free_.back();
+    free_.pop_back();
+    blocks_[slot] = block;
+    return std::bit_cast<void*>(kTag | slot << kSlotShift);
+  }
+
+  queue::Block* find(const void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    const uint64_t slot = slot_of(pointer);
+    TORCH_CHECK(slot < blocks_.size() && blocks_[slot] != nullptr, "the tensor's memory was not allocated by anygpu, or has been freed");
+    return blocks_[slot];
+  }
+
+  queue::Block* remove(const void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(blocks_[free_.emplace_back(slot_of(pointer))], nullptr);
+  }
+
+ private:
+  static uint64_t slot_of(const void* pointer) { return (std::bit_cast<uint64_t>(pointer) ^ kTag) >> kSlotShift; }
+
+  std::mutex mutex_;
+  std::vector<queue::Block*> blocks_;
+  std::vector<uint64_t> free_;
+};
+
+Slots& slots() {
+  static auto* const table = new Slots;  // tensors may outlive any static object
+  return *table;
+}
+
+queue::Queue& owner(const queue::Block& block) { return static_cast<queue::Queue&>(*block.owner); }
+
+void free_device(void* pointer) {
+  if (pointer == nullptr || queue::in_bad_fork()) return;
+  queue::Block* block = slots().remove(pointer);
+  owner(*block).free(block);
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    const c10::DeviceIndex device = current_device();
+    queue::Queue& queue = queue::open(device);
+    void* pointer = bytes == 0 ? nullptr : slots().add(with_torch_errors([&] { return queue.allocate(bytes); }));
+    return {pointer, pointer, free_device, {kDeviceType, device}};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return free_device; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    copy_bytes(locate(to, current_device()), locate(from, current_device()), bytes);
+  }
+
+  bool initialized() override { return !queue::open_queues().empty(); }
+  // There is one stream.
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+
+  void emptyCache(c10::MempoolId_t) override {
+    for (queue::Queue* queue : queue::open_queues()) queue->empty_cache();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    with_figures(device, [&](const queue::MemoryFigures& figures) {
+      const auto stat = [](const queue::Gauge& gauge) { return c10::CachingAllocator::Stat{gauge.current, gauge.peak, gauge.added, gauge.removed}; };
+      stats.allocation[0] = stats.active[0] = stat(figures.allocations);
+      stats.allocated_bytes[0] = stats.active_bytes[0] = stat(figures.allocated_bytes);
+      stats.segment[0] = stat(figures.segments);
+      stats.reserved_bytes[0] = stat(figures.reserved_bytes);
+      stats.num_alloc_retries = figures.retries;
+      stats.num_ooms = figures.failures;
+    });
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    with_figures(device, [](queue::MemoryFigures& figures) {
+      for (queue::Gauge* gauge : gauges(figures)) gauge->added = gauge->removed = 0;
+      figures.retries = figures.failures = 0;
+    });
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    with_figures(device, [](queue::MemoryFigures& figures) {
+      for (queue::Gauge* gauge : gauges(figures)) gauge->peak = gauge->current;
+    });
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    return queue::adapter(resolve(device)).memory_budget(getDeviceStats(device).reserved_bytes[0].current);
+  }
+
+ private:
+  static std::array<queue::Gauge*, 4> gauges(queue::MemoryFigures& all) { return {&all.allocations, &all.allocated_bytes, &all.segments, &all.reserved_bytes}; }
+
+  static void with_figures(c10::DeviceIndex device, const std::function<void(queue::MemoryFigures&)>& visit) {
+    if (queue::Queue* queue = queue::if_open(resolve(device))) queue->with_figures(visit);
+  }
+};
+
+void free_pinned(void* pointer) {
+  for (queue::Queue* queue : queue::open_queues()) {
+    if (queue->is_pinned(pointer)) return queue->free_pinned(static_cast<std::byte*>(pointer));
+  }
+}
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    void* pointer = with_torch_errors([&] { return queue::open(current_device()).allocate_pinned(bytes); });
+    return {pointer, pointer, free_pinned, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  // The queue itself keeps a block until the copies that use it are done.
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override { static_cast<DeviceAllocator&>(device_allocator()).emptyCache({}); }
+  at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "anygpu keeps no figures on pinned memory"); }
+  void reset_accumulated_stats() override { get_stats(); }
+  void reset_peak_stats() override { get_stats(); }
+};
+
+[[maybe_unused]] const bool kRegistered = [] {
+  c10::SetAllocator(kDeviceType, &device_allocator());
+  at::setHostAllocator(kDeviceType, static_cast<PinnedAllocator*>(&pinned_allocator()));
+  return true;
+}();
+
+}  // namespace
+
+c10::Allocator& device_allocator() {
+  static auto* const allocator = new DeviceAllocator;
+  return *allocator;
+}
+
+c10::Allocator& pinned_allocator() {
+  static auto* const allocator = new PinnedAllocator;
+  return *allocator;
+}
+
+Place locate(const void* pointer, c10::DeviceIndex device) {
+  queue::Queue& queue = queue::open(device);
+  if (pointer == nullptr) return {queue, queue.nothing(), 0};
+  const queue::Block& block = *slots().find(pointer);
+  return {owner(block), block, std::bit_cast<uint64_t>(pointer) & ((uint64_t{1} << kSlotShift) - 1)};
+}
+
+void copy_bytes(const Place& to, const Place& from, uint64_t bytes) {
+  const auto count = static_cast<int64_t>(bytes);
+  const auto view = [&](const Place& place) {
+    const auto offset = static_cast<int64_t>(place.offset);
+    return kernels::View{&place.block, lang::DType::U8, offset, {1}, offset, offset + count};
+  };
+  kernels::map(to.queue, {count}, {view(to)}, {{}, {kernels::Operand::element(view(from))}});
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::DeviceIndex device = storage.device().index();
+  const c10::DeviceGuard guard(storage.device());
+  c10::DataPtr fresh = device_allocator().allocate(bytes);
+  copy_bytes(locate(fresh.get(), device), locate(storage.data(), device), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace anygpu::backend

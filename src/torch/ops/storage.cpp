@@ -1,0 +1,82 @@
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+
+#include "torch/registry.h"
+
+// Allocation, views and resizing: everything that changes no element.
+namespace anygpu::backend {
+namespace {
+
+at::TensorOptions options(std::optional<ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return at::TensorOptions().dtype(dtype).layout(layout).device(device.value_or(kDeviceType));
+}
+
+void fit_storage(const Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  if (bytes > tensor.storage().nbytes()) resize_storage(tensor.storage(), bytes);
+}
+
+const Tensor& resize(const Tensor& self, IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+  TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
+  if (self.sizes() != sizes) {
+    // The storage grows first, so that a failure leaves the tensor as it was.
+    at::detail::check_size_nonnegative(sizes);
+    const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), self.storage_offset());
+    if (c10::multiply_integers(sizes) > 0 && bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
+    self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  }
+  if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  fit_storage(self);
+  return self;
+}
+
+Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {
+  at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
+  c10::TensorImpl& impl = *self.unsafeGetTensorImpl();
+  impl.set_storage_offset(offset);
+  strides.data() == nullptr ? impl.set_sizes_contiguous(sizes) : impl.set_sizes_and_strides(sizes, strides);
+  fit_storage(self);
+  return self;
+}
+
+}  // namespace
+
+ANYGPU_OPERATORS {
+  using std::optional;
+  implement("empty.memory_format", [](IntArrayRef sizes, optional<ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
+    return empty(sizes, options(dtype, layout, device, pinned).memory_format(format));
+  });
+  implement("empty_strided", [](IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
+    return empty_strided(sizes, strides, options(dtype, layout, device, pinned));
+  });
+  implement("resize_", resize);
+  implement("set_.source_Storage_storage_offset", set_storage);
+  implement("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& { return at::native::set_(self, std::move(storage)); });
+  implement("set_.source_Tensor", at::native::set_tensor_);
+  implement("set_", [](Tensor& self) -> Tensor& { return set_storage(self, empty({0}, self.options()).storage(), 0, {0}, {}); });
+  implement("is_set_to", at::native::is_set_to);
+  implement("record_stream", [](Tensor&, c10::Stream) {});  // all streams share one queue
+
+  implement("as_strided", at::native::as_strided_tensorimpl);
+  implement("view", [](const Tensor& self, IntArrayRef sizes) { return at::native::view(self, sizes); });
+  implement("_reshape_alias", at::native::_reshape_alias);
+  implement("unfold", at::native::unfold);
+  implement("view_as_real", at::native::view_as_real);
+  implement("view_as_complex", at::native::view_as_complex);
+
+  // Module.to keeps a Parameter, and so the weights tied to it, only if its data can be swapped.
+  implement("_has_compatible_shallow_copy_type", [](const Tensor& self, const Tensor& from) {
+    const auto is_plain = [](const Tensor& tensor) { return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python); };
+    return self.key_set() == from.key_set() || (is_plain(self) && is_plain(from));
+  });
+}
+
+}  // namespace anygpu::backend

@@ -1,0 +1,48 @@
+#include "torch/registry.h"
+
+namespace anygpu::backend {
+
+torch::Library& aten_library() {
+  static auto* const library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  return *library;
+}
+
+std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+}
+
+Names::Names(const char* functional_name, const char* out_name) : functional(functional_name), in_place(functional) {
+  const size_t dot = std::min(functional.find('.'), functional.size());
+  const std::string base = functional.substr(0, dot);
+  if (!find_operator(in_place.insert(dot, "_"))) in_place.clear();
+  if (out_name != nullptr) {
+    out = base + "." + out_name;
+    return;
+  }
+  for (const std::string& candidate : {functional + "_out", base + ".out", base + ".grad_input"}) {
+    if (out.empty() && find_operator(candidate)) out = candidate;
+  }
+}
+
+void Outputs::prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options) {
+  Tensor& tensor = tensors[index];
+  if (form == Form::Functional) {
+    tensor = strides.empty() ? empty(sizes, options) : empty_strided(sizes, strides, options);
+    return;
+  }
+  if (form == Form::InPlace) {
+    TORCH_CHECK(options.dtype() == tensor.dtype(), "Bad in-place call: input tensor dtype ", tensor.dtype(), " and output tensor dtype ", options.dtype(), " should match");
+    TORCH_CHECK(sizes == tensor.sizes(), "Bad in-place call: input tensor size ", tensor.sizes(), " and output tensor size ", sizes, " should match");
+  }
+  TORCH_CHECK(options.dtype() == tensor.dtype(), "Expected out tensor to have dtype ", options.dtype(), ", but got ", tensor.dtype(), " instead");
+  TORCH_CHECK(options.device() == tensor.device(), "Expected out tensor to have device ", options.device(), ", but got ", tensor.device(), " instead");
+  if (!at::native::resize_output(tensor, sizes)) return;
+  if (!strides.empty()) {
+    tensor.as_strided_(sizes, strides);
+  } else if (const auto format = options.memory_format_opt()) {
+    tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  }
+}
+
+}  // namespace anygpu::backend

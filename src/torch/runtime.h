@@ -1,0 +1,50 @@
+#pragma once
+
+#include "queue/devices.h"
+#include "torch/aten.h"
+
+// The state that PyTorch expects of a device: the current one, its allocators and its generators.
+namespace anygpu::backend {
+
+constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+
+c10::DeviceIndex current_device();
+// A negative index stands for the current device.
+inline c10::DeviceIndex resolve(int64_t index) { return index < 0 ? current_device() : static_cast<c10::DeviceIndex>(index); }
+
+// Runs `action`, and turns the lower layers' errors into PyTorch's.
+template <class Action>
+decltype(auto) with_torch_errors(const Action& action) {
+  try {
+    return action();
+  } catch (const vulkan::OutOfMemory& error) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, error.what());
+  } catch (const queue::Fault& fault) {
+    TORCH_CHECK_INDEX(!fault.is_index, fault.what());
+    TORCH_CHECK(false, fault.what());
+  }
+}
+
+// What a data pointer stands for. The pointer itself is an address that the host cannot read.
+struct Place {
+  queue::Queue& queue;
+  const queue::Block& block;
+  uint64_t offset;
+};
+Place locate(const void* pointer, c10::DeviceIndex device);
+
+c10::Allocator& device_allocator();
+c10::Allocator& pinned_allocator();
+void resize_storage(const c10::Storage& storage, size_t bytes);
+void copy_bytes(const Place& to, const Place& from, uint64_t bytes);
+
+const at::Generator& default_generator(c10::DeviceIndex device);
+at::Generator new_generator(c10::DeviceIndex device);
+// Takes the generator's next Philox stream, which is long enough for any tensor: {seed, offset}.
+std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
+
+// Runs an operator on the CPU, with the same strides, offsets and aliasing.
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+int64_t fallback_count();
+
+}  // namespace anygpu::backend

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "lang/target.h"
+#include "vulkan/api.h"
+
+namespace anygpu::vulkan {
+
+// A GPU that anygpu can use, before it is opened.
+struct Adapter {
+  // {free, total} bytes. Without the driver's help, free is the total less `reserved`.
+  std::pair<uint64_t, uint64_t> memory_budget(uint64_t reserved) const;
+  bool is_software() const { return type == VK_PHYSICAL_DEVICE_TYPE_CPU; }
+
+  std::shared_ptr<const Instance> instance;
+  VkPhysicalDevice handle = VK_NULL_HANDLE;
+  std::string name, driver;
+  VkPhysicalDeviceType type = VK_PHYSICAL_DEVICE_TYPE_OTHER;
+  std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
+  std::vector<VkExtensionProperties> extensions;
+  VkPhysicalDeviceMemoryProperties memory = {};
+  uint32_t heap = 0, queue_family = 0, subgroup_size = 0, timestamp_bits = 0;
+  uint64_t max_allocation = 0;
+  double nanoseconds_per_tick = 0;
+  lang::Target target;
+};
+
+// The usable GPUs: discrete ones first, software drivers last. Throws, with the reason, if there are none.
+std::vector<Adapter> find_adapters();
+
+}  // namespace anygpu::vulkan

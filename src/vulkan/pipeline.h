@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "vulkan/device.h"
+#include "vulkan/disk_cache.h"
+
+namespace anygpu::vulkan {
+
+struct Pipeline {
+  VkPipeline handle;
+  bool was_on_disk;
+};
+
+Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv);
+
+}  // namespace anygpu::vulkan

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("ANYGPU_STRICT", "1")
+os.environ.setdefault("ANYGPU_CHECK_KEYS", "1")
+
+# The validation layer is on wherever it is installed beside Python, as it is by `make build`.
+LAYERS = Path(sys.prefix, "share/vulkan/explicit_layer.d")
+VALIDATION_LOGS = Path(tempfile.mkdtemp(prefix="anygpu-validation-"))
+if LAYERS.is_dir():
+    os.environ["VK_ADD_LAYER_PATH"] = str(LAYERS)
+    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(VALIDATION_LOGS / "tests.log")
+    os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
+    os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+
+import torch_anygpu  # noqa: E402
+
+torch_anygpu.enable()
+
+
+@pytest.fixture(autouse=True)
+def validation_layer_is_silent():
+    before = {log: log.stat().st_size for log in VALIDATION_LOGS.iterdir()}
+    yield
+    for log in VALIDATION_LOGS.iterdir():
+        assert log.read_bytes()[before.get(log, 0) :].decode() == ""
+
+
+@pytest.fixture
+def fallback_allowed(monkeypatch):
+    monkeypatch.setenv("ANYGPU_STRICT", "0")
+
+
+@pytest.fixture
+def run_python(request):
+    """Runs code, or a script or module, in a new process, and returns the finished process."""
+    def run(*arguments, **variables):
+        log = VALIDATION_LOGS / f"{len(list(VALIDATION_LOGS.iterdir()))}.log"
+        environment = os.environ | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)} | variables
+        done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=900, cwd=request.config.rootpath)
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+        return done
+
+    return run

@@ -1,0 +1,139 @@
+"""Random tensors in random layouts, and the comparison of an operation on the device with the CPU's."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+DEVICE = "anygpu"
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+COMPLEX = [torch.complex64, torch.complex128]
+DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX]
+SPECIALS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, math.inf, -math.inf, math.nan]
+
+# More rounds and other seeds, for hunting: ANYGPU_TEST_ROUNDS=20 ANYGPU_TEST_SEED=7 pytest
+ROUNDS = int(os.environ.get("ANYGPU_TEST_ROUNDS", "1"))
+SEED = os.environ.get("ANYGPU_TEST_SEED", "0")
+
+
+class Sampler(random.Random):
+    def __init__(self, name):
+        super().__init__(f"{SEED} {name}")
+        self.generator = torch.Generator().manual_seed(self.getrandbits(32))
+
+    def shape(self, least_rank=0):
+        """Mostly small and odd, sometimes empty, of high rank, or long enough for vectors and tiles."""
+        kind = self.random()
+        if kind < 0.1:
+            return [self.choice([1, 2, 3]) for _ in range(self.randint(5, 8))]
+        if kind < 0.45:
+            return [self.choice([2, 16, 33, 40, 64]) for _ in range(max(2, least_rank))]
+        sizes = [0] * (kind > 0.9) + [1, 2, 3, 4, 5, 8, 13]
+        return [self.choice(sizes) for _ in range(self.randint(least_rank, 4))]
+
+    def values(self, count, dtype, specials=False):
+        if dtype == torch.bool:
+            return torch.rand(count, generator=self.generator) < 0.5
+        if dtype in INTEGERS:
+            return torch.randint(-9 * dtype.is_signed, 10, (count,), generator=self.generator, dtype=dtype)
+        values = torch.randn(count, generator=self.generator, dtype=dtype if dtype.is_complex else torch.float64) * 2
+        if specials and not dtype.is_complex:
+            picks = torch.randint(4 * len(SPECIALS), (count,), generator=self.generator)
+            values = torch.where(picks < len(SPECIALS), torch.tensor(SPECIALS)[picks % len(SPECIALS)], values)
+        return values.to(dtype)
+
+    def tensor(self, shape, dtype, specials=False, writable=False):
+        """A view into a larger storage: dense, or offset, permuted, gapped or (unless writable) expanded."""
+        axes = list(range(len(shape)))
+        plain = self.random() < 0.3
+        if not plain and self.random() < 0.5:
+            self.shuffle(axes)
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(axes):
+            if not plain and not writable and self.random() < 0.1:
+                continue
+            step = step if plain or self.random() < 0.7 else self.choice([step * 2, step + 1, step + 4])
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        offset = self.choice([0, 16] if plain else [0, 1, 3, 8])
+        return self.values(offset + step + 9, dtype, specials).as_strided(shape, strides, offset)
+
+    def broadcastable(self, shape):
+        if self.random() < 0.7:
+            return shape
+        return [size if self.random() < 0.6 else 1 for size in shape[self.randint(0, len(shape)) :]]
+
+
+def whole(tensor):
+    """All of a tensor's storage."""
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def twin(tensor, device):
+    """A copy with the same strides and offset, and the same elements around it."""
+    copy = whole(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def describe(value):
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype}{list(value.shape)} strides {value.stride()} offset {value.storage_offset()}"
+    return repr(value)
+
+
+def assert_same(actual, expected, context="", **tolerance):
+    for got, want in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
+        if isinstance(want, torch.Tensor):
+            assert got.device.type == DEVICE, context
+            got, want = got.detach().cpu(), want.detach()
+        inexact = isinstance(want, torch.Tensor) and (want.is_floating_point() or want.is_complex())
+        torch.testing.assert_close(got, want, equal_nan=True, msg=lambda m: f"{context}\n{m}", **(tolerance if inexact else {}))
+
+
+def significant_strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+
+
+def check(operation, *arguments, strides=True, **tolerance):
+    """The device must give the CPU's results, strides and errors, and leave every storage as the CPU does."""
+    context = ", ".join(map(describe, tree_flatten(arguments)[0]))
+    on_cpu, on_device = (tree_map_only(torch.Tensor, lambda t, d=d: twin(t, d), arguments) for d in ("cpu", DEVICE))
+    try:
+        expected = operation(*on_cpu)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        with pytest.raises(type(error)) as raised:
+            operation(*on_device)
+            torch.anygpu.synchronize()
+        assert "ANYGPU_STRICT" not in str(raised.value), context
+        return
+    actual = operation(*on_device)
+    assert_same(actual, expected, context, **tolerance)
+    for got, want in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
+        if strides and isinstance(want, torch.Tensor):
+            assert significant_strides(got) == significant_strides(want), context
+    storages = (tree_map_only(torch.Tensor, whole, side) for side in (on_device, on_cpu))
+    assert_same(*storages, f"storages of {context}", **tolerance)
+
+
+def with_gradients(operation):
+    """The operation's result, and the gradients of a fixed weighted sum of it."""
+
+    def run(*arguments):
+        leaves = [a.requires_grad_() for a in arguments if isinstance(a, torch.Tensor) and (a.is_floating_point() or a.is_complex())]
+        result = operation(*arguments)
+        weights = (torch.arange(result.numel()) % 5 - 1.5).to(result.dtype).view(result.shape)
+        return result, torch.autograd.grad(result, leaves, weights.to(result.device), allow_unused=True)
+
+    return run
+
+
+def summed(dtype, terms=1):
+    """Tolerances for a result whose terms, of size about 1, are added in another order than on the CPU."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.float32
+    epsilon = torch.finfo(dtype).eps
+    return {"rtol": 8 * epsilon, "atol": 8 * epsilon * math.sqrt(terms)}

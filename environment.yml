@@ -20,6 +20,8 @@ dependencies:
   - gtest
   - pytest
   - scikit-learn
+  - scipy
+  - transformers
   - tqdm
   - clang-tools=22
   - clangxx=22

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,7 @@ def run_python(request):
         environment = os.environ | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)} | variables
         done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=900, cwd=request.config.rootpath)
         assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+        done.stdout = re.sub(r"Validation Layer Info - Logging.*\n", "", done.stdout)
         return done
 
     return run

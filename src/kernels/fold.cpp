@@ -27,24 +27,24 @@ bool FoldAxes::is_inner() const {
   return true;
 }
 
-FoldPlan::FoldPlan(const FoldAxes& axes, uint32_t width, uint32_t threads, bool may_split) : inner(axes.is_inner()), width(width), threads(threads) {
+FoldPlan::FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split) : inner(axes.is_inner()), width(width) {
   const int64_t kept = chunk_count(axes.kept, inner ? 1 : width), folded = chunk_count(axes.folded, inner ? width : 1);
   const bool short_rows = inner && folded <= 2 && kept >= kBusyThreads / 16;
-  unroll = short_rows ? 1 : tune("FOLD_UNROLL", 4);
-  const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), threads);
+  unroll = short_rows ? 1 : 4;
+  const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), kThreads);
   if (inner) {
     // Fewer lanes spend less on combining, but under 32 they read short runs of memory.
-    lanes = short_rows ? 1 : std::min(useful, std::max(32U, power_of_two_above(kBusyThreads * tune("FOLD_WAVES", 8) / kept, threads)));
+    lanes = short_rows ? 1 : std::min(useful, std::max(32U, power_of_two_above(kBusyThreads * 8 / kept, kThreads)));
   } else {
-    lanes = std::min({useful, power_of_two_above(kBusyThreads / kept, threads), threads / power_of_two_above(kept, tune("FOLD_COLUMNS", 32))});
+    lanes = std::min({useful, power_of_two_above(kBusyThreads / kept, kThreads), kThreads / power_of_two_above(kept, 32)});
   }
-  const int64_t kept_groups = ceil_div(kept, threads / lanes), steps = ceil_div(folded, int64_t{lanes} * unroll);
+  const int64_t kept_groups = ceil_div(kept, kThreads / lanes), steps = ceil_div(folded, int64_t{lanes} * unroll);
   if (!may_split || steps == 0) return;
   // A long chain of additions loses precision, and a short one is not worth a second pass.
   constexpr int64_t kLongestChain = 256;
-  const int64_t shortest = tune("FOLD_SHORTEST", 4);
-  const int64_t wanted = kBusyThreads * tune("FOLD_SPLIT_WAVES", 2) / (kept_groups * threads);
-  splits = std::max(ceil_div(steps, kLongestChain), std::min(wanted, steps / shortest));
+  constexpr int64_t kShortestChain = 4;
+  const int64_t wanted = kBusyThreads * 2 / (kept_groups * kThreads);
+  splits = std::max(ceil_div(steps, kLongestChain), std::min(wanted, steps / kShortestChain));
   splits = ceil_div(steps, ceil_div(steps, splits));
 }
 
@@ -55,7 +55,7 @@ Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Str
       folded_(launch, axes.folded, streams, {.width = plan.inner ? plan.width : 1, .across = &axes.kept}),
       lane_bits_(launch.param(std::countr_zero(plan.lanes))),
       steps_(launch.count(ceil_div(folded_.chunks(), plan.splits * plan.lanes * plan.unroll))) {
-  const int64_t kept_groups = ceil_div(kept_.chunks(), plan.threads / plan.lanes);
+  const int64_t kept_groups = ceil_div(kept_.chunks(), kThreads / plan.lanes);
   kept_groups_ = launch.divisor(kept_groups);
   groups_ = kept_groups * plan.splits;
   launch.specialize(plan.inner);
@@ -63,7 +63,7 @@ Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Str
 }
 
 Fold::Place Fold::place(Value group) const {
-  const Value slot_bits = std::countr_zero(plan_.threads) - lane_bits_, fast_bits = plan_.inner ? lane_bits_ : slot_bits;
+  const Value slot_bits = std::countr_zero(kThreads) - lane_bits_, fast_bits = plan_.inner ? lane_bits_ : slot_bits;
   const Value fast = thread_id() & ((u32(1) << fast_bits) - 1), slow = thread_id() >> fast_bits;
   const auto [split, kept_group] = kept_groups_.divide(group);
   const Value item = (kept_group << slot_bits) + (plan_.inner ? slow : fast);
@@ -114,7 +114,7 @@ std::vector<Values> Fold::fold(const Place& place, const Reducer& reducer, Strea
     for (size_t lane = 0; lane < partial.size(); ++lane) absorb(lane, partial[lane]);
   });
 
-  const Value first = plan_.inner ? u32(1) : u32(plan_.threads) >> lane_bits_;
+  const Value first = plan_.inner ? u32(1) : u32(kThreads) >> lane_bits_;
   butterfly(totals, first, first << lane_bits_, [&](Value, const Values& theirs) {
     for (uint32_t lane = 0; lane < kept_.width(); ++lane) absorb(lane, state_of(theirs, lane));
   });

@@ -19,13 +19,13 @@ struct FoldAxes {
   Layout kept, folded;
 };
 
-// How the threads share a fold. A group works on `threads / lanes` kept chunks, with `lanes` threads for each.
+// How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for each.
 // A lane takes `unroll` folded chunks a step. `splits` groups share a kept chunk when there are too few of those.
 struct FoldPlan {
-  FoldPlan(const FoldAxes& axes, uint32_t width, uint32_t threads, bool may_split);
+  FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split);
 
   bool inner;
-  uint32_t width, threads, lanes = 1, unroll = 1;
+  uint32_t width, lanes = 1, unroll = 1;
   int64_t splits = 1;
 };
 

@@ -7,8 +7,6 @@
 namespace anygpu::kernels {
 namespace {
 
-constexpr uint32_t kThreads = 256;
-
 struct Map {
   Map(Launcher& launcher, const Dims& shape, const Views& views, const Expression& expression)
       : launch(launcher, "map"),
@@ -29,19 +27,27 @@ struct Map {
   int64_t work;
 };
 
+// A large GPU reaches its memory's speed with about 64 bytes a thread on their way. Each chunk repeats the
+// function's code, so there are fewer where they do not pay: on small GPUs, and for the slow wide types.
+uint32_t chunks_per_thread(const Map& map, uint32_t width) {
+  uint32_t bytes = 0;
+  for (size_t i = map.outputs.count; i < map.streams.size(); ++i) bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;
+  const uint32_t most = map.launch.target().cores < 8 || width < 4 || bytes == 0 ? 2 : 4;
+  return std::clamp(64 / std::max(bytes, 1U), 1U, most);
+}
+
 void map_lines(Map& map, bool has_tables) {
   // Functions that address memory themselves are long, and gain nothing from vectors.
   const Walk walk(map.launch, map.layout, map.streams, {.width = has_tables ? 1 : vector_width(map.streams)});
-  const uint32_t threads = tune("MAP_THREADS", kThreads);
-  const uint32_t unroll = map.launch.specialize(tune("MAP_UNROLL", 1));
-  map.launch.run(ceil_div(walk.chunks(), threads * unroll), threads, map.work, [&](Value group) {
-    const Value first = group * (threads * unroll) + thread_id();
+  const uint32_t unroll = map.launch.specialize(has_tables ? 1 : chunks_per_thread(map, walk.width()));
+  map.launch.run(ceil_div(walk.chunks(), kThreads * unroll), kThreads, map.work, [&](Value group) {
+    const Value first = group * (kThreads * unroll) + thread_id();
     when(first < walk.count(), [&] {
       std::vector<Chunk> chunks;
-      for (uint32_t i = 0; i < unroll; ++i) chunks.push_back(walk.locate(first + i * threads, origins(map.streams)));
+      for (uint32_t i = 0; i < unroll; ++i) chunks.push_back(walk.locate(first + i * kThreads, origins(map.streams)));
       const std::vector<Values> loaded = walk.load(chunks, map.operands.range());
       for (uint32_t i = 0; i < unroll; ++i) {
-        when(first + i * threads < walk.count(), [&] {
+        when(first + i * kThreads < walk.count(), [&] {
           std::vector<Values> results;
           for (uint32_t lane = 0; lane < walk.width(); ++lane) results.push_back(map.function(map.operands.arguments(loaded[i * walk.width() + lane])));
           walk.store(chunks[i], map.outputs, results);
@@ -155,7 +161,7 @@ void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expr
   Map map(launcher, shape, outputs, expression);
   const bool has_tables = std::ranges::any_of(expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
   const size_t axis = has_tables ? 0 : transposed_axis(map);
-  const uint32_t columns = tune("TILE_COLUMNS", 32), rows = tune("TILE_ROWS", 32);
+  const uint32_t rows = 32, columns = tile_bytes(map, axis, 64, rows) <= 16384 ? 64 : 32;
   if (map.launch.specialize(axis != 0 && tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
     Tiles(map, axis, columns, rows);
   } else {

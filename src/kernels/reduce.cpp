@@ -7,8 +7,6 @@
 namespace anygpu::kernels {
 namespace {
 
-constexpr uint32_t kThreads = 256;
-
 // Whether a pass starts from elements or states, and ends with results or states.
 struct Ends {
   bool lifts, finishes;
@@ -61,7 +59,7 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
   }
   for (const View& output : reduction.outputs) streams.push_back({&output, {}});
   const FoldAxes axes(reduction.shape, reduction.axes, streams);
-  const FoldPlan plan(axes, width, kThreads, true);
+  const FoldPlan plan(axes, width, true);
   if (plan.splits == 1) return run_pass(launcher, reduction, plan, {lifts, true}, 0);
 
   // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded axis.

@@ -45,13 +45,12 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
   }
   const StreamRange statistics = bind_outputs(launch, statistic_views, streams);
 
-  // Each pass reads the row again. Large groups keep few rows in flight, so that they stay in the cache.
+  // Each pass reads the row again, from the cache.
   const FoldAxes axes(program.shape, program.axes, streams);
-  const uint32_t threads = length > 4096 ? std::min<uint32_t>(tune("ROW_THREADS", 512), launcher.target().max_group_size) : 256;
-  const bool too_long = length > (rows < 64 ? 1 << 16 : 1 << 20);
+  const bool too_long = length > (rows < 512 ? 1 << 14 : 1 << 20);
   if (!axes.is_inner() || too_long) return run_apart(launcher, program, axes.kept_order);
 
-  const FoldPlan plan(axes, width, threads, false);
+  const FoldPlan plan(axes, width, false);
   const Fold fold(launch, axes, plan, streams);
   launch.specialize(program.stages.size());
   for (const RowProgram::Stage& stage : program.stages) {
@@ -61,7 +60,7 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
   }
   program.element.specialize(launch);
 
-  launch.run(fold.groups(), threads, work, [&](Value group) {
+  launch.run(fold.groups(), kThreads, work, [&](Value group) {
     const Fold::Place place = fold.place(group);
     Values results;
     for (const RowProgram::Stage& stage : program.stages) {

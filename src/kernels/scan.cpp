@@ -8,8 +8,6 @@
 namespace anygpu::kernels {
 namespace {
 
-constexpr uint32_t kThreads = 256;
-
 // `lanes` threads walk a segment of a line together, each taking `width` neighbours a step.
 struct Plan {
   uint32_t width, lanes;
@@ -81,8 +79,8 @@ void run_pass(Launcher& launcher, const Scan& scan, const Plan& plan, Pass pass,
 Plan make_plan(const Scan& scan) {
   const Streams streams = {{&scan.input.view, {}}, {&scan.output, {}}};
   const int64_t length = scan.shape[scan.axis], lines = product(scan.shape) / length;
-  const uint32_t width = std::min<uint32_t>(tune("SCAN_WIDTH", 8), 32 / size_of(scan.output.dtype));
-  const int64_t chunks = ceil_div(length, width), wanted = std::max<int64_t>(32, kBusyThreads * tune("SCAN_WAVES", 1) / lines);
+  const uint32_t width = vector_width(streams);
+  const int64_t chunks = ceil_div(length, width), wanted = std::max<int64_t>(32, kBusyThreads / lines);
   const bool inner = FoldAxes(scan.shape, AxisSet{1} << scan.axis, streams).is_inner();
   const uint32_t lanes = inner ? std::bit_ceil(static_cast<uint32_t>(std::min<int64_t>({chunks, wanted, kThreads}))) : 1;
   const int64_t steps = ceil_div(chunks, lanes);

@@ -86,7 +86,7 @@ TileGrid::Place TileGrid::place(Value group) const {
 }
 
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
-  const uint32_t depth = tune("MM_DEPTH", 16);
+  const uint32_t depth = tune("MM_DEPTH", 8);
   SmallVector<Tile, 4> tiles;
   for (Tile tile : {Tile{128, 128, depth, 256, 100}, Tile{64, 128, depth, 128, 88}, Tile{128, 64, depth, 128, 88}, Tile{64, 64, 16, 256, 62}, Tile{32, 32, 16, 64, 45}}) {
     // Wide sums would not fit in registers, 64 to a thread.

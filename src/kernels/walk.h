@@ -4,6 +4,9 @@
 
 namespace anygpu::kernels {
 
+// The size of a workgroup. Every WebGPU and nearly every Vulkan device allows it.
+constexpr uint32_t kThreads = 256;
+
 // A thread's share of one line of a layout: `width` lanes along the fastest axis.
 struct Chunk {
   Values bases;  // each stream's offset at the start of the line

@@ -27,7 +27,6 @@ struct Target {
   uint32_t features = 0;
   uint32_t cores = 32;  // that each run their own workgroups
   uint32_t max_groups = 65535;
-  uint32_t max_group_size = 256;
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
   bool preserves_specials32 = false;

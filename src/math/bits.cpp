@@ -1,5 +1,6 @@
 #include "math/bits.h"
 
+#include <bit>
 #include <limits>
 
 #include "math/arithmetic.h"
@@ -61,6 +62,11 @@ Value is_zero(Value x) {
   return is_float(x.type()) ? top_magnitude(x) == 0 : x == 0;
 }
 
+Value is_positive_normal(Value x) {
+  const uint32_t smallest = 1U << Format(x).top_fraction_bits;
+  return top_word(x) - smallest < Format(x).top_infinity - smallest;
+}
+
 Value sign_bit(Value x) { return is_float(x.type()) ? top_word(x) >= kSign : x < 0; }
 
 Value magnitude_within(Value x, int lowest, int highest) {
@@ -116,17 +122,19 @@ Value next_after(Value from, Value towards) {
   return select(is_nan(from) || is_nan(towards), nan_like(from), stepped);
 }
 
-Decomposed decompose(Value x) {
+Decomposed decompose(Value x, double lowest) {
   const Format format(x);
   const Type type = x.type();
   // A subnormal's bits, read as an integer, are its value in units of the smallest one.
-  const Value subnormal = magnitude_below(x, 1 - format.bias);
-  Value units = convert(top_word(x) & ~kSign, type);
-  if (format.wide) units = units * 0x1p32 + convert(low(x), type);
-  const Value normal = select(subnormal, units, abs(x)), top = top_word(normal);
-  const Value bias = select(subnormal, constant(Type::I32, 2 * format.bias + format.fraction_bits - 1), format.bias);
-  return {with_top_word(normal, (top & ~format.top_infinity) | top_word_of_power(format, 0)),
-          bitcast(top >> format.top_fraction_bits, Type::I32) - bias};
+  const auto rescaled = [&] {
+    Value units = convert(top_word(x) & ~kSign, type);
+    if (format.wide) units = units * 0x1p32 + convert(low(x), type);
+    return Values{units, constant(Type::I32, 1 - format.bias - format.fraction_bits)};
+  };
+  const Values normal = branch(magnitude_below(x, 1 - format.bias), rescaled, [&] { return Values{abs(x), constant(Type::I32, 0)}; });
+  const uint32_t threshold = format.wide ? std::bit_cast<uint64_t>(lowest) >> 32 : std::bit_cast<uint32_t>(static_cast<float>(lowest));
+  const Value top = top_word(normal[0]), exponent = bitcast(top - threshold, Type::I32) >> format.top_fraction_bits;
+  return {with_top_word(normal[0], top - bitcast(exponent, Type::U32) * (1U << format.top_fraction_bits)), exponent + normal[1]};
 }
 
 Value integer_mantissa(Value x) {

@@ -27,6 +27,7 @@ Value is_nan(Value x);
 Value is_inf(Value x);
 Value is_finite(Value x);
 Value is_zero(Value x);
+Value is_positive_normal(Value x);
 Value sign_bit(Value x);
 // Whether 2^lowest <= |x| < 2^highest.
 Value magnitude_within(Value x, int lowest, int highest);
@@ -47,11 +48,12 @@ Value maximum(Value a, Value b);
 Value minimum(Value a, Value b);
 Value next_after(Value from, Value towards);
 
-// |x| = mantissa * 2^exponent with the mantissa in [1, 2), for finite non-zero x, subnormals included.
+// |x| = mantissa * 2^exponent with the mantissa in about [lowest, 2 * lowest), for finite non-zero x, subnormals
+// included.
 struct Decomposed {
   Value mantissa, exponent;
 };
-Decomposed decompose(Value x);
+Decomposed decompose(Value x, double lowest = 1);
 // The mantissa of a normal number as an integer, leading one included.
 Value integer_mantissa(Value x);
 // 2^exponent, which must be a normal number.

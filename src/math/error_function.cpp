@@ -18,7 +18,13 @@ Value erf(Value x) {
   // The complement needs no extended precision here, since it is under a sixth of the result.
   const Value size = bounded_magnitude(x), gauss = exp(-(size * size));
   const Value outer = copysign(1 - fma(gauss, erfc_shape(size), gauss) / fma(2, size, 1), x);
-  return select(magnitude_below(x, 0) || is_nan(x), fma(x, evaluate(kErf, x * x), x), outer);
+  const Value slope = evaluate(kErf, x * x);
+  const auto of_subnormal = [&] {
+    const auto [mantissa, exponent] = decompose(x);
+    return copysign(scale(fma(mantissa, slope, mantissa), exponent), x);
+  };
+  return choose(magnitude_below(x, 1 - Format(x).bias) && !is_zero(x), of_subnormal,
+                [&] { return select(magnitude_below(x, 0) || is_nan(x), fma(x, slope, x), outer); });
 }
 
 Value erfc(Value x) {

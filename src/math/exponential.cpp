@@ -18,14 +18,9 @@ Extended split_ln2(Type type) {
   return {constant(type, head), constant(type, (ln2 - head) + 0x1.abc9e3b39803fp-56)};
 }
 
-// Beyond this, exp is zero or infinite.
-double exp_limit(Value x) { return Format(x).wide ? 760 : 110; }
-Value clamp_symmetric(Value x, double limit) { return max(min(x, limit), -limit); }
-
-// x = exponent * ln 2 + rest, with |rest| <= ln 2 / 2.
+// x = exponent * ln 2 + rest, with |rest| <= ln 2 / 2. Both are junk where exp(x) is zero, infinite or NaN.
 struct ExpReduction {
   explicit ExpReduction(Value x) {
-    x = clamp_symmetric(x, exp_limit(x));
     const Value whole = native_round(x * log2e);
     const Extended unit = split_ln2(x.type());
     exponent = convert(whole, Type::I32);
@@ -36,23 +31,31 @@ struct ExpReduction {
   Extended rest;
 };
 
+// exp(x) from its mantissa and exponent. Most arguments are moderate, and skip the handling of the extremes.
+Value assemble_exp(Value x, Value mantissa, Value exponent) {
+  const auto extreme = [&] {
+    const Value limit = select(is_nan(x), x, select(sign_bit(x), 0, infinity_like(x)));
+    return select(less(abs(x), Format(x).wide ? 760 : 110), scale(mantissa, exponent), limit);
+  };
+  return choose(magnitude_below(x, 6), [&] { return mantissa * power_of_two(exponent, x.type()); }, extreme);
+}
+
 Value expm1_reduced(Value x) { return fma(x * x, evaluate(kExp, x), x); }
 
 // |x| = (1 + fraction) * 2^exponent, with 1 + fraction between the square roots of 1/2 and 2.
 struct LogReduction {
   explicit LogReduction(Value x) {
-    const Decomposed parts = decompose(x);
-    const Value halve = parts.mantissa > std::numbers::sqrt2;
-    fraction = select(halve, parts.mantissa * 0.5, parts.mantissa) - 1;
-    exponent = convert(parts.exponent + convert(halve, Type::I32), x.type());
+    const Decomposed parts = decompose(x, std::numbers::sqrt2 / 2);
+    fraction = parts.mantissa - 1;
+    exponent = convert(parts.exponent, x.type());
   }
 
   Value fraction, exponent;
 };
 
 Value with_log_specials(Value x, Value logarithm) {
-  const Value of_positive = select(is_finite(x), logarithm, x);
-  return select(is_zero(x), -infinity_like(x), select(sign_bit(x), nan_like(x), of_positive));
+  const auto unusual = [&] { return select(is_zero(x), -infinity_like(x), select(sign_bit(x), nan_like(x), select(is_finite(x), logarithm, x))); };
+  return choose(is_positive_normal(x), [&] { return logarithm; }, unusual);
 }
 
 // log |x| to about ten bits more than a float holds, as 2 atanh(s) with s = f / (2 + f).
@@ -104,34 +107,32 @@ Value with_pow_specials(Value base, Value exponent, Value power) {
 
 Value scaled_exp(Value x, int exponent) {
   const ExpReduction reduced(x);
-  return select(is_nan(x), x, scale(1 + expm1_reduced(rounded(reduced.rest)), reduced.exponent + exponent));
+  return assemble_exp(x, 1 + expm1_reduced(rounded(reduced.rest)), reduced.exponent + exponent);
 }
 
 Value exp(Value x) { return is_complex(x.type()) ? complex_exp(x) : scaled_exp(x, 0); }
 
 Value exp_extended(const Extended& x) {
   const ExpReduction reduced(x.high);
-  // An argument that was clamped has a low part of any size, even NaN.
-  const Value low = reduced.rest.low + select(abs(x.high) < exp_limit(x.high), x.low, 0);
-  const auto [rest, rest_low] = exact_sum(reduced.rest.high, low);
+  const auto [rest, rest_low] = exact_sum(reduced.rest.high, reduced.rest.low + x.low);
   const Extended head = exact_sum(like(rest, 1), rest);
   const Value tail = fma(rest * rest, evaluate(kExp, rest), fma(rest_low, head.high, head.low));
-  return scale(head.high + tail, reduced.exponent);
+  return assemble_exp(x.high, head.high + tail, reduced.exponent);
 }
 
 Value exp2(Value x) {
   if (is_complex(x.type())) return complex_exp(x * ln2);
-  const Value clamped = clamp_symmetric(x, exp_limit(x) * log2e), whole = native_round(clamped);
-  return select(is_nan(x), x, scale(1 + expm1_reduced((clamped - whole) * ln2), convert(whole, Type::I32)));
+  const Value whole = native_round(x);
+  return assemble_exp(x * ln2, 1 + expm1_reduced((x - whole) * ln2), convert(whole, Type::I32));
 }
 
 Value expm1(Value x) {
   if (is_complex(x.type())) return complex_expm1(x);
   const ExpReduction reduced(x);
   const Value small = expm1_reduced(rounded(reduced.rest));
-  const Value power = power_of_two(max(min(reduced.exponent, 64), -64), x.type());
-  const Value result = select(reduced.exponent < 64, fma(power, small, power - 1), scale(1 + small, reduced.exponent));
-  return select(is_nan(x) || magnitude_below(x, -60), x, result);
+  const Value power = power_of_two(reduced.exponent, x.type());
+  return choose(magnitude_within(x, -60, 6), [&] { return fma(power, small, power - 1); },
+                [&] { return select(magnitude_below(x, 0), x, assemble_exp(x, 1 + small, reduced.exponent) - 1); });
 }
 
 Value log(Value x) {
@@ -154,16 +155,18 @@ Value log1p(Value x) {
 
 Value xlogy(Value x, Value y) { return select(is_nan(y), y, select(is_zero(x), 0, x * log(y))); }
 
-Value logaddexp(Value a, Value b) { return select(is_inf(a) && equal(a, b), a, maximum(a, b) + log1p(exp(-abs(a - b)))); }
+Value logaddexp(Value a, Value b) {
+  const Value ascending = less(real(a), real(b)), larger = select(ascending, b, a), smaller = select(ascending, a, b);
+  return select(is_inf(real(a)) && equal(real(a), real(b)), a, larger + log1p(exp(smaller - larger)));
+}
 
 Value pow(Value base, Value exponent) {
   if (is_complex(base.type())) return complex_pow(base, exponent);
   if (is_integer(base.type())) return integer_pow(base, exponent);
   const Extended logarithm = extended_log(base);
-  const Value bounded = clamp_symmetric(exponent, 0x1p100);
-  const Extended product = exact_product(logarithm.high, bounded);
-  const Value power = exp_extended({product.high, fma(logarithm.low, bounded, product.low)});
-  const Value plain = !sign_bit(base) && magnitude_within(base, -126, 127) && is_finite(exponent);
+  const Extended product = exact_product(logarithm.high, exponent);
+  const Value power = exp_extended({product.high, fma(logarithm.low, exponent, product.low)});
+  const Value plain = is_positive_normal(base) && magnitude_below(exponent, 100);
   return choose(plain, [&] { return power; }, [&] { return with_pow_specials(base, exponent, power); });
 }
 

@@ -13,7 +13,7 @@ Value odd(Value x, Value of_magnitude) { return select(magnitude_below(x, -30) |
 // asinh and acosh are log(2 x) where x^2 would swallow the 1, and log1p of `excess` below that.
 Value inverse_of(Value x, Value excess) {
   const Value moderate = magnitude_below(x, 30);
-  return log1p(select(moderate, excess, x)) + select(moderate, like(x, 0), std::numbers::ln2);
+  return log1p(select(moderate, excess, x - 1)) + select(moderate, like(x, 0), std::numbers::ln2);
 }
 
 }  // namespace

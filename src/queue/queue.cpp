@@ -9,7 +9,7 @@ using kernels::Operand;
 
 // A batch goes out early if the GPU would otherwise run dry, and before it could trip a desktop's watchdog.
 constexpr int64_t kEarlyWork = 32 << 20, kMostWork = int64_t{4} << 30;
-constexpr int64_t kMostCommands = 512;
+constexpr int64_t kEarlyCommands = 32, kMostCommands = 512;
 
 uint32_t& word_at(const Block& block) { return *reinterpret_cast<uint32_t*>(block.mapped()); }
 
@@ -67,7 +67,7 @@ void Queue::order(std::span<const Access> accesses) {
 void Queue::recorded(int64_t work) {
   batch_work_ += work;
   ++batch_commands_;
-  const bool worth_it = batch_work_ >= kEarlyWork || batch_commands_ % kernels::tune("EARLY_COMMANDS", 32) == 0;
+  const bool worth_it = batch_work_ >= kEarlyWork || batch_commands_ % kEarlyCommands == 0;
   const Serial submitted = commands_.submitted();
   if (batch_work_ >= kMostWork || batch_commands_ >= kMostCommands || (worth_it && commands_.is_done(std::max<Serial>(submitted, 1) - 1))) submit();
 }

@@ -1,15 +1,24 @@
 #include "torch/registry.h"
 
 namespace anygpu::backend {
+namespace {
+
+std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+}
+
+}  // namespace
 
 torch::Library& aten_library() {
   static auto* const library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   return *library;
 }
 
-std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
-  const size_t dot = std::min(name.find('.'), name.size());
-  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+c10::OperatorHandle aten_operator(const std::string& name) {
+  const std::optional<c10::OperatorHandle> op = find_operator(name);
+  TORCH_CHECK(op, "this PyTorch has no operator aten::", name);
+  return *op;
 }
 
 Names::Names(const char* functional_name, const char* out_name) : functional(functional_name), in_place(functional) {

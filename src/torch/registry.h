@@ -12,12 +12,12 @@ namespace anygpu::backend {
   static void C10_CONCATENATE(register_, __LINE__)()
 
 torch::Library& aten_library();
-std::optional<c10::OperatorHandle> find_operator(const std::string& name);
+c10::OperatorHandle aten_operator(const std::string& name);
 
 // The wrappers depend on the signature alone, which keeps the build quick.
 template <class Result, class... Parameters>
 void implement(const std::string& name, Result (*kernel)(Parameters...)) {
-  aten_library().impl(name.c_str(), [kernel, op = find_operator(name).value()](Parameters... arguments) -> Result {
+  aten_library().impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
     try {
       return with_torch_errors([&]() -> Result { return kernel(arguments...); });
     } catch (const lang::Unsupported&) {

@@ -38,8 +38,7 @@ lang::Target make_target(const Adapter& adapter, const Description& gpu) {
                               floats.roundingModeIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
   lang::Target target = {.features = lang::kAddresses | lang::kVectors | lang::kFma,
                          .max_groups = limits.maxComputeWorkGroupCount[0],
-                         .max_group_size = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
-                         .shared_bytes = limits.maxComputeSharedMemorySize,
+                                                  .shared_bytes = limits.maxComputeSharedMemorySize,
                          .inline_parameters = std::min(limits.maxPushConstantsSize, 256U) / 4,
                          .preserves_specials32 = floats.shaderSignedZeroInfNanPreserveFloat32 != 0,
                          .preserves_specials64 = floats.shaderSignedZeroInfNanPreserveFloat64 != 0,
@@ -74,9 +73,8 @@ std::optional<Adapter> examine(const std::shared_ptr<const Instance>& instance, 
   const Description gpu(adapter);
   adapter.target = make_target(adapter, gpu);
   const auto families = enumerate<VkQueueFamilyProperties>(vk.GetPhysicalDeviceQueueFamilyProperties, handle);
-  auto family = std::ranges::find_if(families, [](const auto& one) { return (one.queueFlags & VK_QUEUE_COMPUTE_BIT) != 0; });
-  if (std::getenv("COMPUTE_QUEUE")) family = std::ranges::find_if(families, [](const auto& one) { return (one.queueFlags & 3) == 2; });  // TUNING
-  if (family == families.end() || gpu.features12.bufferDeviceAddress == 0 || gpu.features12.timelineSemaphore == 0 || adapter.target.max_group_size < 256) return {};
+  const auto family = std::ranges::find_if(families, [](const auto& one) { return (one.queueFlags & VK_QUEUE_COMPUTE_BIT) != 0; });
+  if (family == families.end() || gpu.features12.bufferDeviceAddress == 0 || gpu.features12.timelineSemaphore == 0 || std::min(basics.limits.maxComputeWorkGroupInvocations, basics.limits.maxComputeWorkGroupSize[0]) < 256) return {};
 
   adapter.driver = std::string(gpu.properties12.driverName) + " " + gpu.properties12.driverInfo;
   std::ranges::copy(basics.pipelineCacheUUID, adapter.cache_id.begin());

@@ -86,11 +86,6 @@ void Commands::memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags l
 }
 
 void Commands::barrier() {
-  static const bool narrow = std::getenv("NARROW_BARRIER");  // TUNING
-  if (narrow) {
-    const VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_SHADER_WRITE_BIT, VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
-    return vk_.CmdPipelineBarrier(recording(), VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, 0, 1, &barrier, 0, nullptr, 0, nullptr);
-  }
   memory_barrier(kStages, kReads | kWrites);
 }
 

@@ -13,9 +13,11 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("anygpu", index_of(device)), priority=priority)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Self:
-        return super().__new__(cls, "anygpu", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+class Event:
+    """Makes a plain `torch.Event`, since `elapsed_time` refuses subclasses."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> torch.Event:  # type: ignore[misc]
+        return torch.Event("anygpu", enable_timing=enable_timing, blocking=blocking)
 
 
 def current_stream(device: Device = None) -> torch.Stream:

@@ -161,7 +161,7 @@ ANYGPU_OPERATORS {
   structured<structured_pow_Scalar>("pow.Scalar", [](auto& op, const Scalar& base, T exponent) { power_of_scalar(op.out(), base, exponent); });
   pointwise<structured_xlogy_Tensor>({"xlogy.Tensor", "OutTensor"}, kFloat, math::xlogy);
   pointwise<structured_special_xlog1py>("special_xlog1py", kFloat, xlog1py);
-  pointwise<structured_logaddexp>("logaddexp", kFloat, math::logaddexp);
+  pointwise<structured_logaddexp>("logaddexp", kFloating, math::logaddexp);
   pointwise<structured_logaddexp2>("logaddexp2", kFloat, logaddexp2);
   pointwise<structured_atan2>("atan2", kFloat, math::atan2);
   pointwise<structured_hypot>("hypot", kFloat, math::hypot);

@@ -1,5 +1,4 @@
-#include <ATen/native/IndexKernel.h>
-#include <ATen/ops/_index_put_impl_native.h>
+#include <ATen/native/IndexingUtils.h>
 #include <ATen/ops/gather_meta.h>
 #include <ATen/ops/index_add_meta.h>
 #include <ATen/ops/index_copy_meta.h>
@@ -29,18 +28,72 @@ Lookup along(const char* op, const Tensor& table, int64_t dim, const Tensor& sha
   return lookup;
 }
 
-// The iterator's operands are two tensors and then the indices; the strides are in bytes.
-Lookup advanced(const char* op, const Iteration& iteration, int table, IntArrayRef sizes, IntArrayRef strides) {
-  const at::TensorIteratorBase& iter = iteration.iter;
-  // The iterator's tensor has stride 0 along the indexed axes, so it does not show how far they reach.
-  const Tensor& restrided = iter.tensor(table);
-  const int64_t rest = static_cast<int64_t>(restrided.storage().nbytes() / restrided.itemsize()) - restrided.storage_offset();
-  Lookup lookup(op, restrided.as_strided({std::max<int64_t>(rest, 0)}, {1}), iteration.shape, iteration.strides(table));
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    const int input = static_cast<int>(i) + 1;
-    lookup.by(iteration.input(input, iter.input_dtype(input)), sizes[i], strides[i] / iter.element_size(table), true);
+// NumPy's advanced indexing: the indices are broadcast together, and their shape takes the place of the axes that
+// they index, or goes first if those are not neighbours.
+struct Advanced {
+  Advanced(const char* op, const Tensor& self, const c10::List<std::optional<Tensor>>& given) {
+    TORCH_CHECK_INDEX(static_cast<int64_t>(given.size()) <= self.dim(), "too many indices for tensor of dimension ", self.dim(), " (got ", given.size(), ")");
+    at::native::checkIndexTensorTypes(given, true);
+    indices = at::native::expandTensors(self, given);
+    for (Tensor& index : indices) index = index.defined() ? index.to(self.device()) : index;
+    try {
+      indices = at::expand_outplace(indices);
+    } catch (const c10::Error&) {
+      TORCH_CHECK_INDEX(false, "shape mismatch: indexing tensors could not be broadcast together");
+    }
+    indices.resize(self.dim());
+    const auto defined = [](const Tensor& index) { return index.defined(); };
+    expect(std::ranges::any_of(indices, defined));
+    Tensor table = self;
+    if (!at::native::hasContiguousSubspace(indices)) std::tie(table, indices) = at::native::transposeToFront(self, indices);
+
+    const int64_t first = std::ranges::find_if(indices, defined) - indices.begin(), end = first + std::ranges::count_if(indices, defined);
+    const IntArrayRef inner = indices[first].sizes();
+    shape.assign(table.sizes().begin(), table.sizes().end());
+    at::DimVector strides(table.strides());
+    shape.insert(shape.erase(shape.begin() + first, shape.begin() + end), inner.begin(), inner.end());
+    strides.insert(strides.erase(strides.begin() + first, strides.begin() + end), inner.size(), 0);
+    lookup = std::make_unique<Lookup>(op, table, to_dims(shape), to_dims(strides));
+    for (int64_t axis = first; axis < end; ++axis) {
+      Operand index = element(indices[axis], first + inner.size());
+      while (index.view.strides.size() < shape.size()) index.view.strides.push_back(0);
+      lookup->by(index, table.size(axis), table.stride(axis), true);
+    }
   }
-  return lookup;
+
+  std::vector<Tensor> indices;
+  at::DimVector shape;
+  std::unique_ptr<Lookup> lookup;
+};
+
+Tensor& index_put(Tensor& self, const c10::List<std::optional<Tensor>>& indices, const Tensor& values, bool accumulate, bool) {
+  expect(values.dtype() == self.dtype());
+  if (values.device() == self.device()) at::assert_no_overlap(self, values);
+  for (const std::optional<Tensor> index : indices) {
+    if (index && index->defined()) at::assert_no_overlap(self, *index);
+  }
+  // One value under one mask needs no list of places, and so no wait for their number.
+  const Tensor mask = indices.size() == 1 ? indices.get(0).value_or(Tensor()) : Tensor();
+  if (!accumulate && values.dim() == 0 && mask.defined() && mask.scalar_type() == at::kBool && mask.device() == self.device() && mask.sizes() == self.sizes()) {
+    return self.masked_fill_(mask, values);
+  }
+  const Advanced advanced("index_put", self, indices);
+  expect(at::is_expandable_to(values.sizes(), advanced.shape));
+  advanced.lookup->scatter(element(values, advanced.shape.size()), accumulate ? Combine::Add : Combine::Assign);
+  return self;
+}
+
+Tensor index(const Tensor& self, const c10::List<std::optional<Tensor>>& indices) {
+  // PyTorch's meta function gives the result the CPU's strides. Its operands are the result, `self`, and the indices.
+  Structured<structured_index_Tensor> op;
+  const auto indexed = op.meta(self, indices);
+  const Iteration iteration(op);
+  Lookup lookup("index", self, iteration.shape, iteration.strides(1));
+  for (int i = 0; i < static_cast<int>(indexed.sizes.size()); ++i) {
+    lookup.by(iteration.input(i + 1, op.input_dtype(i + 1)), indexed.sizes[i], indexed.strides[i] / self.element_size(), true);
+  }
+  lookup.gather(iteration.outputs()[0]);
+  return op.out();
 }
 
 Tensor& index_select_out(const Tensor& self, int64_t dim, const Tensor& index, Tensor& out) {
@@ -136,19 +189,8 @@ Tensor embedding_backward(const Tensor& grad, const Tensor& indices, int64_t cou
 ANYGPU_OPERATORS {
   using T = const Tensor&;
   using S = const Scalar&;
-  using Indices = const c10::List<std::optional<Tensor>>&;
-  implement("index.Tensor", [](T self, Indices indices) {
-    Structured<structured_index_Tensor> op;
-    const auto indexed = op.meta(self, indices);
-    const Iteration iteration(op);
-    advanced("index", iteration, 1, indexed.sizes, indexed.strides).gather(iteration.outputs()[0]);
-    return op.out();
-  });
-  implement_stub(at::native::index_put_stub, [](at::TensorIterator& iter, IntArrayRef sizes, IntArrayRef strides, bool accumulate) {
-    const Iteration iteration(iter);
-    advanced("index_put", iteration, 0, sizes, strides).scatter(iteration.input(0, iter.dtype()), accumulate ? Combine::Add : Combine::Assign);
-  });
-  implement("_index_put_impl_", at::native::_index_put_impl_);
+  implement("index.Tensor", index);
+  implement("_index_put_impl_", index_put);
   implement("index_select.out", index_select_out);
   implement("index_select", [](T self, int64_t dim, T index) {
     Tensor out = empty({0}, self.options());

@@ -138,15 +138,19 @@ std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims, const
   if (!out.defined()) out = empty(shape, self.options().dtype(real_dtype));
   at::native::resize_output(out, shape);
   const Tensor average = empty(shape, self.options());
-  const auto finish = [](Value, Value, Value divisor, const Argument& take_root, Value, Value squares) {
-    const Value result = math::divide(squares, divisor);
-    return take_root.option != 0 ? math::sqrt(result) : result;
+  const Type type = math_type(dtype);
+  const RowProgram::Stage centre = {[](Value x) { return x; }, {Kind::Sum, type}, [](Value, Value n, Value, Value, Value total) { return divide_parts(total, n); }};
+  // The deviations' own sum corrects for the rounding of the mean.
+  const auto deviations = [](Value x, Value, Value, Value, Value average) { return Values{convert(squared_length(x - average), x.type()), x - average}; };
+  const auto finish = [](Value, Value n, Value divisor, const Argument& take_root, Value, Value squares, Value drift) {
+    const Value correction = select(math::is_finite(squares), squared_length(drift) / n, 0);
+    const Value result = math::divide(math::maximum(real(squares) - select(n > 0, correction, 0), 0), divisor);
+    return Values{take_root.option != 0 ? math::sqrt(result) : result, drift};
   };
   run_rows(queue_of(self), {.shape = to_dims(self.sizes()),
                             .axes = axes,
                             .operands = {element(self), math_scalar(count, real_dtype), math_scalar(freedom, real_dtype), Operand::option(root ? 1 : 0)},
-                            .stages = {{[](Value x) { return x; }, {Kind::Sum, math_type(dtype)}, [](Value, Value n, Value, Value, Value total) { return divide_parts(total, n); }},
-                                       {[](Value x, Value, Value, Value, Value centre) { return squared_length(x - centre); }, {Kind::Sum, math_type(real_dtype)}, finish}},
+                            .stages = {centre, {deviations, {Kind::Sum, type, 2}, finish}},
                             .statistics = {{0, spread(output_of(average), axes, self.dim())}, {1, spread(output_of(out), axes, self.dim())}}});
   return {out, average};
 }

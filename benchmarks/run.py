@@ -1,0 +1,78 @@
+"""Time anygpu against CUDA on the same card, or against the CPU where there is no CUDA.
+
+Each device runs in a process of its own. The output is a Markdown table of median times, and of the baseline's
+time over ours.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from workloads import GROUPS, Workload
+
+import torch_anygpu
+
+WARM_ROUNDS, TIMED_ROUNDS = 3, 5
+# Seconds a call, a sample of the result, and how far it may be from the baseline's.
+Measurement = tuple[float, list[float], float]
+
+
+def measure(device: str, workload: Workload) -> Measurement:
+    """Every call has its own inputs and its result stays alive, so that no cache or laziness can help."""
+    wait = torch.get_device_module(device).synchronize
+    calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.repeats)]
+    results: list[torch.Tensor] = []
+    rounds = []
+    for _ in range(WARM_ROUNDS + TIMED_ROUNDS):
+        results.clear()
+        wait()
+        began = time.perf_counter()
+        results.extend(workload.run(*inputs) for inputs in calls)
+        wait()
+        rounds.append(time.perf_counter() - began)
+    last = results[-1].flatten()
+    sample = last[:: 1 + len(last) // 97].float().tolist()
+    return statistics.median(rounds[WARM_ROUNDS:]) / workload.repeats, sample, workload.tolerance
+
+
+def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:
+    os.environ["ANYGPU_STRICT"] = "1"
+    if device == "anygpu":
+        torch_anygpu.enable()
+    torch.backends.cudnn.allow_tf32 = False
+    found = {}
+    for group in groups:
+        print(f"timing {group} on {device}", file=sys.stderr)
+        torch.manual_seed(0)
+        found[group] = {workload.name: measure(device, workload) for workload in GROUPS[group](device, side)}
+    return found
+
+
+def main() -> None:
+    baseline = "cuda" if torch.cuda.device_count() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=list(GROUPS), default=list(GROUPS))
+    parser.add_argument("--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs")
+    options = parser.parse_args()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        theirs, ours = (pool.submit(measure_all, device, options.groups, options.side).result() for device in (baseline, "anygpu"))
+
+    print(f"| group | workload | {baseline}, us | anygpu, us | ratio |\n| --- | --- | ---: | ---: | ---: |")
+    for group in options.groups:
+        ratios = []
+        for name, (their_time, expected, tolerance) in theirs[group].items():
+            our_time, actual, _ = ours[group][name]
+            if not torch.dist(torch.tensor(actual), torch.tensor(expected)) <= tolerance * torch.tensor(expected).norm():
+                sys.exit(f"{group}, {name}: the two devices' results differ")
+            ratios.append(their_time / our_time)
+            print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratios[-1]:.2f} |")
+        print(f"| **{group}** | geometric mean | | | **{statistics.geometric_mean(ratios):.2f}** |")
+
+
+if __name__ == "__main__":
+    main()

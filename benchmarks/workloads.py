@@ -1,0 +1,82 @@
+"""What the benchmark times. Each group maps a name to a function and its inputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class Workload:
+    name: str
+    run: Callable[..., Tensor]
+    inputs: list[Tensor]
+    repeats: int = 20
+    tolerance: float = 1e-3
+
+
+Group = Callable[[str, int], Iterator[Workload]]
+
+
+def noise(device: str, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """Drawn on the CPU, so that every device gets the same numbers."""
+    return [torch.randn(shape).to(device) for shape in shapes]
+
+
+def dense(device: str, side: int) -> Iterator[Workload]:
+    x, y = noise(device, (side, side), (side, side))
+    size = y.abs()
+    yield Workload("add", torch.add, [x, y])
+    yield Workload("add, float16", torch.add, [x.half(), y.half()])
+    yield Workload("exp", torch.exp, [x])
+    yield Workload("pow", torch.pow, [size, x])
+    yield Workload("xlogy", torch.xlogy, [x, size])
+    yield Workload("sum", torch.sum, [size])
+    yield Workload("amax", torch.amax, [x])
+    yield Workload("softmax", lambda x: F.softmax(x, -1), [x])
+    yield Workload("layer norm", lambda x: F.layer_norm(x, x.shape[1:]), [x])
+
+
+def views(device: str, side: int) -> Iterator[Workload]:
+    x, y = noise(device, (side, side), (side, side))
+    yield Workload("x + y.T", lambda x, y: x + y.T, [x, y])
+    yield Workload("x.T.contiguous()", lambda x: x.T.contiguous(), [x])
+    yield Workload("-x[:, ::2]", lambda x: -x[:, ::2], [x])
+    yield Workload("x + row", torch.add, [x, y[0]])
+    for dim in (0, 1):
+        yield Workload(f"x[1:, 1:].mean({dim})", lambda x, dim=dim: x[1:, 1:].mean(dim), [x])
+        yield Workload(f"x.max({dim})", lambda x, dim=dim: x.max(dim).values, [x])
+    yield Workload("sum of rows of 4", lambda x: x.sum(1), [x.view(-1, 4)])
+    yield Workload("complex abs", torch.abs, [x.view(torch.complex64)])
+    yield Workload("x.cumsum(1)", lambda x: x.cumsum(1), [x])
+
+
+def small(device: str, side: int) -> Iterator[Workload]:
+    def independent(*tensors: Tensor) -> Tensor:
+        sums = [tensor + tensors[0] for tensor in tensors]
+        return sums[-1]
+
+    def dependent(state: Tensor, turn: Tensor) -> Tensor:
+        for _ in range(200):
+            state = -(state @ turn)
+        return state
+
+    turn = torch.linalg.qr(torch.randn(32, 32))[0].to(device)
+    yield Workload("500 independent 32 x 32 adds", independent, noise(device, *[(32, 32)] * 500))
+    yield Workload("400 dependent 32 x 32 operators", dependent, [*noise(device, (32, 32)), turn])
+
+
+def matmul(device: str, side: int) -> Iterator[Workload]:
+    n, odd = side // 2, side * 3001 // 8192
+    a, b = noise(device, (n, n), (n, n))
+    yield Workload("a @ b", torch.mm, [a, b])
+    yield Workload("a @ b.T", F.linear, [a, b])
+    yield Workload("a.T @ b", lambda a, b: a.T @ b, [a, b])
+    yield Workload("odd size", torch.mm, noise(device, (odd, odd), (odd, odd)))
+    yield Workload("96 small products", lambda q, k: q @ k.mT, noise(device, *[(96, side // 16, 64)] * 2))
+    yield Workload("matrix times vector", F.linear, noise(device, (1, n), (4 * n, n)))
+
+
+GROUPS: dict[str, Group] = {group.__name__: group for group in (dense, views, small, matmul)}

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from parity import DEVICE, DTYPES, FLOATS
+from scipy import stats
+
+COUNT = 20_000
+DISTRIBUTIONS = {
+    "uniform": (lambda x: x.uniform_(-2, 3), stats.uniform(-2, 5)),
+    "normal": (lambda x: x.normal_(1, 2), stats.norm(1, 2)),
+    "log_normal": (lambda x: x.log_normal_(0, 0.5), stats.lognorm(0.5)),
+    "exponential": (lambda x: x.exponential_(4), stats.expon(scale=0.25)),
+    "cauchy": (lambda x: x.cauchy_(1, 3), stats.cauchy(1, 3)),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_the_bits_are_philox():
+    # The published answer of Philox-4x32-10 for a zero key and counter starts 6627e8d5 e169c58d.
+    bits = torch.empty(1, dtype=torch.int64, device=DEVICE).random_(-(2**63), None)
+    assert bits.item() % 2**64 == 0xE169C58D_6627E8D5
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:])
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_continuous_distributions(name, dtype):
+    fill, distribution = DISTRIBUTIONS[name]
+    assert stats.kstest(fill(torch.empty(COUNT, dtype=dtype, device=DEVICE)).cpu(), distribution.cdf).pvalue > 1e-3
+
+
+def test_discrete_distributions():
+    x = torch.empty(COUNT, device=DEVICE)
+    assert stats.chisquare(torch.randint(-3, 7, (COUNT,), device=DEVICE).cpu().add(3).bincount()).pvalue > 1e-3
+    assert x.bernoulli_(0.2).mean().item() == pytest.approx(0.2, abs=0.01)
+    assert x.geometric_(0.25).mean().item() == pytest.approx(4, abs=0.1)
+    chances = torch.tensor([0, 0.7, 1], device=DEVICE).expand(COUNT, 3)
+    assert torch.bernoulli(chances).mean(0).tolist() == [0, pytest.approx(0.7, abs=0.01), 1]
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.is_floating_point or dtype.is_complex])
+def test_rand_never_reaches_one(dtype):
+    x = torch.rand(COUNT, dtype=dtype, device=DEVICE).real
+    assert 0 <= x.min().item() < 0.01 and 0.98 < x.max().item() < 1
+
+
+def test_seeds_and_states_fix_the_draws():
+    def draw(**options):
+        return torch.randn(50, device=DEVICE, **options).tolist()
+
+    first, state, second = draw(), torch.anygpu.get_rng_state(), draw()
+    torch.anygpu.set_rng_state(state)
+    assert first != second == draw()
+    assert draw(generator=torch.Generator(DEVICE).manual_seed(0)) == first
+    assert state.view(torch.int64).tolist() == [0, 4]
+    with pytest.raises(RuntimeError, match="wrong size"):
+        torch.anygpu.set_rng_state(torch.get_rng_state())
+
+
+def test_a_view_gets_the_values_of_a_dense_tensor_and_no_more():
+    canvas = torch.zeros(6, 8, device=DEVICE)
+    view = canvas.t()[1::2].normal_()
+    torch.manual_seed(0)
+    assert torch.equal(view, torch.randn(4, 6, device=DEVICE))
+    assert canvas.count_nonzero() == 24
+
+
+def test_dropout_scales_what_it_keeps_and_its_gradient_follows():
+    x = torch.ones(COUNT, device=DEVICE, requires_grad=True)
+    y = torch.nn.functional.dropout(x, 0.75)
+    y.sum().backward()
+    assert set(y.tolist()) == {0, 4} and y.mean().item() == pytest.approx(1, abs=0.05)
+    assert torch.equal(x.grad, y)

@@ -1,0 +1,215 @@
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+from parity import DEVICE
+
+anygpu = torch.anygpu
+
+
+def counted(name, action):
+    before = anygpu.stats()[name]
+    action()
+    return anygpu.stats()[name] - before
+
+
+def test_the_device_is_the_accelerator():
+    assert anygpu.is_available() and torch.accelerator.is_available()
+    assert torch.accelerator.current_accelerator().type == DEVICE
+    assert torch.accelerator.device_count() == anygpu.device_count() > 0
+    assert torch.ones(1).anygpu().device == torch.device(DEVICE, anygpu.current_device())
+    properties = anygpu.get_device_properties("anygpu:0")
+    assert properties.name == anygpu.get_device_name() != ""
+    assert 0 < anygpu.mem_get_info()[0] <= anygpu.mem_get_info()[1] == properties.total_memory
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(RuntimeError, match="no device anygpu:15"):
+        torch.ones(1, device="anygpu:15")
+    assert torch.ones(1, device=DEVICE).item() == 1
+
+
+@pytest.mark.parametrize("operation", [torch.add, torch.mm, lambda a, b: torch.cat([a, b]), lambda a, b: torch.mm(b, a)])
+def test_mixing_devices_is_an_error(operation):
+    with pytest.raises(RuntimeError, match="same device"):
+        operation(torch.ones(2, 2, device=DEVICE), torch.ones(2, 2))
+
+
+def test_new_sizes_and_scalars_compile_nothing():
+    def work(size):
+        x = torch.ones(size, 7, device=DEVICE)
+        return (x * (1 / size)).exp().softmax(1).sum()
+
+    work(5)
+    assert counted("compiles", lambda: [work(size) for size in (2, 6, 31, 64, 100)]) == 0
+
+
+def test_only_conflicting_launches_get_barriers():
+    xs = [torch.ones(100, device=DEVICE) for _ in range(20)]
+    xs[-1].add_(1)
+    assert counted("barriers", lambda: [x.add_(1) for x in xs[:-1]]) == 0
+    assert counted("barriers", lambda: [xs[0].add_(1) for _ in range(9)]) == 9
+    assert counted("launches", lambda: xs[0][1::2].neg()) == 1
+
+
+def test_memory_figures_follow_tensors():
+    anygpu.empty_cache()
+    anygpu.reset_peak_memory_stats()
+    allocated, reserved, size = anygpu.memory_allocated(), anygpu.memory_reserved(), 64 << 20
+    x = torch.empty(size, dtype=torch.uint8, device=DEVICE)
+    assert anygpu.memory_allocated() == allocated + size
+    del x
+    assert (anygpu.memory_allocated(), anygpu.max_memory_allocated()) == (allocated, allocated + size)
+    assert anygpu.memory_reserved() == reserved + size
+    anygpu.empty_cache()
+    assert anygpu.memory_reserved() == reserved
+
+
+def test_an_oversized_tensor_is_refused_and_work_goes_on():
+    with pytest.raises(torch.OutOfMemoryError, match="at most"):
+        torch.empty(anygpu.get_device_properties().max_tensor_bytes + 1, dtype=torch.uint8, device=DEVICE)
+    assert torch.ones(3, device=DEVICE).sum().item() == 3
+
+
+def test_events_order_and_time_work():
+    start, end, plain = anygpu.Event(enable_timing=True), anygpu.Event(enable_timing=True), anygpu.Event()
+    start.record()
+    with anygpu.stream(anygpu.Stream()):
+        assert anygpu.current_stream() != anygpu.default_stream()
+        torch.ones(1 << 20, device=DEVICE).exp()
+        plain.record()
+    end.record()
+    end.synchronize()
+    assert plain.query() and anygpu.current_stream().query()
+    assert start.elapsed_time(end) > 0
+
+
+def test_pinned_and_non_blocking_copies():
+    source = torch.arange(5000.0).pin_memory()
+    assert source.is_pinned() and source[7:].is_pinned() and not torch.ones(3).is_pinned()
+    result = (source[8:].to(DEVICE, non_blocking=True) * 2).to("cpu", non_blocking=True)
+    anygpu.synchronize()
+    assert result.is_pinned() and torch.equal(result, source[8:] * 2)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_source_of_an_upload_may_be_freed_at_once(pinned):
+    uploads = [torch.full((257,), float(i), pin_memory=pinned).to(DEVICE, non_blocking=True) for i in range(50)]
+    assert torch.stack(uploads).mean(1).tolist() == list(range(50))
+
+
+def test_transfers_larger_than_a_staging_block():
+    x = torch.arange(9_000_001, dtype=torch.int32)
+    assert torch.equal(x.to(DEVICE).cpu(), x)
+
+
+def test_threads_share_the_device():
+    results = {}
+
+    def work(index):
+        x = torch.full((300,), float(index), device=DEVICE, requires_grad=True)
+        for _ in range(30):
+            (x * x).sum().backward()
+        results[index] = x.grad.mean().item()
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {index: 60 * index for index in range(6)}
+
+
+def test_many_axes_that_cannot_merge():
+    x = torch.arange(3.0**10).view([3] * 10)
+    corner, backwards = (slice(2),) * 10, list(range(9, -1, -1))
+    operation = lambda x: torch.addcmul(x[corner], x[corner].permute(backwards), x.permute(backwards)[corner])  # noqa: E731
+    assert torch.equal(operation(x.to(DEVICE) % 7).cpu(), operation(x % 7))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="reads Linux's list of loaded libraries")
+def test_enabling_and_seeding_do_not_start_vulkan(run_python):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable(), torch_anygpu.enable(), torch.manual_seed(3)
+assert torch.anygpu.initial_seed() == 3 and torch.anygpu.stats()["launches"] == 0
+print("libvulkan" in open("/proc/self/maps").read())
+torch.ones(1, device="anygpu")
+print("libvulkan" in open("/proc/self/maps").read())
+"""
+    assert run_python("-c", code).stdout.split() == ["False", "True"]
+
+
+@pytest.mark.parametrize("imports", ["torch", "torch_anygpu, torch"])
+def test_import_torch_enables_the_device_unless_cuda_is_usable(run_python, imports):
+    assert run_python("-c", f"import {imports}; print(hasattr(torch, 'anygpu') != torch.cuda.is_available())").stdout == "True\n"
+
+
+def test_without_a_driver_the_cpu_still_works(run_python):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable()
+assert not torch.anygpu.is_available() and torch.anygpu.device_count() == 0
+model = torch.nn.Linear(2, 1)
+model(torch.ones(2)).backward()
+torch.optim.Adam(model.parameters()).step()
+try:
+    model.to("anygpu")
+except RuntimeError as error:
+    print(error)
+"""
+    assert "found no GPU" in run_python("-c", code, VK_DRIVER_FILES="none.json").stdout
+
+
+def test_a_software_driver_is_announced_once(run_python):
+    code = "import torch, torch_anygpu; torch_anygpu.enable(); [torch.ones(1, device='anygpu') for _ in range(3)]"
+    assert run_python("-c", code).stderr.count("no GPU was found") == anygpu.get_device_properties(0).is_software
+
+
+def test_a_forked_child_gets_a_clear_error(run_python):
+    code = """
+import os, torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.ones(2, device="anygpu")
+if os.fork() == 0:
+    try:
+        x + 1
+    except RuntimeError as error:
+        print(error, flush=True)
+    del x
+    os._exit(0)
+assert os.wait()[1] == 0 and x.sum().item() == 2
+"""
+    assert "'spawn'" in run_python("-c", code).stdout
+
+
+def test_kernels_are_cached_on_disk_and_damage_is_a_miss(run_python, tmp_path):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable()
+assert torch.ones(9, device="anygpu").sum().item() == 9
+print(torch.anygpu.stats()["disk_cache_hits"] / torch.anygpu.stats()["compiles"])
+"""
+    cache = tmp_path / "cache"
+
+    def share_from_disk():
+        return float(run_python("-c", code, ANYGPU_CACHE_DIR=str(cache)).stdout)
+
+    assert [share_from_disk(), share_from_disk()] == [0, 1]
+    for file in cache.iterdir():
+        file.write_bytes(file.read_bytes()[:-3])
+    assert share_from_disk() == 0
+    shutil.rmtree(cache)
+    cache.write_text("a file, so nothing can be stored under it")
+    assert share_from_disk() == 0
+
+
+def test_an_unknown_feature_is_named(run_python):
+    code = """
+import torch, torch_anygpu, pytest
+torch_anygpu.enable()
+print(pytest.raises(Exception, torch.ones, 1, device="anygpu").value)
+"""
+    assert "unknown feature 'int46'" in run_python("-c", code, ANYGPU_DISABLE="subgroups, int46").stdout

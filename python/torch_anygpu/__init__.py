@@ -14,6 +14,7 @@ def enable() -> None:
     """Register the `anygpu` device and `torch.anygpu`. It starts no GPU, and may be called again."""
     # torch imports this package while it loads, so it cannot be imported above.
     import torch
+    from torch.utils import backend_registration
 
     if hasattr(torch, "anygpu"):
         return
@@ -23,11 +24,16 @@ def enable() -> None:
     suffix = "dylib" if sys.platform == "darwin" else "so"
     torch.ops.load_library(Path(__file__).with_name(f"libanygpu.{suffix}"))
 
-    from torch_anygpu import _device_module
+    from torch_anygpu import _compile, _device_module
 
-    torch.utils.rename_privateuse1_backend("anygpu")
+    backend_registration.rename_privateuse1_backend("anygpu")
     torch._register_device_module("anygpu", _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    _compile.install()
+    if torch.distributed.is_available():
+        from torch_anygpu import _distributed
+
+        _distributed.install()
 
 
 def _autoload() -> None:
@@ -36,6 +42,7 @@ def _autoload() -> None:
 
     built_for = torch.accelerator.current_accelerator()
     if built_for is None or (
-        torch._C._get_privateuse1_backend_name() == "privateuseone" and torch.get_device_module(built_for).device_count() == 0
+        torch._C._get_privateuse1_backend_name() == "privateuseone"
+        and torch.get_device_module(built_for).device_count() == 0
     ):
         enable()

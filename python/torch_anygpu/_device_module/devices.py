@@ -33,6 +33,10 @@ def device_count() -> int:
     return int(torch.ops.anygpu.device_count())
 
 
+# What torch.compiler.assume_constant_result does, without loading Dynamo: asking must not break a graph.
+device_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_available() -> bool:
     return device_count() > 0
 

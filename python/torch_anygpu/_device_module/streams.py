@@ -10,7 +10,7 @@ from .devices import Device, index_of
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0) -> Self:
-        return super().__new__(cls, torch.device("anygpu", index_of(device)), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device("anygpu", index_of(device)), priority=priority)
 
 
 class Event:

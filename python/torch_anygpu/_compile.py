@@ -1,0 +1,36 @@
+"""`torch.compile` with its default backend: graphs that touch anygpu run as Dynamo captured them.
+
+Inductor generates no code for this device, and would only split fused operators into slower primitives.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def install() -> None:
+    # The one step that sees a graph before it is decomposed and exists before Dynamo and Inductor load.
+    backend = torch._TorchCompileInductorWrapper
+    inductor = backend.__call__
+
+    @functools.wraps(inductor)
+    def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        if _touches_anygpu(graph, inputs):
+            return graph.forward
+        return inductor(self, graph, inputs, **options)
+
+    backend.__call__ = compile_graph  # type: ignore[assignment, method-assign]
+
+
+def _touches_anygpu(graph: torch.fx.GraphModule, inputs: Any) -> bool:
+    """Inputs alone do not tell: a graph can make tensors on the device, or move them there."""
+    traced = [
+        node.meta.get("example_value")
+        for module in graph.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
+    ]
+    values = tree_leaves([inputs, traced])
+    return any(isinstance(value, torch.Tensor) and value.device.type == "anygpu" for value in values)

@@ -140,3 +140,12 @@ print(torch.anygpu.is_initialized(), {"torch._dynamo", "torch._inductor"} & set(
 """
     done = run_python("-c", code)
     assert (done.stdout, done.stderr) == ("False set()\n", "")
+
+
+def test_attention_compiles_with_dynamic_shapes():
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).to("anygpu")
+    compiled = torch.compile(layer, dynamic=True)
+    for length in (5, 9):
+        x = torch.randn(2, length, 16, device="anygpu")
+        assert torch.equal(compiled(x), layer(x))

@@ -63,7 +63,7 @@ def test_long_sums_keep_their_precision():
 
 def test_variance_far_from_zero():
     x = torch.arange(100.0) + 1e6
-    assert_same(x.to(DEVICE).var(), x.var())
+    assert_same(x.to(DEVICE).var(), x.double().var().float())
 
 
 @pytest.mark.parametrize("order", [0, 1, 2, 2.5, -1, math.inf, -math.inf])

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import threading
@@ -55,6 +56,7 @@ def test_only_conflicting_launches_get_barriers():
 
 
 def test_memory_figures_follow_tensors():
+    gc.collect()
     anygpu.empty_cache()
     anygpu.reset_peak_memory_stats()
     allocated, reserved, size = anygpu.memory_allocated(), anygpu.memory_reserved(), 64 << 20

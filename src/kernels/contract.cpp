@@ -5,6 +5,7 @@
 
 #include "kernels/reduce.h"
 #include "kernels/tiles.h"
+#include "lang/matrix.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -53,7 +54,7 @@ struct Plan {
 
 // The tile and the split of the depth with the least estimated time, in clocks.
 Plan cheapest_plan(const Target& target, const MatrixAxes& axes, const SmallVector<Tile, 4>& tiles) {
-  constexpr double kFixedDepth = 48, kSecondPass = 8000, kPartialSumsPerClock = 1.5;
+  constexpr double kFixedSteps = 4, kSecondPass = 8000, kPartialSumsPerClock = 1.5;
   constexpr int64_t kShortestSplit = 128, kLongestSplit = 1 << 16;
   const auto outputs = static_cast<double>(axes.batch_count * axes.row_count * axes.column_count);
   Plan best = {};
@@ -65,7 +66,7 @@ Plan cheapest_plan(const Target& target, const MatrixAxes& axes, const SmallVect
       const auto rounds = static_cast<double>(ceil_div(count * splits, target.cores));
       // A core needs some hundreds of threads to hide its latencies.
       const double speed = tile.speed * std::min(1.0, 0.4 + rounds * tile.threads / 640);
-      const double depth = static_cast<double>(ceil_div(axes.depth_count, splits)) + kFixedDepth;
+      const double depth = static_cast<double>(ceil_div(axes.depth_count, splits)) + kFixedSteps * tile.depth;
       double time = rounds * tile.rows * tile.columns * depth / speed;
       if (splits > 1) time += kSecondPass + outputs * static_cast<double>(splits) / (kPartialSumsPerClock * target.cores);
       if (time < least) std::tie(least, best) = std::pair(time, Plan{tile, splits});
@@ -77,8 +78,11 @@ Plan cheapest_plan(const Target& target, const MatrixAxes& axes, const SmallVect
 
 void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes) {
   const Type type = value_type(contraction.left.view.dtype);
-  const auto [tile, splits] = cheapest_plan(launcher.target(), axes, plain_tiles(launcher.target(), type));
-  if (splits == 1) return multiply_plain(launcher, contraction, axes, tile, 1, 0);
+  const Target& target = launcher.target();
+  const bool cooperative = has_matrices(target, contraction.left.view.dtype);
+  const auto run_tiles = cooperative ? multiply_matrices : multiply_plain;
+  const auto [tile, splits] = cheapest_plan(target, axes, cooperative ? matrix_tiles(target) : plain_tiles(target, type));
+  if (splits == 1) return run_tiles(launcher, contraction, axes, tile, 1, 0);
 
   AxisList order = axes.columns;
   for (const AxisList* list : {&axes.rows, &axes.batch}) {
@@ -90,7 +94,7 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
   Contraction parts = contraction;
   parts.finish = {};
   parts.output = partial.view;
-  multiply_plain(launcher, parts, axes, tile, splits, stride);
+  run_tiles(launcher, parts, axes, tile, splits, stride);
   const int split_axis = std::countr_zero(contraction.depth);
   sum.shape[split_axis] = splits;
   partial.view.strides[split_axis] = stride;

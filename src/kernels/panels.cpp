@@ -112,6 +112,17 @@ Values PanelReader::values(const Fetched& fetched) const {
   return all;
 }
 
+Values PanelReader::bits(const Fetched& fetched) const {
+  Values all;
+  for (size_t i = 0; i < fetched.words.size(); ++i) {
+    for (const Value word : fetched.words[i]) all.push_back(select(fetched.valid[i], word, 0));
+  }
+  if (vectors_) return all;
+  Values pairs;
+  for (size_t i = 0; i < all.size(); i += 2) pairs.push_back((all[i] & 0xffff) | (all[i + 1] << 16));
+  return pairs;
+}
+
 TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width)
     : finish_(contraction.finish.function),
       operands_(launch, contraction.finish.operands, with_output(launch, contraction.output, streams_)),

@@ -39,6 +39,8 @@ class PanelReader {
   // Beyond the depth, a piece is zero. Beyond the lines it is junk, for results that are not kept.
   Fetched fetch(const Piece& piece, Value first_depth) const;
   Values values(const Fetched& fetched) const;
+  // A piece of 16-bit elements, two to a word.
+  Values bits(const Fetched& fetched) const;
 
  private:
   Streams bind(Launch& launch, const Factor& factor);

@@ -36,4 +36,8 @@ class TileGrid {
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type);
 void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride);
 
+// Tiles of cooperative matrices, for the 16-bit floats that has_matrices allows.
+SmallVector<Tile, 4> matrix_tiles(const Target& target);
+void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride);
+
 }  // namespace anygpu::kernels

@@ -95,7 +95,7 @@ Values Buffer::unpack(const Values& words, uint32_t count) const {
   return values;
 }
 
-void Buffer::store_vector(Value index, const Values& values) const {
+Values Buffer::pack(const Values& values) const {
   uint32_t bytes = 0;
   Values words;
   for (const Value x : values) {
@@ -107,7 +107,11 @@ void Buffer::store_vector(Value index, const Values& values) const {
     }
     bytes += size_of(dtype);
   }
-  store_words(binding, typed(index, Type::U32) >> std::countr_zero(values.size()), bytes, words);
+  return words;
+}
+
+void Buffer::store_vector(Value index, const Values& values) const {
+  store_words(binding, typed(index, Type::U32) >> std::countr_zero(values.size()), size_of(dtype) * values.size(), pack(values));
 }
 
 void Buffer::update(Value index, const std::function<Value(Value)>& change) const {

@@ -21,6 +21,7 @@ struct Buffer {
   // load_vector in two steps, so that other work can come between asking for the bits and needing them.
   Values load_bits(Value index, uint32_t count) const;
   Values unpack(const Values& words, uint32_t count) const;
+  Values pack(const Values& values) const;
 
   // Replaces an element by `change` of it, atomically. Elements of up to 32 bits only.
   void update(Value index, const std::function<Value(Value)>& change) const;

@@ -15,6 +15,7 @@ class Shared {
   Values load_vector(Value index) const;
   void store_vector(Value index, const Values& values) const;
   void store_component(Value index, Value component, Value x) const;
+  uint32_t array() const { return first_; }
 
  private:
   Values stored_parts(Value x) const;

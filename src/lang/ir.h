@@ -9,10 +9,11 @@
 namespace anygpu::lang {
 
 // Complex types exist only while tracing: a node is always one machine scalar, or a vector of them in memory.
-enum class Type : uint8_t { Void, Bool, I32, U32, I64, U64, F32, F64, C64, C128 };
+enum class Type : uint8_t { Void, Bool, I32, U32, I64, U64, F32, F64, C64, C128, LeftMatrix, RightMatrix, SumMatrix };
 
 constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
 constexpr bool is_complex(Type type) { return type == Type::C64 || type == Type::C128; }
+constexpr bool is_matrix(Type type) { return type >= Type::LeftMatrix; }
 constexpr bool is_signed(Type type) { return type == Type::I32 || type == Type::I64; }
 constexpr bool is_long(Type type) { return type == Type::I64 || type == Type::U64; }
 constexpr bool is_integer(Type type) { return is_long(type) || type == Type::I32 || type == Type::U32; }
@@ -26,7 +27,7 @@ constexpr uint32_t size_of(Type type) { return (is_wide(real_type(type)) ? 8 : 4
 // clang-format off
 enum class Op : uint8_t {
   // `literal` holds the bits, or the parameter's slot.
-  Constant, Parameter, ThreadId, GroupId, SubgroupSize,
+  Constant, Parameter, ThreadId, GroupId, SubgroupSize, SubgroupId,
   // Integer Div and Rem are unsigned. Shr is arithmetic on signed types.
   Add, Sub, Mul, MulHigh, Div, Rem, Fma, Min, Max, Floor, Trunc, RoundEven, InverseSqrt, Exp2,
   And, Or, Xor, Not, Shl, Shr, Equal, Less, LessEqual, Select,
@@ -38,6 +39,8 @@ enum class Op : uint8_t {
   Load, Store, AtomicAnd, AtomicOr, CompareExchange,
   // `literal` names the shared array or the variable.
   SharedLoad, SharedStore, Read, Write,
+  // Of the shared array `literal`, with the arguments (index, pitch, whether by columns, matrix to store).
+  MatrixLoad, MatrixStore, MatrixMultiplyAdd,
   If, Else, EndIf, Loop, BreakUnless, EndLoop, Barrier, Shuffle,
 };
 // clang-format on
@@ -68,6 +71,7 @@ struct SharedArray {
 struct Program {
   uint32_t group_size = 1;
   uint32_t parameters = 0;
+  uint32_t matrices = 0;  // the one Feature that its cooperative matrices need, if it has any
   std::vector<Node> nodes = {Node{}};
   std::vector<Type> variables;
   std::vector<SharedArray> shared;

@@ -71,7 +71,7 @@ class Printer {
       shared_.push_back(module_.global(StorageClassWorkgroup, type));
     }
     for (const Type type : program_.variables) {
-      variables_.push_back(module_.value(OpVariable, module_.pointer(StorageClassFunction, module_.type(type)), {StorageClassFunction}));
+      variables_.push_back(module_.value(OpVariable, module_.pointer(StorageClassFunction, type_of(type)), {StorageClassFunction}));
     }
   }
 
@@ -124,11 +124,42 @@ class Printer {
 
   Id shared_entry(const Node& node) {
     const SharedArray& array = program_.shared[node.literal];
-    const bool component = node.args[2] != kNoNode;
+    const bool component = node.op == lang::Op::SharedStore && node.args[2] != kNoNode;
     Words chain = {shared_[node.literal], arg(node, 0)};
     if (component) chain.push_back(arg(node, 2));
     const Id entry = module_.type(array.type, component ? 1 : array.width);
     return module_.value(OpAccessChain, module_.pointer(StorageClassWorkgroup, entry), chain);
+  }
+
+  // Cooperative matrices need Vulkan's own memory model, in which shared memory must be marked as such.
+  uint32_t shared_access() const { return program_.matrices != 0 ? MemoryAccessNonPrivatePointerMask : MemoryAccessMaskNone; }
+
+  uint32_t barrier_semantics() const {
+    const uint32_t explicit_flow = MemorySemanticsMakeAvailableMask | MemorySemanticsMakeVisibleMask;
+    return MemorySemanticsAcquireReleaseMask | MemorySemanticsWorkgroupMemoryMask | (program_.matrices != 0 ? explicit_flow : 0);
+  }
+
+  Id matrix_element() {
+    if (program_.matrices == kHalfMatrices) {
+      module_.require(CapabilityFloat16);
+      return module_.type(OpTypeFloat, {16});
+    }
+    module_.extension("SPV_KHR_bfloat16");
+    module_.require(CapabilityBFloat16TypeKHR);
+    module_.require(CapabilityBFloat16CooperativeMatrixKHR);
+    return module_.type(OpTypeFloat, {16, FPEncodingBFloat16KHR});
+  }
+
+  Id type_of(Type type, uint32_t width = 1) {
+    if (!is_matrix(type)) return module_.type(type, width);
+    module_.extension("SPV_KHR_cooperative_matrix");
+    module_.require(CapabilityCooperativeMatrixKHR);
+    module_.require(CapabilityVulkanMemoryModel);
+    const uint32_t rows = type == Type::RightMatrix ? target_.matrix_depth : target_.matrix_rows;
+    const uint32_t columns = type == Type::LeftMatrix ? target_.matrix_depth : target_.matrix_columns;
+    const uint32_t use = static_cast<uint32_t>(type) - static_cast<uint32_t>(Type::LeftMatrix);
+    const Id element = type == Type::SumMatrix ? module_.type(Type::F32) : matrix_element();
+    return module_.type(OpTypeCooperativeMatrixKHR, {element, word(ScopeSubgroup), word(rows), word(columns), word(use)});
   }
 
   Id half_type() {
@@ -191,18 +222,19 @@ class Printer {
 
   Id print(const Node& node) {
     using enum lang::Op;
-    const Id type = module_.type(node.type, node.width);
+    const Id type = type_of(node.type, node.width);
     const bool logical = node.type == Type::Bool;
     const auto plain = [&](spv::Op op) { return module_.value(op, type, args(node)); };
-    const auto arithmetic = [&](spv::Op floating, spv::Op integer) { return uncontracted(node, plain(is_float(node.type) ? floating : integer)); };
+    const auto arithmetic = [&](spv::Op floating, spv::Op integer) { return uncontracted(node, plain(is_integer(node.type) ? integer : floating)); };
     const auto standard = [&](GLSLstd450 function) { return module_.standard(function, type, args(node)); };
     const auto component = [&](Id vector, uint32_t i) { return module_.value(OpCompositeExtract, type, {vector, i}); };
     switch (node.op) {
-      case Constant: return module_.constant(node.type, node.literal);
+      case Constant: return is_matrix(node.type) ? module_.zero(type) : module_.constant(node.type, node.literal);
       case Parameter: return parameter(node.literal);
       case ThreadId: return module_.builtin(BuiltInLocalInvocationIndex, 1);
       case GroupId: return component(module_.builtin(BuiltInWorkgroupId, 3), 0);
       case SubgroupSize: module_.require(CapabilityGroupNonUniform); return module_.builtin(BuiltInSubgroupSize, 1);
+      case SubgroupId: module_.require(CapabilityGroupNonUniform); return module_.builtin(BuiltInSubgroupId, 1);
       case Add: return arithmetic(OpFAdd, OpIAdd);
       case Sub: return arithmetic(OpFSub, OpISub);
       case Mul: return arithmetic(OpFMul, OpIMul);
@@ -243,12 +275,15 @@ class Printer {
       case AtomicAnd:
       case AtomicOr:
       case CompareExchange: return memory(node);
-      case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node)});
-      case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1)});
+      case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
+      case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});
+      case MatrixLoad: return module_.value(OpCooperativeMatrixLoadKHR, type, {shared_entry(node), arg(node, 2), arg(node, 1), shared_access()});
+      case MatrixStore: return statement(OpCooperativeMatrixStoreKHR, {shared_entry(node), arg(node, 3), arg(node, 2), arg(node, 1), shared_access()});
+      case MatrixMultiplyAdd: return plain(OpCooperativeMatrixMulAddKHR);
       case Read: return module_.value(OpLoad, type, {variables_[node.literal]});
       case Write: return statement(OpStore, {variables_[node.literal], arg(node, 0)});
       case Barrier:
-        return statement(OpControlBarrier, {word(ScopeWorkgroup), word(ScopeWorkgroup), word(MemorySemanticsAcquireReleaseMask | MemorySemanticsWorkgroupMemoryMask)});
+        return statement(OpControlBarrier, {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
       case Shuffle:
         module_.require(CapabilityGroupNonUniformShuffle);
         return module_.value(OpGroupNonUniformShuffleXor, type, {word(ScopeSubgroup), arg(node, 0), arg(node, 1)});

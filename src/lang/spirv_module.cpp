@@ -68,6 +68,12 @@ Id SpirvModule::constant(Type scalar, uint64_t bits) {
   return id;
 }
 
+Id SpirvModule::zero(Id matrix_type) {
+  const Id element = constant(Type::F32, 0), id = fresh();
+  append(declarations_, spv::OpConstantComposite, {matrix_type, id, element});
+  return id;
+}
+
 Id SpirvModule::global(spv::StorageClass storage, Id pointee) {
   const Id id = fresh();
   append(declarations_, spv::OpVariable, {pointer(storage, pointee), id, storage});
@@ -101,8 +107,9 @@ Words SpirvModule::finish() {
   constexpr uint32_t kVersion = 0x00010500;  // what Vulkan 1.2 guarantees
   Words module = {spv::MagicNumber, kVersion, 0, next_, 0};
   for (const spv::Capability capability : capabilities_) append(module, spv::OpCapability, {capability});
+  for (const std::string& name : extensions_) append(module, spv::OpExtension, text(name));
   append(module, spv::OpExtInstImport, Words{kStandardLibrary} + text("GLSL.std.450"));
-  append(module, spv::OpMemoryModel, {spv::AddressingModelPhysicalStorageBuffer64, spv::MemoryModelGLSL450});
+  append(module, spv::OpMemoryModel, {spv::AddressingModelPhysicalStorageBuffer64, capabilities_.contains(spv::CapabilityVulkanMemoryModel) ? spv::MemoryModelVulkan : spv::MemoryModelGLSL450});
   append(module, spv::OpEntryPoint, Words{spv::ExecutionModelGLCompute, kMain} + text("main") + interface_);
   for (const auto& [mode, operands] : modes_) append(module, spv::OpExecutionMode, Words{kMain, mode} + operands);
   module = module + decorations_ + declarations_;

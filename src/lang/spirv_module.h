@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <set>
+#include <string>
 #include <vector>
 
 #include <spirv/unified1/spirv.hpp>
@@ -20,6 +21,7 @@ class SpirvModule {
 
   Id fresh() { return next_++; }
   void require(spv::Capability capability) { capabilities_.insert(capability); }
+  void extension(const char* name) { extensions_.insert(name); }
   void execution_mode(spv::ExecutionMode mode, const Words& operands) { modes_.insert({mode, operands}); }
   void decorate(Id id, spv::Decoration decoration, const Words& operands = {});
 
@@ -28,6 +30,7 @@ class SpirvModule {
   Id pointer(spv::StorageClass storage, Id pointee);
   Id block(const Words& words_of_members);
   Id constant(Type scalar, uint64_t bits);
+  Id zero(Id matrix_type);
   Id global(spv::StorageClass storage, Id pointee);
   Id builtin(spv::BuiltIn which, uint32_t width);
 
@@ -44,6 +47,7 @@ class SpirvModule {
   Id next_ = 3;
   std::set<spv::Capability> capabilities_;
   std::set<std::pair<spv::ExecutionMode, Words>> modes_;
+  std::set<std::string> extensions_;
   std::map<Words, Id> declared_;
   std::map<spv::BuiltIn, Id> builtins_;
   Words interface_, decorations_, declarations_, code_;

@@ -6,7 +6,7 @@
 
 namespace anygpu::lang {
 
-// What a GPU may lack. Apart from kFloat64, the language lowers each to something every GPU has.
+// What a GPU may lack. Apart from kFloat64, each has a stand-in that every GPU can run.
 enum Feature : uint32_t {
   kInt64 = 1U << 0,
   kFloat64 = 1U << 1,
@@ -17,6 +17,8 @@ enum Feature : uint32_t {
   kFma = 1U << 6,  // fma rounds once
   kVectors = 1U << 7,
   kAddresses = 1U << 8,  // buffers are device addresses, not bindings
+  kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
+  kBfloatMatrices = 1U << 10,
 };
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.
@@ -29,6 +31,8 @@ struct Target {
   uint32_t max_groups = 65535;
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
+  uint32_t subgroup_size = 0;
+  uint32_t matrix_rows = 0, matrix_columns = 0, matrix_depth = 0;
   bool preserves_specials32 = false;
   bool preserves_specials64 = false;
   bool preserves_subnormals64 = false;

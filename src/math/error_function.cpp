@@ -10,7 +10,7 @@ namespace {
 Value bounded_magnitude(Value x) { return min(abs(x), 27.5); }
 
 // erfc(x) * exp(x^2) * (1 + 2 x) - 1, which is small and smooth for all x >= 0.
-Value erfc_shape(Value x) { return evaluate(kErfc, (x - 3) / (x + 3)); }
+Value erfc_shape(Value x) { return evaluate(kErfc, divide(x - 3, x + 3)); }
 
 }  // namespace
 

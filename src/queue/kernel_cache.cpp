@@ -13,7 +13,7 @@ VkPipeline KernelCache::find(const kernels::Launch& launch) {
     return known->second.pipeline;
   }
   lang::Program program = launch.trace();
-  const vulkan::Pipeline pipeline = vulkan::build_pipeline(device_, disk_, lang::print_spirv(program, launch.target()));
+  const vulkan::Pipeline pipeline = vulkan::build_pipeline(device_, disk_, lang::print_spirv(program, launch.target()), program.matrices != 0);
   ++compiles_;
   disk_hits_ += pipeline.was_on_disk ? 1 : 0;
   kernels_.emplace(launch.key(), Kernel{pipeline.handle, checks_keys_ ? std::move(program) : lang::Program{}});

@@ -23,7 +23,7 @@ c10::Dict<std::string, int64_t> stats() {
 // In the order of DeviceProperties in Python.
 std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int64_t> properties(int64_t device) {
   const vulkan::Adapter& gpu = queue::adapter(static_cast<int>(device));
-  return {gpu.name, gpu.driver, gpu.is_software(), gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU, gpu.memory_budget(0).second, gpu.max_allocation, gpu.target.cores, gpu.subgroup_size};
+  return {gpu.name, gpu.driver, gpu.is_software(), gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU, gpu.memory_budget(0).second, gpu.max_allocation, gpu.target.cores, gpu.target.subgroup_size};
 }
 
 // Waits without raising a fault, which nobody is left to handle.

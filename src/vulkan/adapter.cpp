@@ -17,6 +17,10 @@ struct Description {
     };
     chain_if(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME, nvidia);
     chain_if(VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME, amd);
+    next = &features12.pNext;
+    chain_if(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, subgroups);
+    chain_if(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME, matrices);
+    chain_if(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME, bfloat);
     adapter.instance->vk.GetPhysicalDeviceProperties2(adapter.handle, &properties);
     adapter.instance->vk.GetPhysicalDeviceFeatures2(adapter.handle, &features);
   }
@@ -26,10 +30,39 @@ struct Description {
   VkPhysicalDeviceVulkan12Properties properties12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
   VkPhysicalDeviceVulkan11Properties properties11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, &properties12};
   VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &properties11};
+  VkPhysicalDeviceSubgroupSizeControlFeatures subgroups = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES};
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
+  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
   VkPhysicalDeviceVulkan12Features features12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   VkPhysicalDeviceVulkan11Features features11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, &features12};
   VkPhysicalDeviceFeatures2 features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &features11};
 };
+
+// Takes the largest shape that the tiles can use, for float16, and for bfloat16 if that has the same.
+void add_matrices(const Adapter& adapter, const Description& gpu, lang::Target& target) {
+  if (!gpu.matrices.cooperativeMatrix || !gpu.subgroups.computeFullSubgroups || !gpu.features12.vulkanMemoryModel ||
+      !gpu.features12.vulkanMemoryModelDeviceScope || !gpu.features12.shaderFloat16 || target.subgroup_size < 8 || target.subgroup_size > 64) {
+    return;
+  }
+  uint32_t count = 0;
+  const auto query = adapter.instance->vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR;
+  query(adapter.handle, &count, nullptr);
+  std::vector<VkCooperativeMatrixPropertiesKHR> shapes(count, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
+  query(adapter.handle, &count, shapes.data());
+  const auto offers = [&](VkComponentTypeKHR type, uint32_t rows, uint32_t columns, uint32_t depth) {
+    return std::ranges::any_of(shapes, [&](const auto& shape) {
+      return shape.MSize == rows && shape.NSize == columns && shape.KSize == depth && shape.AType == type && shape.BType == type &&
+             shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType && shape.scope == VK_SCOPE_SUBGROUP_KHR;
+    });
+  };
+  for (const auto& [rows, columns, depth] : {std::array{16U, 16U, 16U}, {8, 16, 16}, {8, 8, 16}, {8, 8, 8}}) {
+    if (!offers(VK_COMPONENT_TYPE_FLOAT16_KHR, rows, columns, depth)) continue;
+    std::tie(target.matrix_rows, target.matrix_columns, target.matrix_depth) = std::tie(rows, columns, depth);
+    target.features |= lang::kHalfMatrices;
+    if (gpu.bfloat.shaderBFloat16CooperativeMatrix && offers(VK_COMPONENT_TYPE_BFLOAT16_KHR, rows, columns, depth)) target.features |= lang::kBfloatMatrices;
+    return;
+  }
+}
 
 lang::Target make_target(const Adapter& adapter, const Description& gpu) {
   const VkPhysicalDeviceLimits& limits = gpu.properties.properties.limits;
@@ -40,6 +73,7 @@ lang::Target make_target(const Adapter& adapter, const Description& gpu) {
                          .max_groups = limits.maxComputeWorkGroupCount[0],
                                                   .shared_bytes = limits.maxComputeSharedMemorySize,
                          .inline_parameters = std::min(limits.maxPushConstantsSize, 256U) / 4,
+                         .subgroup_size = gpu.properties11.subgroupSize,
                          .preserves_specials32 = floats.shaderSignedZeroInfNanPreserveFloat32 != 0,
                          .preserves_specials64 = floats.shaderSignedZeroInfNanPreserveFloat64 != 0,
                          .preserves_subnormals64 = separate_modes && floats.shaderDenormPreserveFloat64 != 0};
@@ -54,6 +88,7 @@ lang::Target make_target(const Adapter& adapter, const Description& gpu) {
   offer(lang::kSubgroups, gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT, gpu.properties11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT);
   const uint32_t cores = adapter.is_software() ? std::thread::hardware_concurrency() : gpu.nvidia.shaderSMCount + gpu.amd.activeComputeUnitCount;
   if (cores > 0) target.cores = cores;
+  add_matrices(adapter, gpu, target);
   return target;
 }
 
@@ -81,7 +116,6 @@ std::optional<Adapter> examine(const std::shared_ptr<const Instance>& instance, 
   adapter.queue_family = family - families.begin();
   adapter.timestamp_bits = family->timestampValidBits;
   adapter.nanoseconds_per_tick = basics.limits.timestampPeriod;
-  adapter.subgroup_size = gpu.properties11.subgroupSize;
   // Kernels index with 32 bits.
   adapter.max_allocation = std::min<uint64_t>(gpu.properties11.maxMemoryAllocationSize, (uint64_t{1} << 32) - (2 << 20));
   adapter.memory = query_memory(adapter, nullptr);

@@ -22,7 +22,7 @@ struct Adapter {
   std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
   std::vector<VkExtensionProperties> extensions;
   VkPhysicalDeviceMemoryProperties memory = {};
-  uint32_t heap = 0, queue_family = 0, subgroup_size = 0, timestamp_bits = 0;
+  uint32_t heap = 0, queue_family = 0, timestamp_bits = 0;
   uint64_t max_allocation = 0;
   double nanoseconds_per_tick = 0;
   lang::Target target;

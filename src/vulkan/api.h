@@ -12,7 +12,8 @@ namespace anygpu::vulkan {
 #define ANYGPU_INSTANCE_FUNCTIONS(X) \
   X(CreateDevice) X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices) X(GetDeviceProcAddr) \
   X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceProperties) \
-  X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceQueueFamilyProperties)
+  X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
+  X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)
 
 #define ANYGPU_DEVICE_FUNCTIONS(X) \
   X(AllocateCommandBuffers) X(AllocateDescriptorSets) X(AllocateMemory) X(BeginCommandBuffer) \

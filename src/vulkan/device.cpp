@@ -7,14 +7,25 @@ VkDevice create(const Adapter& adapter) {
   const auto has = [&](lang::Feature feature) { return VkBool32{adapter.target.has(feature)}; };
   VkPhysicalDeviceVulkan12Features features12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
                                                  .storageBuffer8BitAccess = has(lang::kStorage8),
-                                                 .shaderFloat16 = has(lang::kFloat16),
+                                                 .shaderFloat16 = has(lang::kFloat16) | has(lang::kHalfMatrices),
                                                  .timelineSemaphore = VK_TRUE,
-                                                 .bufferDeviceAddress = VK_TRUE};
+                                                 .bufferDeviceAddress = VK_TRUE, .vulkanMemoryModel = has(lang::kHalfMatrices), .vulkanMemoryModelDeviceScope = has(lang::kHalfMatrices)};
   const VkPhysicalDeviceVulkan11Features features11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES, .pNext = &features12, .storageBuffer16BitAccess = has(lang::kStorage16)};
   const VkPhysicalDeviceFeatures features = {.shaderFloat64 = has(lang::kFloat64), .shaderInt64 = has(lang::kInt64)};
   std::vector<const char*> extensions;
   for (const char* name : {"VK_KHR_portability_subset", VK_EXT_MEMORY_BUDGET_EXTENSION_NAME}) {
     if (lists(adapter.extensions, name)) extensions.push_back(name);
+  }
+  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR, .shaderBFloat16Type = VK_TRUE, .shaderBFloat16CooperativeMatrix = VK_TRUE};
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR, .cooperativeMatrix = VK_TRUE};
+  VkPhysicalDeviceSubgroupSizeControlFeatures subgroups = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES, .pNext = &matrices, .computeFullSubgroups = VK_TRUE};
+  if (has(lang::kHalfMatrices)) {
+    features12.pNext = &subgroups;
+    extensions.insert(extensions.end(), {VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME});
+  }
+  if (has(lang::kBfloatMatrices)) {
+    matrices.pNext = &bfloat;
+    extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
   }
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueFamilyIndex = adapter.queue_family, .queueCount = 1, .pQueuePriorities = &priority};

@@ -2,7 +2,7 @@
 
 namespace anygpu::vulkan {
 
-Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv) {
+Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv, bool full_subgroups) {
   const DeviceApi& vk = device.vk;
   std::string key(reinterpret_cast<const char*>(spirv.data()), spirv.size_bytes());
   key.append(device.adapter.cache_id.begin(), device.adapter.cache_id.end());
@@ -14,6 +14,7 @@ Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<c
   VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, .stage = VK_SHADER_STAGE_COMPUTE_BIT, .pName = "main"},
                                       .layout = device.layout};
+  if (full_subgroups) info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   VkPipelineCache cache = VK_NULL_HANDLE;
   VkResult result = vk.CreatePipelineCache(device.handle, &cache_info, nullptr, &cache);
   if (result == VK_SUCCESS) result = vk.CreateShaderModule(device.handle, &module_info, nullptr, &info.stage.module);

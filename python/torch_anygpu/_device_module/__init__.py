@@ -51,6 +51,13 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
+def __getattr__(name: str) -> bool:
+    # Activation checkpointing replays the generator only if it finds this attribute, and finds it true.
+    if name == "_initialized":
+        return is_initialized()
+    raise AttributeError(f"module 'torch.anygpu' has no attribute '{name}'")
+
+
 def _is_in_bad_fork() -> bool:
     return bool(torch.ops.anygpu.in_bad_fork())
 

@@ -1,4 +1,5 @@
 #include <ATen/native/IndexingUtils.h>
+#include <ATen/ops/_resize_output_native.h>
 #include <ATen/ops/gather_meta.h>
 #include <ATen/ops/index_add_meta.h>
 #include <ATen/ops/index_copy_meta.h>
@@ -171,7 +172,7 @@ Tensor nonzero(const Tensor& self) {
 Tensor masked_select(const Tensor& self, const Tensor& mask) {
   expect(mask.scalar_type() == at::kBool);
   const auto [values, flags] = at::expand_outplace(self, mask);
-  return values->reshape(-1).index_select(0, nonzero(flags->reshape(-1)).squeeze(1));
+  return values->reshape(-1).index_select(0, flags->reshape(-1).nonzero().squeeze(1));
 }
 
 Tensor embedding_backward(const Tensor& grad, const Tensor& indices, int64_t count, int64_t padding, bool by_frequency) {

@@ -1,6 +1,7 @@
 #include "torch/ops/reduction.h"
 
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/_resize_output_native.h>
 #include <ATen/ops/all_meta.h>
 #include <ATen/ops/amax_meta.h>
 #include <ATen/ops/amin_meta.h>

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/launch.h"
+
+namespace anygpu::kernels {
+
+// softmax(query key^T * scale + bias) value, a block at a time, so that the scores never reach memory.
+// Views are over (batch, head, position, feature), with adjacent features and rows at multiples of 16 bytes.
+struct Attention {
+  int64_t batches, heads, key_heads, queries, keys, features;
+  View query, key, value, output;
+  View log_sums;             // dense float32, over (batch, head, query)
+  std::optional<View> bias;  // over (batch, head, query, key)
+  float scale;
+  bool causal;  // query i sees keys 0 to i
+  float dropout;
+  uint64_t seed, offset;
+};
+
+struct AttentionGradients {
+  View of_output;
+  View row_terms;  // sum(output * its gradient) over the features, laid out as log_sums
+  View of_query, of_key, of_value;
+};
+
+// Whether the blocks fit in shared memory.
+bool can_attend(const Target& target, DType dtype, int64_t features, bool backward);
+// Writes `output` and `log_sums`. A query that sees no key gets zeros.
+void attend(Launcher& launcher, const Attention& attention);
+void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients);
+
+}  // namespace anygpu::kernels

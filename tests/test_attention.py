@@ -1,0 +1,63 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from parity import DEVICE, ROUNDS, Sampler, assert_same
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def results(device, dtype, tensors, mask, **options):
+    *inputs, upstream = (x.detach().to(device, dtype) for x in tensors)
+    leaves = [x.requires_grad_() for x in inputs]
+    if mask is not None:
+        mask = mask.to(device, dtype if mask.is_floating_point() else None)
+    out = F.scaled_dot_product_attention(*leaves, mask, **options)
+    return out, *torch.autograd.grad(out, leaves, upstream)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bias"])
+def test_fused_attention_and_its_gradients(kind, dtype):
+    sampler = Sampler(f"{kind} {dtype}")
+    for _ in range(ROUNDS):
+        queries, keys = sampler.choices([1, 7, 64, 70, 130], k=2)
+        features, sharing = sampler.choice([8, 24, 32]), sampler.choice([1, 2])
+        shapes = [2, 2 * sharing, queries, features], [2, 2, keys, features]
+        tensors = [sampler.tensor(shapes[i], dtype) / 2 for i in (0, 1, 1, 0)]
+        mask = {"mask": sampler.tensor([2, 1, queries, keys], torch.bool).clone(), "bias": sampler.tensor([queries, keys], dtype)}.get(kind)
+        if kind == "mask":
+            mask[1, :, 0] = False  # a query that sees nothing
+        options = {"is_causal": kind == "causal", "enable_gqa": sharing > 1}
+        actual = results(DEVICE, dtype, tensors, mask, **options)
+        assert "Overrideable" in actual[0].grad_fn.name()
+        expected = results("cpu", torch.float64, tensors, mask, **options)
+        assert_same([x.double() for x in actual], list(expected), f"{shapes}", rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("dtype", "features"), [(torch.float64, 8), (torch.float32, 5), (torch.float32, 64), (torch.float16, 128)])
+def test_other_head_sizes_and_dtypes(dtype, features):
+    tensors = [Sampler(str(i)).tensor([1, 2, 40, features], dtype) / 2 for i in range(4)]
+    tolerance = TOLERANCES.get(dtype, 1e-12)
+    actual, expected = (results(*where, tensors, None, is_causal=True) for where in ((DEVICE, dtype), ("cpu", torch.float64)))
+    assert_same([x.double() for x in actual], list(expected), rtol=tolerance, atol=tolerance)
+
+
+def test_dropout_is_the_same_in_all_passes():
+    torch.manual_seed(0)
+    query, key, upstream = (torch.randn(1, 2, size, 32, device=DEVICE) for size in (45, 32, 45))
+    # With the identity as values, the output is the matrix of dropped probabilities.
+    leaves = [x.requires_grad_() for x in (query, key, torch.eye(32, device=DEVICE).repeat(1, 2, 1, 1))]
+    out = F.scaled_dot_product_attention(*leaves, dropout_p=0.25)
+    kept = out.detach() != 0
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.03)
+    expected = ((query @ key.mT / 32**0.5).softmax(-1) * kept / 0.75) @ leaves[2]
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in (out, expected)))
+
+
+def test_memory_is_linear_in_the_length():
+    query = torch.randn(1, 1, 1024, 8, device=DEVICE, requires_grad=True)
+    torch.anygpu.reset_peak_memory_stats()
+    before = torch.anygpu.memory_allocated()
+    F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
+    assert torch.anygpu.max_memory_allocated() - before < 12 * query.nbytes

@@ -17,7 +17,7 @@ from workloads import GROUPS, Workload
 
 import torch_anygpu
 
-WARM_ROUNDS, TIMED_ROUNDS = 3, 5
+WARM_ROUNDS, TIMED_ROUNDS, CALLS = 3, 5, 20
 # Seconds a call, a sample of the result, and how far it may be from the baseline's.
 Measurement = tuple[float, list[float], float]
 
@@ -25,7 +25,7 @@ Measurement = tuple[float, list[float], float]
 def measure(device: str, workload: Workload) -> Measurement:
     """Every call has its own inputs and its result stays alive, so that no cache or laziness can help."""
     wait = torch.get_device_module(device).synchronize
-    calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.repeats)]
+    calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(CALLS)]
     results: list[torch.Tensor] = []
     rounds = []
     for _ in range(WARM_ROUNDS + TIMED_ROUNDS):
@@ -37,7 +37,7 @@ def measure(device: str, workload: Workload) -> Measurement:
         rounds.append(time.perf_counter() - began)
     last = results[-1].flatten()
     sample = last[:: 1 + len(last) // 97].float().tolist()
-    return statistics.median(rounds[WARM_ROUNDS:]) / workload.repeats, sample, workload.tolerance
+    return statistics.median(rounds[WARM_ROUNDS:]) / CALLS, sample, workload.tolerance
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:
@@ -57,17 +57,25 @@ def main() -> None:
     baseline = "cuda" if torch.cuda.device_count() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=list(GROUPS), default=list(GROUPS))
-    parser.add_argument("--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs")
+    parser.add_argument(
+        "--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs"
+    )
     options = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        theirs, ours = (pool.submit(measure_all, device, options.groups, options.side).result() for device in (baseline, "anygpu"))
+        theirs, ours = (
+            pool.submit(measure_all, device, options.groups, options.side).result()
+            for device in (baseline, "anygpu")
+        )
 
     print(f"| group | workload | {baseline}, us | anygpu, us | ratio |\n| --- | --- | ---: | ---: | ---: |")
     for group in options.groups:
         ratios = []
         for name, (their_time, expected, tolerance) in theirs[group].items():
             our_time, actual, _ = ours[group][name]
-            if not torch.dist(torch.tensor(actual), torch.tensor(expected)) <= tolerance * torch.tensor(expected).norm():
+            if (
+                not torch.dist(torch.tensor(actual), torch.tensor(expected))
+                <= tolerance * torch.tensor(expected).norm()
+            ):
                 sys.exit(f"{group}, {name}: the two devices' results differ")
             ratios.append(their_time / our_time)
             print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratios[-1]:.2f} |")

@@ -1,4 +1,4 @@
-"""What the benchmark times. Each group maps a name to a function and its inputs."""
+"""What the benchmark times. A group yields workloads for a device, sized by the side of a square matrix."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ class Workload:
     name: str
     run: Callable[..., Tensor]
     inputs: list[Tensor]
-    repeats: int = 20
     tolerance: float = 1e-3
 
 
@@ -79,4 +78,17 @@ def matmul(device: str, side: int) -> Iterator[Workload]:
     yield Workload("matrix times vector", F.linear, noise(device, (1, n), (4 * n, n)))
 
 
-GROUPS: dict[str, Group] = {group.__name__: group for group in (dense, views, small, matmul)}
+def matmul16(device: str, side: int) -> Iterator[Workload]:
+    def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    factors, heads = (
+        noise(device, *[(side // 2, side // 2)] * 2),
+        noise(device, *[(8, 12, side // 8, 64)] * 3),
+    )
+    for name, dtype in (("float16", torch.float16), ("bfloat16", torch.bfloat16)):
+        yield Workload(f"a @ b.T, {name}", F.linear, [x.to(dtype) for x in factors], tolerance=2e-2)
+        yield Workload(f"causal attention, {name}", attention, [x.to(dtype) for x in heads], tolerance=2e-2)
+
+
+GROUPS: dict[str, Group] = {group.__name__: group for group in (dense, views, small, matmul, matmul16)}

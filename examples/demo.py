@@ -46,7 +46,9 @@ def train() -> float:
     train_images, test_images, train_labels, test_labels = (torch.tensor(p, device="anygpu") for p in parts)
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 128), nn.LayerNorm(128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
+    model = nn.Sequential(
+        nn.Linear(64, 128), nn.LayerNorm(128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10)
+    )
     model.to("anygpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     print()
@@ -75,7 +77,9 @@ def main() -> None:
     accuracy = train()
     counts = anygpu.stats()
     print(f"\nAccuracy on held-out images: {accuracy:.1%}, after {time.perf_counter() - start:.1f} s")
-    print(f"{counts['launches']} launches of {counts['compiles']} kernels, {counts['fallbacks']} CPU fallbacks")
+    print(
+        f"{counts['launches']} launches of {counts['compiles']} kernels, {counts['fallbacks']} CPU fallbacks"
+    )
     if accuracy < GOAL:
         sys.exit(f"That is below {GOAL:.0%}.")
 

@@ -16,7 +16,9 @@ torch.manual_seed(0)
 name = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(TOPICS)).to("anygpu")
-batch = tokenizer([text for texts in TOPICS.values() for text in texts], padding=True, return_tensors="pt").to("anygpu")
+batch = tokenizer(
+    [text for texts in TOPICS.values() for text in texts], padding=True, return_tensors="pt"
+).to("anygpu")
 labels = torch.tensor([label for label, texts in enumerate(TOPICS.values()) for _ in texts], device="anygpu")
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)

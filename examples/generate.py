@@ -12,4 +12,11 @@ name = "distilbert/distilgpt2"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name).to("anygpu")
 prompt = tokenizer(" ".join(sys.argv[1:]) or "The graphics card", return_tensors="pt").to("anygpu")
-model.generate(**prompt, max_new_tokens=30, do_sample=True, top_p=0.9, pad_token_id=tokenizer.eos_token_id, streamer=TextStreamer(tokenizer))
+model.generate(
+    **prompt,
+    max_new_tokens=30,
+    do_sample=True,
+    top_p=0.9,
+    pad_token_id=tokenizer.eos_token_id,
+    streamer=TextStreamer(tokenizer),
+)

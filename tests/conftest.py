@@ -41,10 +41,18 @@ def fallback_allowed(monkeypatch):
 @pytest.fixture
 def run_python(request):
     """Runs code, or a script or module, in a new process, and returns the finished process."""
+
     def run(*arguments, **variables):
         log = VALIDATION_LOGS / f"{len(list(VALIDATION_LOGS.iterdir()))}.log"
         environment = os.environ | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)} | variables
-        done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=900, cwd=request.config.rootpath)
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=900,
+            cwd=request.config.rootpath,
+        )
         assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
         done.stdout = re.sub(r"Validation Layer Info - Logging.*\n", "", done.stdout)
         return done

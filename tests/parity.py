@@ -40,7 +40,10 @@ class Sampler(random.Random):
             return torch.rand(count, generator=self.generator) < 0.5
         if dtype in INTEGERS:
             return torch.randint(-9 * dtype.is_signed, 10, (count,), generator=self.generator, dtype=dtype)
-        values = torch.randn(count, generator=self.generator, dtype=dtype if dtype.is_complex else torch.float64) * 2
+        values = (
+            torch.randn(count, generator=self.generator, dtype=dtype if dtype.is_complex else torch.float64)
+            * 2
+        )
         if specials and not dtype.is_complex:
             picks = torch.randint(4 * len(SPECIALS), (count,), generator=self.generator)
             values = torch.where(picks < len(SPECIALS), torch.tensor(SPECIALS)[picks % len(SPECIALS)], values)
@@ -75,7 +78,9 @@ def whole(tensor):
 
 def twin(tensor, device):
     """A copy with the same strides and offset, and the same elements around it."""
-    copy = whole(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    copy = (
+        whole(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    )
     return copy.requires_grad_(tensor.requires_grad)
 
 
@@ -91,17 +96,25 @@ def assert_same(actual, expected, context="", **tolerance):
             assert got.device.type == DEVICE, context
             got, want = got.detach().cpu(), want.detach()
         inexact = isinstance(want, torch.Tensor) and (want.is_floating_point() or want.is_complex())
-        torch.testing.assert_close(got, want, equal_nan=True, msg=lambda m: f"{context}\n{m}", **(tolerance if inexact else {}))
+        torch.testing.assert_close(
+            got, want, equal_nan=True, msg=lambda m: f"{context}\n{m}", **(tolerance if inexact else {})
+        )
 
 
 def significant_strides(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+    return [
+        stride
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        if size > 1 and tensor.numel()
+    ]
 
 
 def check(operation, *arguments, strides=True, **tolerance):
     """The device must give the CPU's results, strides and errors, and leave every storage as the CPU does."""
     context = ", ".join(map(describe, tree_flatten(arguments)[0]))
-    on_cpu, on_device = (tree_map_only(torch.Tensor, lambda t, d=d: twin(t, d), arguments) for d in ("cpu", DEVICE))
+    on_cpu, on_device = (
+        tree_map_only(torch.Tensor, lambda t, d=d: twin(t, d), arguments) for d in ("cpu", DEVICE)
+    )
     try:
         expected = operation(*on_cpu)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
@@ -123,7 +136,11 @@ def with_gradients(operation):
     """The operation's result, and the gradients of a fixed weighted sum of it."""
 
     def run(*arguments):
-        leaves = [a.requires_grad_() for a in arguments if isinstance(a, torch.Tensor) and (a.is_floating_point() or a.is_complex())]
+        leaves = [
+            a.requires_grad_()
+            for a in arguments
+            if isinstance(a, torch.Tensor) and (a.is_floating_point() or a.is_complex())
+        ]
         result = operation(*arguments)
         weights = (torch.arange(result.numel()) % 5 - 1.5).to(result.dtype).view(result.shape)
         return result, torch.autograd.grad(result, leaves, weights.to(result.device), allow_unused=True)

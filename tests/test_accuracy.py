@@ -5,8 +5,31 @@ import pytest
 import torch
 from parity import DEVICE, ROUNDS
 
-UNARY = "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 sin sinh sqrt tan tanh".split()
-NUMPY_NAMES = {"pow": "power"} | {f"a{f}": f"arc{f}" for f in "cos cosh sin sinh tan tanh tan2".split()}
+UNARY = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "cos",
+    "cosh",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]
+NUMPY_NAMES = {"pow": "power"} | {
+    f"a{f}": f"arc{f}" for f in ["cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2"]
+}
 COUNT = 20_000 * ROUNDS
 
 

@@ -24,21 +24,34 @@ def test_fused_attention_and_its_gradients(kind, dtype):
         features, sharing = sampler.choice([8, 24, 32]), sampler.choice([1, 2])
         shapes = [2, 2 * sharing, queries, features], [2, 2, keys, features]
         tensors = [sampler.tensor(shapes[i], dtype) / 2 for i in (0, 1, 1, 0)]
-        mask = {"mask": sampler.tensor([2, 1, queries, keys], torch.bool).clone(), "bias": sampler.tensor([queries, keys], dtype)}.get(kind)
+        mask = {
+            "mask": sampler.tensor([2, 1, queries, keys], torch.bool).clone(),
+            "bias": sampler.tensor([queries, keys], dtype),
+        }.get(kind)
         if kind == "mask":
             mask[1, :, 0] = False  # a query that sees nothing
         options = {"is_causal": kind == "causal", "enable_gqa": sharing > 1}
         actual = results(DEVICE, dtype, tensors, mask, **options)
         assert "Overrideable" in actual[0].grad_fn.name()
         expected = results("cpu", torch.float64, tensors, mask, **options)
-        assert_same([x.double() for x in actual], list(expected), f"{shapes}", rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+        assert_same(
+            [x.double() for x in actual],
+            list(expected),
+            f"{shapes}",
+            rtol=TOLERANCES[dtype],
+            atol=TOLERANCES[dtype],
+        )
 
 
-@pytest.mark.parametrize(("dtype", "features"), [(torch.float64, 8), (torch.float32, 5), (torch.float32, 64), (torch.float16, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "features"), [(torch.float64, 8), (torch.float32, 5), (torch.float32, 64), (torch.float16, 128)]
+)
 def test_other_head_sizes_and_dtypes(dtype, features):
     tensors = [Sampler(str(i)).tensor([1, 2, 40, features], dtype) / 2 for i in range(4)]
     tolerance = TOLERANCES.get(dtype, 1e-12)
-    actual, expected = (results(*where, tensors, None, is_causal=True) for where in ((DEVICE, dtype), ("cpu", torch.float64)))
+    actual, expected = (
+        results(*where, tensors, None, is_causal=True) for where in ((DEVICE, dtype), ("cpu", torch.float64))
+    )
     assert_same([x.double() for x in actual], list(expected), rtol=tolerance, atol=tolerance)
 
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 from parity import DEVICE, Sampler, check
 
-pytestmark = [pytest.mark.filterwarnings("ignore:anygpu has no kernel"), pytest.mark.usefixtures("fallback_allowed")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:anygpu has no kernel"),
+    pytest.mark.usefixtures("fallback_allowed"),
+]
 
 # An operator of our own stays without a kernel, however many of PyTorch's get one.
 library = torch.library.Library("fallback_test", "DEF")
@@ -59,14 +62,22 @@ def test_out_keeps_its_view_or_takes_the_cpus_layout():
     sampler = Sampler("fallback")
     for _ in range(10):
         shape = sampler.shape()
-        check(lambda x, out: ops.twice(x, out=out), sampler.tensor(shape, torch.int32), sampler.tensor(shape, torch.int32, writable=True))
+        check(
+            lambda x, out: ops.twice(x, out=out),
+            sampler.tensor(shape, torch.int32),
+            sampler.tensor(shape, torch.int32, writable=True),
+        )
     image = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     check(lambda x: ops.twice(x, out=x.new_empty(0)), image)
 
 
 def test_factorizations_and_their_gradients():
     x = Sampler("solve").tensor([4, 4], torch.float64, writable=True).requires_grad_()
-    check(lambda x: (torch.linalg.inv(x), torch.linalg.svdvals(x), *torch.autograd.grad(x.det(), x)), x, strides=False)
+    check(
+        lambda x: (torch.linalg.inv(x), torch.linalg.svdvals(x), *torch.autograd.grad(x.det(), x)),
+        x,
+        strides=False,
+    )
 
 
 def test_random_operators_draw_on_the_devices_generator():

@@ -18,7 +18,11 @@ def test_every_form_of_min_and_max_finds_a_nan(dtype, size, place):
     x = (torch.arange(size) % 100).to(dtype)
     x[place] = math.nan
     x = x.to(DEVICE)
-    assert torch.stack([x.max(), x.min(), x.amax(), x.amin(), x.max(0)[0], x.min(0)[0], *x.aminmax()]).isnan().all()
+    assert (
+        torch.stack([x.max(), x.min(), x.amax(), x.amin(), x.max(0)[0], x.min(0)[0], *x.aminmax()])
+        .isnan()
+        .all()
+    )
     assert torch.stack([x.argmax(), x.argmin(), x.max(0)[1], x.min(0)[1]]).tolist() == [place] * 4
 
 
@@ -44,4 +48,8 @@ def test_pow_of_a_negative_base():
 @pytest.mark.parametrize("operation", [torch.pow, torch.xlogy])
 def test_gradients_at_singular_points(operation):
     values = torch.tensor([-2, -0.5, 0, 0.3, 1, 3, math.inf, math.nan])
-    check(with_gradients(operation), *(x.clone() for x in torch.meshgrid(values, values, indexing="ij")), strides=False)
+    check(
+        with_gradients(operation),
+        *(x.clone() for x in torch.meshgrid(values, values, indexing="ij")),
+        strides=False,
+    )

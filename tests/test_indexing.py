@@ -14,12 +14,21 @@ def test_reading_and_writing_by_index(dtype):
     sampler = Sampler(str(dtype))
     for _ in range(ROUNDS):
         x = sampler.tensor([5, 6, 3], dtype, writable=True)
-        check(lambda x, i, j: (x[i], x[:, j], x[i, :, 1], x[i, j[:4]]), x, indices(sampler, [2, 4], -5, 5), indices(sampler, [7], -6, 6))
-        check(lambda x, i: (x.gather(1, i), x.index_select(1, i[0, :, 0])), x, indices(sampler, [4, 9, 2], 0, 6))
+        check(
+            lambda x, i, j: (x[i], x[:, j], x[i, :, 1], x[i, j[:4]]),
+            x,
+            indices(sampler, [2, 4], -5, 5),
+            indices(sampler, [7], -6, 6),
+        )
+        check(
+            lambda x, i: (x.gather(1, i), x.index_select(1, i[0, :, 0])), x, indices(sampler, [4, 9, 2], 0, 6)
+        )
         distinct, source = torch.tensor([4, 0, 3]), sampler.tensor([3, 6, 3], dtype)
         check(lambda x, i, source: x.index_put_((i,), source), x, distinct, source)
         check(lambda x, i, source: x.index_copy_(0, i, source).index_fill_(1, i, 1), x, distinct, source)
-        check(lambda x, i, source: x.scatter_(0, i.view(3, 1, 1).expand(3, 5, 2), source), x, distinct, source)
+        check(
+            lambda x, i, source: x.scatter_(0, i.view(3, 1, 1).expand(3, 5, 2), source), x, distinct, source
+        )
 
 
 @pytest.mark.filterwarnings("ignore:anygpu has no kernel")

@@ -12,7 +12,10 @@ TOLERANCE = summed(torch.float32, 400)
 # name: (the number of trailing axes, the operation)
 RESAMPLINGS = {
     "max 1d": (1, partial(F.max_pool1d, kernel_size=3, stride=2)),
-    "max 2d": (2, partial(F.max_pool2d, kernel_size=(3, 2), stride=2, padding=1, dilation=(2, 1), ceil_mode=True)),
+    "max 2d": (
+        2,
+        partial(F.max_pool2d, kernel_size=(3, 2), stride=2, padding=1, dilation=(2, 1), ceil_mode=True),
+    ),
     "max 3d": (3, partial(F.max_pool3d, kernel_size=2, stride=(1, 2, 2), padding=1)),
     "average 2d": (2, partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True)),
     "average inside": (2, partial(F.avg_pool2d, kernel_size=3, padding=1, count_include_pad=False)),
@@ -43,7 +46,10 @@ def test_pooling_interpolation_and_padding(name):
 
 def test_max_pooling_reports_the_cpus_indices():
     x = Sampler("ties").tensor([2, 3, 8, 8], torch.float32, specials=True).round()
-    check(partial(F.max_pool2d, kernel_size=3, return_indices=True), x.contiguous(memory_format=torch.channels_last))
+    check(
+        partial(F.max_pool2d, kernel_size=3, return_indices=True),
+        x.contiguous(memory_format=torch.channels_last),
+    )
 
 
 LAYERS = {
@@ -75,7 +81,11 @@ def test_layers_train_and_evaluate(name):
             return seen, layer(x), layer.state_dict()
 
     for x in [x, x.contiguous(memory_format=torch.channels_last)] if x.dim() == 4 else [x]:  # noqa: B020
-        assert_same(run(copy.deepcopy(layer).to(DEVICE), x.to(DEVICE)), run(copy.deepcopy(layer), x.clone()), **TOLERANCE)
+        assert_same(
+            run(copy.deepcopy(layer).to(DEVICE), x.to(DEVICE)),
+            run(copy.deepcopy(layer), x.clone()),
+            **TOLERANCE,
+        )
 
 
 def test_an_encoder_with_padding_agrees_where_there_are_tokens():
@@ -99,15 +109,32 @@ def test_sorting_is_stable(dtype):
 
 def test_what_text_generation_needs():
     x = torch.randperm(3000, generator=torch.Generator().manual_seed(0)).float().view(2, 1500)
-    check(lambda x: (x.topk(50), x.topk(3, largest=False), torch.isin(x, x[0, :7]), torch.isin(x, 5, invert=True)), x)
+    check(
+        lambda x: (
+            x.topk(50),
+            x.topk(3, largest=False),
+            torch.isin(x, x[0, :7]),
+            torch.isin(x, 5, invert=True),
+        ),
+        x,
+    )
     check(lambda x, n: x.repeat_interleave(n, 0), x, torch.tensor([3, 1]))
 
 
 def test_sampling_follows_the_weights():
     torch.manual_seed(0)
     weights = torch.tensor([0.0, 1, 0, 3, 0], device=DEVICE)
-    for draws in (weights.multinomial(4000, replacement=True), weights.expand(4000, 5).multinomial(1).flatten()):
-        assert (draws.cpu().bincount(minlength=5) / 4000).tolist() == [0, pytest.approx(0.25, abs=0.03), 0, pytest.approx(0.75, abs=0.03), 0]
+    for draws in (
+        weights.multinomial(4000, replacement=True),
+        weights.expand(4000, 5).multinomial(1).flatten(),
+    ):
+        assert (draws.cpu().bincount(minlength=5) / 4000).tolist() == [
+            0,
+            pytest.approx(0.25, abs=0.03),
+            0,
+            pytest.approx(0.75, abs=0.03),
+            0,
+        ]
     order = torch.randperm(100, device=DEVICE).tolist()
     assert order != sorted(order) == list(range(100))
     with pytest.raises(RuntimeError, match="probability"):

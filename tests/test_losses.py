@@ -13,7 +13,10 @@ def test_cross_entropy(shape, reduction):
     sampler = Sampler("cross entropy")
     scores = sampler.tensor(shape, torch.float32)
     labels = torch.randint(5, shape[:1] + shape[2:] if len(shape) > 1 else [], generator=sampler.generator)
-    for weight, options in ((None, {}), (torch.arange(1.0, 6.0), {"ignore_index": 2, "label_smoothing": 0.1})):
+    for weight, options in (
+        (None, {}),
+        (torch.arange(1.0, 6.0), {"ignore_index": 2, "label_smoothing": 0.1}),
+    ):
 
         def loss(scores, labels, weight=weight, options=options):
             weight = None if weight is None else weight.to(scores.device)
@@ -23,7 +26,18 @@ def test_cross_entropy(shape, reduction):
 
 
 @REDUCTIONS
-@pytest.mark.parametrize("name", ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mse_loss",
+        "l1_loss",
+        "smooth_l1_loss",
+        "huber_loss",
+        "binary_cross_entropy",
+        "binary_cross_entropy_with_logits",
+        "kl_div",
+    ],
+)
 @pytest.mark.filterwarnings("ignore:reduction")
 def test_losses_of_pairs(name, reduction):
     sampler = Sampler(name)

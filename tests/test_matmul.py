@@ -21,20 +21,35 @@ def test_random_sizes_and_layouts(dtype):
     sampler = Sampler(str(dtype))
     for _ in range(ROUNDS * (4 if dtype == torch.float32 else 1)):
         batch, rows, columns, depth = sampler.randint(1, 3), *sampler.choices(SIZES, k=3)
-        a, b = small_integers(sampler, [batch, rows, depth], dtype), small_integers(sampler, [batch, depth, columns], dtype)
+        a, b = (
+            small_integers(sampler, [batch, rows, depth], dtype),
+            small_integers(sampler, [batch, depth, columns], dtype),
+        )
         out = small_integers(sampler, [batch, rows, columns], dtype, writable=True)
         if dtype == torch.bool and 0 in (rows, columns, depth):
             continue
         check(lambda a, b, out: torch.bmm(a, b, out=out), a, b, out)
-        check(lambda c, a, b: torch.addmm(c, a[0], b[0], beta=2, alpha=3), small_integers(sampler, [columns], dtype), a, b)
+        check(
+            lambda c, a, b: torch.addmm(c, a[0], b[0], beta=2, alpha=3),
+            small_integers(sampler, [columns], dtype),
+            a,
+            b,
+        )
         check(torch.mv, a[0], small_integers(sampler, [depth], dtype))
 
 
 # Each size of tile, their ragged edges, and a split depth.
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(256, 512, 128), (250, 383, 77), (60, 520, 64), (20, 24, 5000), (1, 300, 2000)])
-def test_larger_products(rows, columns, depth):
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [(256, 512, 128), (250, 383, 77), (60, 520, 64), (20, 24, 5000), (1, 300, 2000)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_larger_products(rows, columns, depth, dtype):
     generator = torch.Generator().manual_seed(0)
-    a, b = (torch.randint(-4, 5, shape, generator=generator).float() for shape in ((rows, depth), (depth, columns)))
+    a, b = (
+        torch.randint(-4, 5, shape, generator=generator).to(dtype)
+        for shape in ((rows, depth), (depth, columns))
+    )
     check(torch.mm, a, b, rtol=0, atol=0)
     check(torch.mm, a.t().contiguous().t(), b.t().contiguous().t(), rtol=0, atol=0)
 

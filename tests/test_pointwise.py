@@ -3,16 +3,117 @@ import torch
 import torch.nn.functional as F
 from parity import DTYPES, FLOATS, ROUNDS, SPECIALS, Sampler, assert_same, check, with_gradients
 
-UNARY = """abs acos acosh angle asin asinh atan atanh bitwise_not ceil conj_physical cos cosh erf erfc erfinv exp exp2
-expm1 floor frac isneginf isposinf log log10 log1p log2 logical_not logit nan_to_num neg reciprocal round rsqrt sgn
-sigmoid sign signbit sin sinc sinh sqrt square tan tanh trunc""".split()
-BINARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp_max clamp_min
-copysign div eq floor_divide fmax fmin fmod gcd ge gt heaviside hypot lcm le logaddexp logaddexp2 logical_and
-logical_or logical_xor lt maximum minimum mul ne nextafter pow remainder sub xlogy""".split()
+UNARY = [
+    "abs",
+    "acos",
+    "acosh",
+    "angle",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "bitwise_not",
+    "ceil",
+    "conj_physical",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "erfinv",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "frac",
+    "isneginf",
+    "isposinf",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "logical_not",
+    "logit",
+    "nan_to_num",
+    "neg",
+    "reciprocal",
+    "round",
+    "rsqrt",
+    "sgn",
+    "sigmoid",
+    "sign",
+    "signbit",
+    "sin",
+    "sinc",
+    "sinh",
+    "sqrt",
+    "square",
+    "tan",
+    "tanh",
+    "trunc",
+]
+BINARY = [
+    "add",
+    "atan2",
+    "bitwise_and",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "clamp_max",
+    "clamp_min",
+    "copysign",
+    "div",
+    "eq",
+    "floor_divide",
+    "fmax",
+    "fmin",
+    "fmod",
+    "gcd",
+    "ge",
+    "gt",
+    "heaviside",
+    "hypot",
+    "lcm",
+    "le",
+    "logaddexp",
+    "logaddexp2",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "lt",
+    "maximum",
+    "minimum",
+    "mul",
+    "ne",
+    "nextafter",
+    "pow",
+    "remainder",
+    "sub",
+    "xlogy",
+]
 TERNARY = ["addcmul", "addcdiv", "clamp", "lerp"]
 ARITY = {name: count + 1 for count, names in enumerate([UNARY, BINARY, TERNARY]) for name in names}
-ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid
-silu softplus softshrink softsign tanh""".split()
+ACTIVATIONS = [
+    "celu",
+    "elu",
+    "gelu",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "logsigmoid",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+]
 
 
 def through_float32(operation, dtype):
@@ -34,15 +135,26 @@ def test_random_dtypes_layouts_and_forms(name):
     for dtype in [torch.float32, *sampler.choices(DTYPES, k=4 * ROUNDS)]:
         shape = sampler.shape()
         form = sampler.choice(["new", "out", "in place"])
-        others = [sampler.tensor(sampler.broadcastable(shape), dtype, specials=True) for _ in range(ARITY[name] - 1)]
+        others = [
+            sampler.tensor(sampler.broadcastable(shape), dtype, specials=True) for _ in range(ARITY[name] - 1)
+        ]
         first = sampler.tensor(shape, dtype, specials=True, writable=form == "in place")
-        if dtype in (torch.float16, torch.bfloat16) and name in ("floor_divide", "logit", "xlogy", "sinc", "logaddexp", "logaddexp2"):
+        if dtype in (torch.float16, torch.bfloat16) and name in (
+            "floor_divide",
+            "logit",
+            "xlogy",
+            "sinc",
+            "logaddexp",
+            "logaddexp2",
+        ):
             check(through_float32(operation, dtype), first, *others)
         elif form == "in place" and hasattr(first, name + "_"):
             check(lambda x, *rest: getattr(x, name + "_")(*rest), first, *others)
         elif form == "out":
             out = sampler.tensor(shape, sampler.choice([dtype, dtype, torch.float32]), writable=True)
-            check(lambda out, *inputs: operation(*inputs, out=out), out, first, *others, **tolerance_of(dtype))
+            check(
+                lambda out, *inputs: operation(*inputs, out=out), out, first, *others, **tolerance_of(dtype)
+            )
         else:
             check(operation, first, *others)
 
@@ -70,7 +182,9 @@ def test_mixed_dtypes_and_scalars(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", [name for name in UNARY + BINARY if not name.startswith(("bitwise", "gcd", "lcm"))])
+@pytest.mark.parametrize(
+    "name", [name for name in UNARY + BINARY if not name.startswith(("bitwise", "gcd", "lcm"))]
+)
 def test_special_values_and_the_sign_of_zero(name, dtype):
     values = torch.tensor(SPECIALS, dtype=dtype)
     grid = [values] if ARITY[name] == 1 else torch.meshgrid(values, values, indexing="ij")
@@ -127,5 +241,10 @@ def test_shifts_by_every_count():
 
 def test_subnormals_survive_comparisons_sign_tests_and_log():
     x = torch.tensor([1e-45, -1e-45, 3e-39, -3e-39, 0.0])
-    check(lambda x: (x > 0, x == 0, x.sign(), -x, x.abs(), x.bool(), x.max(), x.argmin(), x.relu(), x.floor()), x, rtol=0, atol=0)
+    check(
+        lambda x: (x > 0, x == 0, x.sign(), -x, x.abs(), x.bool(), x.max(), x.argmin(), x.relu(), x.floor()),
+        x,
+        rtol=0,
+        atol=0,
+    )
     check(lambda x: (x.log(), x.sqrt() * 1e20), x)

@@ -28,12 +28,17 @@ def test_the_bits_are_philox():
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_continuous_distributions(name, dtype):
     fill, distribution = DISTRIBUTIONS[name]
-    assert stats.kstest(fill(torch.empty(COUNT, dtype=dtype, device=DEVICE)).cpu(), distribution.cdf).pvalue > 1e-3
+    assert (
+        stats.kstest(fill(torch.empty(COUNT, dtype=dtype, device=DEVICE)).cpu(), distribution.cdf).pvalue
+        > 1e-3
+    )
 
 
 def test_discrete_distributions():
     x = torch.empty(COUNT, device=DEVICE)
-    assert stats.chisquare(torch.randint(-3, 7, (COUNT,), device=DEVICE).cpu().add(3).bincount()).pvalue > 1e-3
+    assert (
+        stats.chisquare(torch.randint(-3, 7, (COUNT,), device=DEVICE).cpu().add(3).bincount()).pvalue > 1e-3
+    )
     assert x.bernoulli_(0.2).mean().item() == pytest.approx(0.2, abs=0.01)
     assert x.geometric_(0.25).mean().item() == pytest.approx(4, abs=0.1)
     chances = torch.tensor([0, 0.7, 1], device=DEVICE).expand(COUNT, 3)

@@ -7,8 +7,31 @@ from parity import DEVICE, DTYPES, FLOATS, ROUNDS, Sampler, assert_same, check, 
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
-OVER_MANY_AXES = ["sum", "nansum", "mean", "amax", "amin", "var", "std", "var_mean", "any", "all", "count_nonzero"]
-OVER_ONE_AXIS = ["prod", "max", "min", "argmax", "argmin", "aminmax", "cumsum", "cumprod", "softmax", "log_softmax"]
+OVER_MANY_AXES = [
+    "sum",
+    "nansum",
+    "mean",
+    "amax",
+    "amin",
+    "var",
+    "std",
+    "var_mean",
+    "any",
+    "all",
+    "count_nonzero",
+]
+OVER_ONE_AXIS = [
+    "prod",
+    "max",
+    "min",
+    "argmax",
+    "argmin",
+    "aminmax",
+    "cumsum",
+    "cumprod",
+    "softmax",
+    "log_softmax",
+]
 EXACT = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax"]
 
 
@@ -25,7 +48,9 @@ def test_random_dtypes_layouts_and_axes(name):
         if not name.startswith(("cum", "count")) and "softmax" not in name:
             options = sampler.choice([options, options | {"keepdim": True}, options, {}])
         terms = math.prod(shape)
-        tolerance = {"rtol": 0, "atol": 0} if name in EXACT else summed(dtype, 4 * terms if "sum" in name else 16)
+        tolerance = (
+            {"rtol": 0, "atol": 0} if name in EXACT else summed(dtype, 4 * terms if "sum" in name else 16)
+        )
         check(lambda x, options=options: operation(x, **options), x, **tolerance)
 
 
@@ -47,7 +72,9 @@ SHAPES = [(20001, 4), (70, 5000), (3, 70001), (9000, 40), (300001, 2), (1, 30000
 @pytest.mark.parametrize("shape", SHAPES)
 def test_large_shapes(shape, dim):
     # Small integers, so that sums are exact in any order.
-    whole = torch.randint(-3, 4, (shape[0] + 1, shape[1] + 4), generator=torch.Generator().manual_seed(0)).float()
+    whole = torch.randint(
+        -3, 4, (shape[0] + 1, shape[1] + 4), generator=torch.Generator().manual_seed(0)
+    ).float()
     for x in (whole[1:, 4:].contiguous(), whole[1:, 1:-3]):
         check(lambda x: (x.sum(dim), x.sum(), x.max(dim), x.argmin(), x.cumsum(dim)), x, rtol=0, atol=0)
         for operation in (torch.var, torch.softmax):
@@ -70,7 +97,11 @@ def test_variance_far_from_zero():
 def test_vector_norm(order):
     sampler = Sampler("norm")
     for dtype in (torch.float32, torch.complex64):
-        check(lambda x: torch.linalg.vector_norm(x, order, 1), sampler.tensor([4, 21, 3], dtype), **summed(dtype))
+        check(
+            lambda x: torch.linalg.vector_norm(x, order, 1),
+            sampler.tensor([4, 21, 3], dtype),
+            **summed(dtype),
+        )
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
@@ -82,7 +113,9 @@ def test_softmax_gradients(name):
 
 
 def test_softmax_of_infinite_rows():
-    x = torch.tensor([[120, -300, 118], [-math.inf, 4, 3], [-math.inf] * 3, [math.inf, 0, 0], [math.nan, 0, 0]])
+    x = torch.tensor(
+        [[120, -300, 118], [-math.inf, 4, 3], [-math.inf] * 3, [math.inf, 0, 0], [math.nan, 0, 0]]
+    )
     check(lambda x: (x.softmax(1), x.log_softmax(1), torch._safe_softmax(x, 1)), x)
 
 
@@ -92,10 +125,19 @@ def test_layer_norm(dtype):
     for length in [7, 64] * ROUNDS:
         shape = [*sampler.shape(1)[:2], length]
         last = shape[-sampler.randint(1, 2) :]
-        x, parameters = sampler.tensor(shape, dtype, writable=True), [sampler.tensor(last, dtype) for _ in range(2)]
+        x, parameters = (
+            sampler.tensor(shape, dtype, writable=True),
+            [sampler.tensor(last, dtype) for _ in range(2)],
+        )
 
         def norm(x, *parameters, last=last):
             return F.layer_norm(x, last, *parameters)
 
         if 0 not in last:
-            check(with_gradients(norm) if dtype.itemsize > 2 else norm, x, *parameters[: sampler.randint(0, 2)], strides=False, **summed(dtype, 4 * math.prod(shape)))
+            check(
+                with_gradients(norm) if dtype.itemsize > 2 else norm,
+                x,
+                *parameters[: sampler.randint(0, 2)],
+                strides=False,
+                **summed(dtype, 4 * math.prod(shape)),
+            )

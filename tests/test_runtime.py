@@ -32,7 +32,9 @@ def test_a_missing_device_is_named():
     assert torch.ones(1, device=DEVICE).item() == 1
 
 
-@pytest.mark.parametrize("operation", [torch.add, torch.mm, lambda a, b: torch.cat([a, b]), lambda a, b: torch.mm(b, a)])
+@pytest.mark.parametrize(
+    "operation", [torch.add, torch.mm, lambda a, b: torch.cat([a, b]), lambda a, b: torch.mm(b, a)]
+)
 def test_mixing_devices_is_an_error(operation):
     with pytest.raises(RuntimeError, match="same device"):
         operation(torch.ones(2, 2, device=DEVICE), torch.ones(2, 2))
@@ -98,7 +100,9 @@ def test_pinned_and_non_blocking_copies():
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_the_source_of_an_upload_may_be_freed_at_once(pinned):
-    uploads = [torch.full((257,), float(i), pin_memory=pinned).to(DEVICE, non_blocking=True) for i in range(50)]
+    uploads = [
+        torch.full((257,), float(i), pin_memory=pinned).to(DEVICE, non_blocking=True) for i in range(50)
+    ]
     assert torch.stack(uploads).mean(1).tolist() == list(range(50))
 
 
@@ -146,7 +150,12 @@ print("libvulkan" in open("/proc/self/maps").read())
 
 @pytest.mark.parametrize("imports", ["torch", "torch_anygpu, torch"])
 def test_import_torch_enables_the_device_unless_cuda_is_usable(run_python, imports):
-    assert run_python("-c", f"import {imports}; print(hasattr(torch, 'anygpu') != torch.cuda.is_available())").stdout == "True\n"
+    assert (
+        run_python(
+            "-c", f"import {imports}; print(hasattr(torch, 'anygpu') != torch.cuda.is_available())"
+        ).stdout
+        == "True\n"
+    )
 
 
 def test_without_a_driver_the_cpu_still_works(run_python):
@@ -167,7 +176,9 @@ except RuntimeError as error:
 
 def test_a_software_driver_is_announced_once(run_python):
     code = "import torch, torch_anygpu; torch_anygpu.enable(); [torch.ones(1, device='anygpu') for _ in range(3)]"
-    assert run_python("-c", code).stderr.count("no GPU was found") == anygpu.get_device_properties(0).is_software
+    assert (
+        run_python("-c", code).stderr.count("no GPU was found") == anygpu.get_device_properties(0).is_software
+    )
 
 
 def test_a_forked_child_gets_a_clear_error(run_python):

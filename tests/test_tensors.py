@@ -25,8 +25,14 @@ def test_casts_between_random_layouts(source):
 def test_transfers_between_random_layouts(upwards):
     sampler = Sampler(str(upwards))
     for _ in range(40 * ROUNDS):
-        shape, dtypes = sampler.shape(), sampler.choices([torch.uint8, torch.float32, torch.float32, torch.complex64], k=2)
-        source, target = sampler.tensor(sampler.broadcastable(shape), dtypes[0]), sampler.tensor(shape, dtypes[1], writable=True)
+        shape, dtypes = (
+            sampler.shape(),
+            sampler.choices([torch.uint8, torch.float32, torch.float32, torch.complex64], k=2),
+        )
+        source, target = (
+            sampler.tensor(sampler.broadcastable(shape), dtypes[0]),
+            sampler.tensor(shape, dtypes[1], writable=True),
+        )
         actual = twin(target, DEVICE if upwards else "cpu").copy_(twin(source, "cpu" if upwards else DEVICE))
         assert_same(whole(actual).to(DEVICE), whole(target.copy_(source)), **EXACT)
 
@@ -36,15 +42,27 @@ def test_every_16_bit_float_and_every_tie_between_two(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     check(torch.Tensor.float, every, **EXACT)
     ties = ((every[:-1].double() + every[1:].double()) / 2).float()
-    near = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65519.0, 65520.0, 3.4e38])])
+    near = torch.cat(
+        [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65519.0, 65520.0, 3.4e38])]
+    )
     check(lambda x: x.to(dtype), near, **EXACT)
 
 
 def test_wide_casts_round_once_and_keep_subnormals():
     bits = torch.randint(-(2**63), 2**63 - 1, (4000,), generator=torch.Generator().manual_seed(0))
-    integers = torch.cat([bits >> torch.arange(4000) % 63, torch.tensor([2**62 + 2**38 + 1, 2**62 + 2**38, -(2**63)])])
-    check(lambda x: (x.float(), x.double(), (x // 2).float().long(), (x // 2).double().long()), integers, **EXACT)
-    check(lambda x: (x.float(), x.float().double()), torch.tensor([1e-40, -3e-45, 1.1e-38, 1e-60, 1e300], dtype=torch.float64), **EXACT)
+    integers = torch.cat(
+        [bits >> torch.arange(4000) % 63, torch.tensor([2**62 + 2**38 + 1, 2**62 + 2**38, -(2**63)])]
+    )
+    check(
+        lambda x: (x.float(), x.double(), (x // 2).float().long(), (x // 2).double().long()),
+        integers,
+        **EXACT,
+    )
+    check(
+        lambda x: (x.float(), x.float().double()),
+        torch.tensor([1e-40, -3e-45, 1.1e-38, 1e-60, 1e300], dtype=torch.float64),
+        **EXACT,
+    )
 
 
 def test_conjugate_and_negative_views():
@@ -70,9 +88,17 @@ def test_fill_cat_flip_and_triangles(dtype):
     sampler = Sampler(str(dtype))
     for _ in range(ROUNDS):
         shape = sampler.shape(2)
-        x, y = sampler.tensor(shape, dtype, writable=True), sampler.tensor(shape, sampler.choice([dtype, torch.int8]))
+        x, y = (
+            sampler.tensor(shape, dtype, writable=True),
+            sampler.tensor(shape, sampler.choice([dtype, torch.int8])),
+        )
         dim = sampler.randrange(len(shape))
-        check(lambda x, y, dim=dim: (torch.cat([x, y, x], dim), x.flip(dim), x.tril(1), x.triu(-1)), x, y, **EXACT)
+        check(
+            lambda x, y, dim=dim: (torch.cat([x, y, x], dim), x.flip(dim), x.tril(1), x.triu(-1)),
+            x,
+            y,
+            **EXACT,
+        )
         check(lambda x: x.fill_(3), x)
         check(lambda x: x[:1].zero_(), x)
 
@@ -112,12 +138,19 @@ def test_a_lazy_clone_can_be_written():
 
 
 def test_printing():
-    for x in (torch.tensor([[1.5, float("nan")], [-2e5, 0]]), torch.arange(2000), torch.tensor(1j), torch.tensor([True])):
+    for x in (
+        torch.tensor([[1.5, float("nan")], [-2e5, 0]]),
+        torch.arange(2000),
+        torch.tensor(1j),
+        torch.tensor([True]),
+    ):
         numbers = ["".join(repr(t).split()) for t in (x.to(DEVICE), x)]
         assert numbers[0].replace(",device='anygpu:0'", "") == numbers[1]
 
 
-@pytest.mark.parametrize(("saved_on", "loaded_on"), list(itertools.product(["cpu", DEVICE], [None, "cpu", DEVICE])))
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on"), list(itertools.product(["cpu", DEVICE], [None, "cpu", DEVICE]))
+)
 def test_save_and_load_keep_views_and_sharing(saved_on, loaded_on):
     base = torch.arange(12.0, device=saved_on).view(3, 4)
     file = io.BytesIO()

@@ -61,7 +61,10 @@ def test_autocast_lowers_products_and_keeps_losses_wide(dtype, model):
 @pytest.mark.parametrize("fused", [False, True])
 def test_grad_scaler_skips_overflows_and_grows(fused, model):
     reference = copy.deepcopy(model)
-    optimizer, scaler = optim.Adam(model.to(DEVICE).parameters(), fused=fused), torch.amp.GradScaler(DEVICE, 64, growth_interval=1)
+    optimizer, scaler = (
+        optim.Adam(model.to(DEVICE).parameters(), fused=fused),
+        torch.amp.GradScaler(DEVICE, 64, growth_interval=1),
+    )
     scales = []
     for factor in (float("inf"), 1):
         optimizer.zero_grad()
@@ -108,7 +111,9 @@ def test_resuming_continues_bit_for_bit(model):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_data_loader_with_workers_pins_its_batches():
     total = torch.zeros((), device=DEVICE)
-    for (batch,) in DataLoader(TensorDataset(torch.arange(100.0)), batch_size=16, num_workers=2, pin_memory=True):
+    for (batch,) in DataLoader(
+        TensorDataset(torch.arange(100.0)), batch_size=16, num_workers=2, pin_memory=True
+    ):
         assert batch.is_pinned()
         total += batch.to(DEVICE, non_blocking=True).sum()
     assert total.item() == 4950

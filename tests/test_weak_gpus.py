@@ -1,12 +1,17 @@
 """The same tests again, with features turned off."""
 
-EVERY_LOWERING = "int64,storage8,storage16,float16,subgroups,fma,vectors"
+EVERY_LOWERING = "int64,storage8,storage16,float16,subgroups,fma,vectors,matrices"
 SELECTION = "integers or shifts or casts or 16_bit or nearest or (ulp and (pow or sin or fmod)) or axes or larger_products"
 
 
 def test_parity_with_every_feature_lowered(run_python):
-    files = [f"tests/test_{name}.py" for name in ("founding", "accuracy", "pointwise", "reductions", "tensors", "matmul")]
-    done = run_python("-m", "pytest", "-q", "-k", f"founding or {SELECTION}", *files, ANYGPU_DISABLE=EVERY_LOWERING)
+    files = [
+        f"tests/test_{name}.py"
+        for name in ("founding", "accuracy", "pointwise", "reductions", "tensors", "matmul")
+    ]
+    done = run_python(
+        "-m", "pytest", "-q", "-k", f"founding or {SELECTION}", *files, ANYGPU_DISABLE=EVERY_LOWERING
+    )
     assert " passed" in done.stdout
 
 

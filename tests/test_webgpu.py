@@ -17,8 +17,16 @@ import torch
 TESTS = Path(__file__).parent
 PRINTER = TESTS.parent / "build/cmake/tests/cpp/print_web_kernel"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-FLAGS = """--headless --enable-unsafe-webgpu --use-webgpu-adapter=swiftshader --no-first-run --disable-quic --disable-sync
---disable-background-networking --disable-component-update""".split() + ["--no-sandbox"] * (os.geteuid() == 0)
+FLAGS = [
+    "--headless",
+    "--enable-unsafe-webgpu",
+    "--use-webgpu-adapter=swiftshader",
+    "--no-first-run",
+    "--disable-quic",
+    "--disable-sync",
+    "--disable-background-networking",
+    "--disable-component-update",
+] + ["--no-sandbox"] * (os.geteuid() == 0)
 
 
 def run_in_browser(job, directory):
@@ -34,7 +42,12 @@ def run_in_browser(job, directory):
     (directory / "job.json").write_text(json.dumps(job))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=directory)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        command = [CHROMIUM, *FLAGS, f"--user-data-dir={directory / 'profile'}", f"http://127.0.0.1:{server.server_port}/"]
+        command = [
+            CHROMIUM,
+            *FLAGS,
+            f"--user-data-dir={directory / 'profile'}",
+            f"http://127.0.0.1:{server.server_port}/",
+        ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
         with subprocess.Popen(command, env=environment) as browser:
             try:
@@ -53,7 +66,12 @@ def test_a_strided_float16_kernel_runs_in_place(tmp_path):
     x[0, :4] = torch.tensor([-0.5, 3, 0, 2.5])
     x[1::2, 1::3] = torch.tensor([[-0.5, -2, 0, 3], [4, 0.1, math.nan, 1000], [0, -math.inf, 7, 1e-3]])
 
-    job = {"wgsl": wgsl, "groups": groups, "parameters": parameters, "words": storage.view(torch.uint32).tolist()}
+    job = {
+        "wgsl": wgsl,
+        "groups": groups,
+        "parameters": parameters,
+        "words": storage.view(torch.uint32).tolist(),
+    }
     answer = run_in_browser(job, tmp_path)
 
     assert "error" not in answer, answer["error"]

@@ -19,7 +19,9 @@ def greedy_text(device: str) -> torch.Tensor:
 
 def embeddings(device: str) -> torch.Tensor:
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    batch = hf.AutoTokenizer.from_pretrained(name)(["A short one.", "This sentence is rather longer than that."], padding=True, return_tensors="pt").to(device)
+    batch = hf.AutoTokenizer.from_pretrained(name)(
+        ["A short one.", "This sentence is rather longer than that."], padding=True, return_tensors="pt"
+    ).to(device)
     states = hf.AutoModel.from_pretrained(name).to(device)(**batch).last_hidden_state
     return torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
 
@@ -33,9 +35,13 @@ def speech_tokens(device: str) -> torch.Tensor:
     name = "openai/whisper-tiny"
     seconds = torch.arange(32000) / 16000
     sweep = torch.sin(1500 * seconds * (1 + seconds)) * torch.sin(20 * seconds)
-    features = hf.AutoFeatureExtractor.from_pretrained(name)(sweep.numpy(), sampling_rate=16000, return_tensors="pt")
+    features = hf.AutoFeatureExtractor.from_pretrained(name)(
+        sweep.numpy(), sampling_rate=16000, return_tensors="pt"
+    )
     model: Any = hf.WhisperForConditionalGeneration.from_pretrained(name)
-    return torch.as_tensor(model.to(device).generate(features.input_features.to(device), max_new_tokens=8))
+    return torch.as_tensor(
+        model.to(device).generate(features.input_features.to(device), min_new_tokens=12, max_new_tokens=12)
+    )
 
 
 @torch.no_grad()
@@ -45,7 +51,10 @@ def compare(run: Callable[[str], torch.Tensor]) -> None:
         torch.manual_seed(0)
         results.append(run(device).cpu())
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    print(f"{run.__name__}: {results[0].numel()} values, largest difference {(results[0] - results[1]).abs().max():.1e}", flush=True)
+    print(
+        f"{run.__name__}: {results[0].numel()} values, largest difference {(results[0] - results[1]).abs().max():.1e}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

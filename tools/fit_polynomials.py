@@ -13,7 +13,9 @@ Real = Any  # mpmath has no type annotations
 mp.mp.dps = 40
 
 
-def tail(function: Callable[[Real], Real], leading: Callable[[Real], Real], power: int) -> Callable[[Real], Real]:
+def tail(
+    function: Callable[[Real], Real], leading: Callable[[Real], Real], power: int
+) -> Callable[[Real], Real]:
     """What is left of a series after its leading terms, over the next power of x."""
 
     def remainder(x: Real) -> Real:
@@ -41,7 +43,12 @@ def erfinv_ratio(w: Real) -> Real:
 # name: (what it approximates, function, interval, how much of its error reaches the result)
 FITS: dict[str, tuple[str, Callable[[Real], Real], tuple[float, float], float]] = {
     "Exp": ("(exp(x) - 1 - x) / x^2", tail(mp.exp, lambda x: 1 + x, 2), (-0.3467, 0.3467), 0.5),
-    "Log": ("(log(1 + x) - x + x^2 / 2) / x^3", tail(mp.log1p, lambda x: x - x * x / 2, 3), (-0.293, 0.4143), 0.2),
+    "Log": (
+        "(log(1 + x) - x + x^2 / 2) / x^3",
+        tail(mp.log1p, lambda x: x - x * x / 2, 3),
+        (-0.293, 0.4143),
+        0.2,
+    ),
     "Atanh": (
         "(2 atanh(x) - 2 x - 2 x^3 / 3) / x^5, in x^2",
         of_square(tail(lambda x: 2 * mp.atanh(x), lambda x: 2 * x + 2 * x**3 / 3, 5)),
@@ -49,18 +56,40 @@ FITS: dict[str, tuple[str, Callable[[Real], Real], tuple[float, float], float]] 
         0.1,
     ),
     "Sin": ("(sin(x) - x) / x^3, in x^2", of_square(tail(mp.sin, lambda x: x, 3)), (0, 0.6171), 0.7),
-    "Cos": ("(cos(x) - 1 + x^2 / 2) / x^4, in x^2", of_square(tail(mp.cos, lambda x: 1 - x * x / 2, 4)), (0, 0.6171), 0.5),
+    "Cos": (
+        "(cos(x) - 1 + x^2 / 2) / x^4, in x^2",
+        of_square(tail(mp.cos, lambda x: 1 - x * x / 2, 4)),
+        (0, 0.6171),
+        0.5,
+    ),
     "Asin": ("(asin(x) - x) / x^3, in x^2", of_square(tail(mp.asin, lambda x: x, 3)), (0, 0.25), 0.5),
     "Atan": ("(atan(x) - x) / x^3, in x^2", of_square(tail(mp.atan, lambda x: x, 3)), (0, 1), 1),
     "Erf": ("erf(x) / x - 1, in x^2", of_square(tail(mp.erf, lambda x: x, 1)), (0, 1), 1),
-    "Erfc": ("(1 + 2 x) exp(x^2) erfc(x) - 1, in (x - 3) / (x + 3)", lambda t: scaled_erfc(t) - 1, (-1, 0.81), 1),
-    "ErfinvCentre": ("erfinv(x) / x, in w - 3 for w = -log(1 - x^2)", lambda t: erfinv_ratio(t + 3), (-3, 3.25), 1),
-    "ErfinvTail": ("the same, in sqrt(w) - 3.25", lambda t: erfinv_ratio((t + 3.25) ** 2), (-0.75, 0.75), 0.3),
+    "Erfc": (
+        "(1 + 2 x) exp(x^2) erfc(x) - 1, in (x - 3) / (x + 3)",
+        lambda t: scaled_erfc(t) - 1,
+        (-1, 0.81),
+        1,
+    ),
+    "ErfinvCentre": (
+        "erfinv(x) / x, in w - 3 for w = -log(1 - x^2)",
+        lambda t: erfinv_ratio(t + 3),
+        (-3, 3.25),
+        1,
+    ),
+    "ErfinvTail": (
+        "the same, in sqrt(w) - 3.25",
+        lambda t: erfinv_ratio((t + 3.25) ** 2),
+        (-0.75, 0.75),
+        0.3,
+    ),
     "ErfinvFarTail": ("the same, in sqrt(w) - 5", lambda t: erfinv_ratio((t + 5) ** 2), (-1, 1.01), 0.2),
 }
 
 
-def shortest_fit(function: Callable[[Real], Real], interval: tuple[float, float], tolerance: float) -> list[float]:
+def shortest_fit(
+    function: Callable[[Real], Real], interval: tuple[float, float], tolerance: float
+) -> list[float]:
     for terms in range(2, 40):
         coefficients, error = mp.chebyfit(function, interval, terms, error=True, asc=False)
         if error < tolerance:
@@ -77,7 +106,10 @@ def main() -> None:
     for name, (description, function, interval, weight) in FITS.items():
         fits = (shortest_fit(function, interval, 2.0**-bits / weight) for bits in (26, 55))
         rows = ", ".join("{" + ", ".join(map(repr, fit)) + "}" for fit in fits)
-        lines += [f"// {description}, on {list(interval)}", f"inline const Polynomial k{name} = {{{rows}}};\n"]
+        lines += [
+            f"// {description}, on {list(interval)}",
+            f"inline const Polynomial k{name} = {{{rows}}};\n",
+        ]
     Path("src/math/polynomials.h").write_text("\n".join([*lines, "}  // namespace anygpu::math\n"]))
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 
 
 def tidy(entry: dict[str, str]) -> bool:
-    # clang cannot read GCC's precompiled header.
-    command = re.sub(r" -Winvalid-pch -include \S+", "", entry["command"])
+    # clang cannot read GCC's precompiled header, so it gets the plain one.
+    command = re.sub(r" -Winvalid-pch -include \S+", " -include torch/aten.h", entry["command"])
     flags = shlex.split(command[: command.index(" -o ")])[1:]
-    done = subprocess.run(["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
+    )
     if done.returncode != 0:
         print(done.stdout + done.stderr, flush=True)
     return done.returncode == 0

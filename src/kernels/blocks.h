@@ -3,8 +3,9 @@
 #include "kernels/launch.h"
 #include "lang/matrix.h"
 
-// Matrices in shared memory and their products, for kernels that chain several. A group has two threads for each
-// row of its blocks. The factors are 16-bit and go through cooperative matrices, or else they are float32.
+// Matrices in shared memory and their products, for kernels that chain several. A group has two threads for
+// each row of its blocks. The factors are 16-bit and go through cooperative matrices, or else they are
+// float32.
 namespace anygpu::kernels {
 
 // A row-major matrix in entries of 16 bytes, with one of padding after each row against bank conflicts.
@@ -13,7 +14,9 @@ class SharedBlock {
   // `dtype` is float32 or a 16-bit float.
   SharedBlock(DType dtype, uint32_t rows, uint32_t columns);
 
-  static uint32_t bytes(DType dtype, uint32_t rows, uint32_t columns) { return rows * (columns * size_of(dtype) + 16); }
+  static uint32_t bytes(DType dtype, uint32_t rows, uint32_t columns) {
+    return rows * (columns * size_of(dtype) + 16);
+  }
   uint32_t rows() const { return rows_; }
   uint32_t columns() const { return columns_; }
   bool is_narrow() const { return dtype_ != DType::F32; }
@@ -21,25 +24,28 @@ class SharedBlock {
   // `count` neighbours in a row, in whole entries.
   Values read(Value row, Value column, uint32_t count) const;
   void write(Value row, Value column, const Values& values) const;
-  MatrixPlace place(Value row, Value column, bool by_columns = false) const { return {memory_, entry(row, column), pitch_, by_columns}; }
+  MatrixPlace place(Value row, Value column, bool by_columns = false) const {
+    return {memory_, entry(row, column), pitch_, by_columns};
+  }
 
-  // The same memory, with `dtype` elements at the start of each half of a row: a thread can then narrow its half
-  // of a float32 row in place.
+  // The same memory, with `dtype` elements at the start of each half of a row: a thread can then narrow its
+  // half of a float32 row in place.
   SharedBlock narrowed(DType dtype) const;
 
-  // Copies `rows` rows of `columns` elements, `stride` apart, in two steps so that other work can hide the wait.
-  // The rest of the block becomes zero. Rows must start at multiples of 16 bytes.
+  // Copies `rows` rows of `columns` elements, `stride` apart, in two steps so that other work can hide the
+  // wait. The rest of the block becomes zero. Rows must start at multiples of 16 bytes.
   struct Source {
     const Buffer& buffer;
     Value offset, stride, rows;
     uint32_t columns;
   };
-  std::vector<Values> fetch(const Source& source) const;
-  void stash(const Source& source, const std::vector<Values>& fetched) const;
+  Values fetch(const Source& source) const;
+  void stash(const Source& source, const Values& fetched) const;
 
  private:
   Value entry(Value row, Value column) const;
-  void for_each_piece(const Source& source, const std::function<void(Value row, Value column, Value valid)>& visit) const;
+  void for_each_piece(const Source& source,
+                      const std::function<void(Value row, Value column, Value valid)>& visit) const;
 
   DType dtype_;
   uint32_t rows_, columns_, pitch_;

@@ -40,7 +40,9 @@ void contract_by_reduction(Launcher& launcher, const Contraction& contraction, b
     const Value first = next_factor(arguments);
     return first * next_factor(arguments);
   };
-  Reduction reduction = {contraction.shape, contraction.depth, {multiply, {}}, {.type = value_type(contraction.left.view.dtype)}, contraction.finish, {contraction.output}};
+  Reduction reduction = {contraction.shape,  contraction.depth,
+                         {multiply, {}},     {.type = value_type(contraction.left.view.dtype)},
+                         contraction.finish, {contraction.output}};
   // The first operand sets the way that threads walk.
   append_factor(reduction.element.operands, left_is_larger ? contraction.left : contraction.right);
   append_factor(reduction.element.operands, left_is_larger ? contraction.right : contraction.left);
@@ -60,17 +62,20 @@ Plan cheapest_plan(const Target& target, const MatrixAxes& axes, const SmallVect
   Plan best = {};
   double least = INFINITY;
   for (const Tile& tile : tiles) {
-    if (tune("MM_TILE", -1) >= 0 && &tile - tiles.begin() != tune("MM_TILE", -1)) continue;  // TUNING
-    const int64_t count = axes.batch_count * ceil_div(axes.row_count, tile.rows) * ceil_div(axes.column_count, tile.columns);
-    for (int64_t splits = std::max<int64_t>(1, ceil_div(axes.depth_count, kLongestSplit));; splits += 1 + splits / 4) {
+    const int64_t count =
+        axes.batch_count * ceil_div(axes.row_count, tile.rows) * ceil_div(axes.column_count, tile.columns);
+    for (int64_t splits = std::max<int64_t>(1, ceil_div(axes.depth_count, kLongestSplit));;
+         splits += 1 + splits / 4) {
       const auto rounds = static_cast<double>(ceil_div(count * splits, target.cores));
       // A core needs some hundreds of threads to hide its latencies.
       const double speed = tile.speed * std::min(1.0, 0.4 + rounds * tile.threads / 640);
       const double depth = static_cast<double>(ceil_div(axes.depth_count, splits)) + kFixedSteps * tile.depth;
       double time = rounds * tile.rows * tile.columns * depth / speed;
-      if (splits > 1) time += kSecondPass + outputs * static_cast<double>(splits) / (kPartialSumsPerClock * target.cores);
+      if (splits > 1)
+        time += kSecondPass + outputs * static_cast<double>(splits) / (kPartialSumsPerClock * target.cores);
       if (time < least) std::tie(least, best) = std::pair(time, Plan{tile, splits});
-      if (axes.depth_count / (splits + 1) < kShortestSplit || count * splits > 8 * int64_t{target.cores}) break;
+      if (axes.depth_count / (splits + 1) < kShortestSplit || count * splits > 8 * int64_t{target.cores})
+        break;
     }
   }
   return best;
@@ -81,14 +86,20 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
   const Target& target = launcher.target();
   const bool cooperative = has_matrices(target, contraction.left.view.dtype);
   const auto run_tiles = cooperative ? multiply_matrices : multiply_plain;
-  const auto [tile, splits] = cheapest_plan(target, axes, cooperative ? matrix_tiles(target) : plain_tiles(target, type));
+  const auto [tile, splits] =
+      cheapest_plan(target, axes, cooperative ? matrix_tiles(target) : plain_tiles(target, type));
   if (splits == 1) return run_tiles(launcher, contraction, axes, tile, 1, 0);
 
   AxisList order = axes.columns;
   for (const AxisList* list : {&axes.rows, &axes.batch}) {
     for (const int axis : *list) order.push_back(axis);
   }
-  Reduction sum = {without_axes(contraction.shape, contraction.depth), contraction.depth, {}, {.type = type}, contraction.finish, {contraction.output}};
+  Reduction sum = {without_axes(contraction.shape, contraction.depth),
+                   contraction.depth,
+                   {},
+                   {.type = type},
+                   contraction.finish,
+                   {contraction.output}};
   const int64_t stride = ceil_div(product(sum.shape), 8) * 8;
   Scratch partial(launcher, storage_type(type), stride * splits, dense_strides(sum.shape, order));
   Contraction parts = contraction;

@@ -16,9 +16,9 @@ struct Factor {
   SmallVector<Window, 3> windows;
 };
 
-// output = finish(sum over `depth` of left * right), with everything laid over one shape. The left factor does not
-// move along `columns`, nor the right along `rows`. Axes in none of the sets are batches. `finish` gets the sum
-// after its own operands. Matrix products and convolutions are all of this form.
+// output = finish(sum over `depth` of left * right), with everything laid over one shape. The left factor
+// does not move along `columns`, nor the right along `rows`. Axes in none of the sets are batches. `finish`
+// gets the sum after its own operands. Matrix products and convolutions are all of this form.
 struct Contraction {
   Dims shape;
   AxisSet rows = 0, columns = 0, depth = 0;

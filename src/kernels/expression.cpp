@@ -8,12 +8,20 @@ namespace anygpu::kernels {
 
 using Kind = Operand::Kind;
 
-Operand Operand::option(int64_t choice) { return {.kind = Kind::Option, .words = {static_cast<uint32_t>(choice)}}; }
-Operand Operand::word(int64_t number) { return {.kind = Kind::Constant, .words = {static_cast<uint32_t>(number)}}; }
-Operand Operand::element(View view, DType as) { return {.kind = Kind::Element, .as = as, .view = std::move(view)}; }
+Operand Operand::option(int64_t choice) {
+  return {.kind = Kind::Option, .words = {static_cast<uint32_t>(choice)}};
+}
+Operand Operand::word(int64_t number) {
+  return {.kind = Kind::Constant, .words = {static_cast<uint32_t>(number)}};
+}
+Operand Operand::element(View view, DType as) {
+  return {.kind = Kind::Element, .as = as, .view = std::move(view)};
+}
 Operand Operand::table(View view) { return {.kind = Kind::Table, .view = std::move(view)}; }
 Operand Operand::output_table(View view) { return {.kind = Kind::OutputTable, .view = std::move(view)}; }
-Operand Operand::fault(View status, uint32_t code) { return {.kind = Kind::Fault, .words = {code}, .view = std::move(status)}; }
+Operand Operand::fault(View status, uint32_t code) {
+  return {.kind = Kind::Fault, .words = {code}, .view = std::move(status)};
+}
 
 Operand Operand::position(Dims strides, int64_t offset) {
   return {.kind = Kind::Position, .view = {.offset = offset, .strides = std::move(strides)}};
@@ -41,14 +49,16 @@ StreamRange bind_outputs(Launch& launch, const Views& outputs, Streams& streams)
   return range;
 }
 
-BoundOperands::BoundOperands(Launch& launch, const Operands& operands, Streams& streams) : operands_(operands), range_{streams.size(), 0} {
+BoundOperands::BoundOperands(Launch& launch, const Operands& operands, Streams& streams)
+    : operands_(operands), range_{streams.size(), 0} {
   launch.specialize(operands.size());
   for (const Operand& operand : operands) {
     launch.specialize(static_cast<int>(operand.kind) << 8 | static_cast<int>(operand.as));
     Place& place = places_.push_back({});
     if (operand.kind == Kind::Option) launch.specialize(operand.words[0]);
     if (operand.kind == Kind::Position) place.bound.offset = launch.param(operand.view.offset);
-    if (operand.view.storage != nullptr) place.bound = launch.bind(operand.view, operand.kind >= Kind::OutputTable);
+    if (operand.view.storage != nullptr)
+      place.bound = launch.bind(operand.view, operand.kind >= Kind::OutputTable);
     if (operand.kind == Kind::Constant || operand.kind == Kind::Fault) {
       place.words = launch.param(operand.words[0]);
       for (uint32_t i = 1; i < size_of(operand.as) / 4; ++i) launch.param(operand.words[i]);

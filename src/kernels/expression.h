@@ -38,7 +38,9 @@ using Operands = SmallVector<Operand, 4>;
 struct Table {
   Value load(Value index) const { return bound.buffer.load(bound.offset + index); }
   void store(Value index, Value x) const { bound.buffer.store(bound.offset + index, x); }
-  void update(Value index, const std::function<Value(Value)>& change) const { bound.buffer.update(bound.offset + index, change); }
+  void update(Value index, const std::function<Value(Value)>& change) const {
+    bound.buffer.update(bound.offset + index, change);
+  }
   Type type() const { return value_type(bound.buffer.dtype); }
 
   Bound bound;
@@ -74,7 +76,8 @@ class Function {
  public:
   Function() : Function(&identity) {}
   template <class Result, class... Parameters>
-  Function(Result (*function)(Parameters...)) : address_(reinterpret_cast<Address>(function)), call_(&call<Result, Parameters...>) {}
+  Function(Result (*function)(Parameters...))
+      : address_(reinterpret_cast<Address>(function)), call_(&call<Result, Parameters...>) {}
   template <class Lambda>
     requires std::is_empty_v<Lambda>
   Function(Lambda lambda) : Function(+lambda) {}
@@ -90,18 +93,20 @@ class Function {
   template <class Result, class... Parameters>
   static Values call(Address address, Arguments& arguments) {
     const auto function = reinterpret_cast<Result (*)(Parameters...)>(address);
-    const auto invoke = [&]<size_t... I>(std::index_sequence<I...>) {
-      if constexpr ((std::is_same_v<Parameters, Arguments&> && ...) && sizeof...(I) == 1) {
-        return function(arguments);
-      } else {
-        return function(arguments[I]...);
-      }
-    };
     if constexpr (std::is_void_v<Result>) {
-      invoke(std::index_sequence_for<Parameters...>());
+      invoke(function, arguments, std::index_sequence_for<Parameters...>());
       return {};
     } else {
-      return {invoke(std::index_sequence_for<Parameters...>())};
+      return {invoke(function, arguments, std::index_sequence_for<Parameters...>())};
+    }
+  }
+
+  template <class Callee, size_t... I>
+  static auto invoke(Callee function, Arguments& arguments, std::index_sequence<I...>) {
+    if constexpr (std::is_invocable_v<Callee, Arguments&>) {
+      return function(arguments);
+    } else {
+      return function(arguments[I]...);
     }
   }
 
@@ -139,7 +144,8 @@ class BoundOperands {
   BoundOperands(Launch& launch, const Operands& operands, Streams& streams);
 
   StreamRange range() const { return range_; }
-  // `walked` has a value for each stream in range(), or none outside any element. `extra` follow the operands.
+  // `walked` has a value for each stream in range(), or none outside any element. `extra` follow the
+  // operands.
   Arguments arguments(const Values& walked, const Values& extra = {}) const;
 
  private:

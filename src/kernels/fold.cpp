@@ -8,15 +8,20 @@ namespace anygpu::kernels {
 namespace {
 
 int64_t chunk_count(const Layout& layout, uint32_t width) {
-  return layout.sizes[0] == 0 ? 0 : product(layout.sizes) / layout.sizes[0] * ceil_div(layout.sizes[0], width);
+  return layout.sizes[0] == 0 ? 0
+                              : product(layout.sizes) / layout.sizes[0] * ceil_div(layout.sizes[0], width);
 }
 
-uint32_t power_of_two_above(int64_t n, uint32_t limit) { return std::bit_ceil(static_cast<uint32_t>(std::clamp<int64_t>(n, 1, limit))); }
+uint32_t power_of_two_above(int64_t n, uint32_t limit) {
+  return std::bit_ceil(static_cast<uint32_t>(std::clamp<int64_t>(n, 1, limit)));
+}
 
 }  // namespace
 
 FoldAxes::FoldAxes(const Dims& shape, AxisSet folded, const Streams& streams)
-    : kept_order(order_axes(shape, ~folded, streams)), kept(shape, kept_order, streams), folded(shape, order_axes(shape, folded, streams), streams) {}
+    : kept_order(order_axes(shape, ~folded, streams)),
+      kept(shape, kept_order, streams),
+      folded(shape, order_axes(shape, folded, streams), streams) {}
 
 bool FoldAxes::is_inner() const {
   if (kept.sizes[0] == 1 || folded.sizes[0] == 1) return kept.sizes[0] == 1;
@@ -27,18 +32,24 @@ bool FoldAxes::is_inner() const {
   return true;
 }
 
-FoldPlan::FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split) : inner(axes.is_inner()), width(width) {
-  const int64_t kept = chunk_count(axes.kept, inner ? 1 : width), folded = chunk_count(axes.folded, inner ? width : 1);
+FoldPlan::FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split)
+    : inner(axes.is_inner()), width(width) {
+  const int64_t kept = chunk_count(axes.kept, inner ? 1 : width),
+                folded = chunk_count(axes.folded, inner ? width : 1);
   const bool short_rows = inner && folded <= 2 && kept >= kBusyThreads / 16;
   unroll = short_rows ? 1 : 4;
   const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), kThreads);
   if (inner) {
     // Fewer lanes spend less on combining, but under 32 they read short runs of memory.
-    lanes = short_rows ? 1 : std::min(useful, std::max(32U, power_of_two_above(kBusyThreads * 8 / kept, kThreads)));
+    lanes = short_rows
+                ? 1
+                : std::min(useful, std::max(32U, power_of_two_above(kBusyThreads * 8 / kept, kThreads)));
   } else {
-    lanes = std::min({useful, power_of_two_above(kBusyThreads / kept, kThreads), kThreads / power_of_two_above(kept, 32)});
+    lanes = std::min(
+        {useful, power_of_two_above(kBusyThreads / kept, kThreads), kThreads / power_of_two_above(kept, 32)});
   }
-  const int64_t kept_groups = ceil_div(kept, kThreads / lanes), steps = ceil_div(folded, int64_t{lanes} * unroll);
+  const int64_t kept_groups = ceil_div(kept, kThreads / lanes),
+                steps = ceil_div(folded, int64_t{lanes} * unroll);
   if (!may_split || steps == 0) return;
   // A long chain of additions loses precision, and a short one is not worth a second pass.
   constexpr int64_t kLongestChain = 256;
@@ -63,14 +74,16 @@ Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Str
 }
 
 Fold::Place Fold::place(Value group) const {
-  const Value slot_bits = std::countr_zero(kThreads) - lane_bits_, fast_bits = plan_.inner ? lane_bits_ : slot_bits;
+  const Value slot_bits = std::countr_zero(kThreads) - lane_bits_,
+              fast_bits = plan_.inner ? lane_bits_ : slot_bits;
   const Value fast = thread_id() & ((u32(1) << fast_bits) - 1), slow = thread_id() >> fast_bits;
   const auto [split, kept_group] = kept_groups_.divide(group);
   const Value item = (kept_group << slot_bits) + (plan_.inner ? slow : fast);
   return {plan_.inner ? fast : slow, split, item < kept_.count(), kept_.locate(item, origins(streams_))};
 }
 
-void Fold::for_each_step(const Place& place, StreamRange inputs, const std::function<void(const Step&)>& visit) const {
+void Fold::for_each_step(const Place& place, StreamRange inputs,
+                         const std::function<void(const Step&)>& visit) const {
   const Values bases = plan_.inner ? kept_.offsets(place.kept, 0) : place.kept.bases;
   loop(place.split * steps_, (place.split + 1) * steps_, 1, [&](Value index) {
     Step step;
@@ -85,14 +98,17 @@ void Fold::for_each_step(const Place& place, StreamRange inputs, const std::func
   });
 }
 
-std::vector<Values> Fold::fold(const Place& place, const Reducer& reducer, StreamRange inputs, const Element& lift) const {
+std::vector<Values> Fold::fold(const Place& place, const Reducer& reducer, StreamRange inputs,
+                               const Element& lift) const {
   const size_t size = reducer.state_types().size();
   Values identities;
   for (uint32_t lane = 0; lane < kept_.width(); ++lane) {
     for (const Value x : reducer.identity()) identities.push_back(x);
   }
   Variables totals(identities);
-  const auto state_of = [&](const Values& flat, size_t lane) { return Values(&flat[lane * size], &flat[lane * size] + size); };
+  const auto state_of = [&](const Values& flat, size_t lane) {
+    return Values(&flat[lane * size], &flat[lane * size] + size);
+  };
   const auto absorb = [&](size_t lane, const Values& state) {
     const Values total = reducer.combine(state_of(totals, lane), state);
     for (size_t i = 0; i < size; ++i) totals[lane * size + i] = total[i];
@@ -105,7 +121,8 @@ std::vector<Values> Fold::fold(const Place& place, const Reducer& reducer, Strea
       const size_t chunk = i / plan_.width, lane = i % plan_.width;
       Values state = lift(step.loaded[i]);
       if (!reducer.is_idempotent()) {
-        const Value counts = plan_.inner ? step.exist[chunk] && folded_.inside(step.chunks[chunk], lane) : step.exist[chunk];
+        const Value counts =
+            plan_.inner ? step.exist[chunk] && folded_.inside(step.chunks[chunk], lane) : step.exist[chunk];
         for (size_t j = 0; j < size; ++j) state[j] = select(counts, state[j], identities[j]);
       }
       Values& sum = partial[plan_.inner ? 0 : lane];
@@ -128,7 +145,8 @@ void Fold::sweep(const Place& place, StreamRange inputs, StreamRange outputs, co
     for (size_t chunk = 0; chunk < step.chunks.size(); ++chunk) {
       when(place.exists && step.exist[chunk], [&] {
         std::vector<Values> results;
-        for (uint32_t lane = 0; lane < plan_.width; ++lane) results.push_back(element(step.loaded[chunk * plan_.width + lane]));
+        for (uint32_t lane = 0; lane < plan_.width; ++lane)
+          results.push_back(element(step.loaded[chunk * plan_.width + lane]));
         folded_.store(step.chunks[chunk], outputs, results);
       });
     }

@@ -19,8 +19,9 @@ struct FoldAxes {
   Layout kept, folded;
 };
 
-// How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for each.
-// A lane takes `unroll` folded chunks a step. `splits` groups share a kept chunk when there are too few of those.
+// How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for
+// each. A lane takes `unroll` folded chunks a step. `splits` groups share a kept chunk when there are too few
+// of those.
 struct FoldPlan {
   FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split);
 
@@ -45,9 +46,12 @@ class Fold {
   const Walk& kept() const { return kept_; }
   Place place(Value group) const;
 
-  // The state of each lane of the kept chunk, in every thread. `lift` makes a state from the streams in `inputs`.
-  std::vector<Values> fold(const Place& place, const Reducer& reducer, StreamRange inputs, const Element& lift) const;
-  // Writes `element` of the streams in `inputs` to those in `outputs`, all along the folded axes. Inner plans only.
+  // The state of each lane of the kept chunk, in every thread. `lift` makes a state from the streams in
+  // `inputs`.
+  std::vector<Values> fold(const Place& place, const Reducer& reducer, StreamRange inputs,
+                           const Element& lift) const;
+  // Writes `element` of the streams in `inputs` to those in `outputs`, all along the folded axes. Inner plans
+  // only.
   void sweep(const Place& place, StreamRange inputs, StreamRange outputs, const Element& element) const;
 
  private:
@@ -57,7 +61,8 @@ class Fold {
     std::vector<Values> loaded;
   };
 
-  void for_each_step(const Place& place, StreamRange inputs, const std::function<void(const Step&)>& visit) const;
+  void for_each_step(const Place& place, StreamRange inputs,
+                     const std::function<void(const Step&)>& visit) const;
 
   const FoldPlan& plan_;
   const Streams& streams_;

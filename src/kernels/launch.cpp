@@ -34,10 +34,13 @@ Param Launch::count(int64_t items) {
   return param(items);
 }
 
-Divisor Launch::divisor(int64_t size) { return {count(size), param(UINT32_MAX / static_cast<uint32_t>(std::max<int64_t>(size, 1)))}; }
+Divisor Launch::divisor(int64_t size) {
+  return {count(size), param(UINT32_MAX / static_cast<uint32_t>(std::max<int64_t>(size, 1)))};
+}
 
 Bound Launch::bind(const View& view, bool writes) {
-  if (view.storage->owner != &launcher_) throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
+  if (view.storage->owner != &launcher_)
+    throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
   const uint64_t size = size_of(specialize(view.dtype));
   if (view.end > view.begin) uses_.push_back({view.storage, view.begin * size, view.end * size, writes});
   uint32_t binding = 0;

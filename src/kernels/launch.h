@@ -77,7 +77,9 @@ class Launch {
 
   const Target& target() const { return launcher_.target(); }
   const char* name() const { return name_; }
-  std::string_view key() const { return {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)}; }
+  std::string_view key() const {
+    return {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)};
+  }
   const SmallVector<Use, 8>& uses() const { return uses_; }
   // Without kAddresses: the storage at each binding.
   const SmallVector<const Storage*, 8>& bindings() const { return bindings_; }
@@ -108,12 +110,5 @@ struct Scratch {
   std::shared_ptr<Storage> storage;
   View view;
 };
-
-// TUNING
-inline int64_t tune(const char* name, int64_t fallback) {
-  static const bool tuning = std::getenv("TUNE") != nullptr;
-  const char* text = tuning ? std::getenv(name) : nullptr;
-  return text ? std::atoll(text) : fallback;
-}
 
 }  // namespace anygpu::kernels

@@ -15,7 +15,8 @@ AxisList order_axes(const Dims& shape, AxisSet chosen, const Streams& streams) {
   for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
     if (shape[axis] == 1 || (chosen >> axis & 1) == 0) continue;
     axes.push_back(axis);
-    for (size_t i = axes.size() - 1; i > 0 && faster(axes[i], axes[i - 1]); --i) std::swap(axes[i], axes[i - 1]);
+    for (size_t i = axes.size() - 1; i > 0 && faster(axes[i], axes[i - 1]); --i)
+      std::swap(axes[i], axes[i - 1]);
   }
   return axes;
 }
@@ -24,7 +25,8 @@ Layout::Layout(const Dims& shape, const AxisList& axes, const Streams& streams) 
   for (size_t i = 0; i < streams.size(); ++i) strides.push_back({});
   for (const int axis : axes) {
     bool merges = !sizes.empty();
-    for (size_t i = 0; merges && i < streams.size(); ++i) merges = streams[i].view->strides[axis] == strides[i].back() * sizes.back();
+    for (size_t i = 0; merges && i < streams.size(); ++i)
+      merges = streams[i].view->strides[axis] == strides[i].back() * sizes.back();
     if (merges) {
       sizes.back() *= shape[axis];
       continue;

@@ -9,10 +9,12 @@ using AxisList = SmallVector<int, 6>;
 using AxisSet = uint64_t;
 constexpr AxisSet kAllAxes = ~AxisSet{0};
 
-// The chosen axes of size other than 1, fastest first by the strides of the first stream that tells them apart.
+// The chosen axes of size other than 1, fastest first by the strides of the first stream that tells them
+// apart.
 AxisList order_axes(const Dims& shape, AxisSet chosen, const Streams& streams);
 
-// Some axes of an operation, fastest first, merged wherever every stream allows. There is always at least one.
+// Some axes of an operation, fastest first, merged wherever every stream allows. There is always at least
+// one.
 struct Layout {
   Layout(const Dims& shape, const AxisList& axes, const Streams& streams);
 

@@ -31,7 +31,8 @@ struct Map {
 // function's code, so there are fewer where they do not pay: on small GPUs, and for the slow wide types.
 uint32_t chunks_per_thread(const Map& map, uint32_t width) {
   uint32_t bytes = 0;
-  for (size_t i = map.outputs.count; i < map.streams.size(); ++i) bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;
+  for (size_t i = map.outputs.count; i < map.streams.size(); ++i)
+    bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;
   const uint32_t most = map.launch.target().cores < 8 || width < 4 || bytes == 0 ? 2 : 4;
   return std::clamp(64 / std::max(bytes, 1U), 1U, most);
 }
@@ -44,12 +45,14 @@ void map_lines(Map& map, bool has_tables) {
     const Value first = group * (kThreads * unroll) + thread_id();
     when(first < walk.count(), [&] {
       std::vector<Chunk> chunks;
-      for (uint32_t i = 0; i < unroll; ++i) chunks.push_back(walk.locate(first + i * kThreads, origins(map.streams)));
+      for (uint32_t i = 0; i < unroll; ++i)
+        chunks.push_back(walk.locate(first + i * kThreads, origins(map.streams)));
       const std::vector<Values> loaded = walk.load(chunks, map.operands.range());
       for (uint32_t i = 0; i < unroll; ++i) {
         when(first + i * kThreads < walk.count(), [&] {
           std::vector<Values> results;
-          for (uint32_t lane = 0; lane < walk.width(); ++lane) results.push_back(map.function(map.operands.arguments(loaded[i * walk.width() + lane])));
+          for (uint32_t lane = 0; lane < walk.width(); ++lane)
+            results.push_back(map.function(map.operands.arguments(loaded[i * walk.width() + lane])));
           walk.store(chunks[i], map.outputs, results);
         });
       }
@@ -60,7 +63,8 @@ void map_lines(Map& map, bool has_tables) {
 // Whether a stream's neighbours in memory lie along `axis` rather than along the output's fastest axis.
 bool runs_along(const Map& map, size_t stream, size_t axis) {
   const Dims& strides = map.layout.strides[stream];
-  return stream >= map.outputs.count && map.streams[stream].in_memory() && strides[axis] == 1 && strides[0] > 1;
+  return stream >= map.outputs.count && map.streams[stream].in_memory() && strides[axis] == 1 &&
+         strides[0] > 1;
 }
 
 // The axis to tile against the fastest one, or 0 if tiles would not pay or fit.
@@ -74,16 +78,22 @@ size_t transposed_axis(const Map& map) {
   return 0;
 }
 
-// Reads transposed inputs along their own fast axis into shared memory, and takes them out along the output's.
+// Reads transposed inputs along their own fast axis into shared memory, and takes them out along the
+// output's.
 class Tiles {
  public:
   Tiles(Map& map, size_t axis, uint32_t columns, uint32_t rows)
-      : map_(map), columns_(map.launch.specialize(columns)), rows_(map.launch.specialize(rows)), planes_(map.launch, map.layout, 1 | AxisSet{1} << axis) {
+      : map_(map),
+        columns_(map.launch.specialize(columns)),
+        rows_(map.launch.specialize(rows)),
+        planes_(map.launch, map.layout, 1 | AxisSet{1} << axis) {
     Launch& launch = map.launch;
     for (size_t i = 0; i < map.streams.size(); ++i) {
-      sides_.push_back({launch.specialize(runs_along(map, i, axis)), launch.param(map.layout.strides[i][0]), launch.param(map.layout.strides[i][axis])});
+      sides_.push_back({launch.specialize(runs_along(map, i, axis)), launch.param(map.layout.strides[i][0]),
+                        launch.param(map.layout.strides[i][axis])});
     }
-    const int64_t across = ceil_div(map.layout.sizes[0], columns), down = ceil_div(map.layout.sizes[axis], rows);
+    const int64_t across = ceil_div(map.layout.sizes[0], columns),
+                  down = ceil_div(map.layout.sizes[axis], rows);
     width_ = launch.count(map.layout.sizes[0]);
     height_ = launch.count(map.layout.sizes[axis]);
     across_ = launch.divisor(across);
@@ -103,10 +113,13 @@ class Tiles {
     const Value left = tile_column * columns_, top = tile_row * rows_;
     const Values bases = planes_.advance(origins(map_.streams), plane);
     const auto offset = [&](size_t i, Value column, Value row) {
-      return bases[i] + min(left + column, width_ - 1) * sides_[i].column_stride + min(top + row, height_ - 1) * sides_[i].row_stride;
+      return bases[i] + min(left + column, width_ - 1) * sides_[i].column_stride +
+             min(top + row, height_ - 1) * sides_[i].row_stride;
     };
     const uint32_t passes = columns_ * rows_ / kThreads;
-    const auto slot = [&](Value column, Value row) { return column * (rows_ + 1) + row; };  // padded against bank conflicts
+    const auto slot = [&](Value column, Value row) {
+      return column * (rows_ + 1) + row;
+    };  // padded against bank conflicts
     const Value column = thread_id() % columns_;
     const auto row = [&](uint32_t pass) { return thread_id() / columns_ + pass * (kThreads / columns_); };
     const Value read_row = thread_id() % rows_;
@@ -116,16 +129,20 @@ class Tiles {
     std::vector<Values> inputs(passes);
     for (uint32_t pass = 0; pass < passes; ++pass) {
       for (size_t i = first; i < sides_.size(); ++i) {
-        const Value index = sides_[i].transposed ? offset(i, read_column(pass), read_row) : offset(i, column, row(pass));
-        inputs[pass].push_back(map_.streams[i].in_memory() ? map_.streams[i].bound.buffer.load(index) : index);
+        const Value index =
+            sides_[i].transposed ? offset(i, read_column(pass), read_row) : offset(i, column, row(pass));
+        inputs[pass].push_back(map_.streams[i].in_memory() ? map_.streams[i].bound.buffer.load(index)
+                                                           : index);
       }
     }
     for (size_t i = first; i < sides_.size(); ++i) {
       if (!sides_[i].transposed) continue;
       const Shared tile(inputs[0][i - first].type(), columns_ * (rows_ + 1));
-      for (uint32_t pass = 0; pass < passes; ++pass) tile.store(slot(read_column(pass), read_row), inputs[pass][i - first]);
+      for (uint32_t pass = 0; pass < passes; ++pass)
+        tile.store(slot(read_column(pass), read_row), inputs[pass][i - first]);
       barrier();
-      for (uint32_t pass = 0; pass < passes; ++pass) inputs[pass][i - first] = tile.load(slot(column, row(pass)));
+      for (uint32_t pass = 0; pass < passes; ++pass)
+        inputs[pass][i - first] = tile.load(slot(column, row(pass)));
     }
     for (uint32_t pass = 0; pass < passes; ++pass) {
       const Values results = map_.function(map_.operands.arguments(inputs[pass]));
@@ -149,7 +166,8 @@ class Tiles {
 uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows) {
   uint32_t bytes = 0;
   for (size_t i = 0; i < map.streams.size(); ++i) {
-    if (runs_along(map, i, axis)) bytes += size_of(value_type(map.streams[i].view->dtype)) * columns * (rows + 1);
+    if (runs_along(map, i, axis))
+      bytes += size_of(value_type(map.streams[i].view->dtype)) * columns * (rows + 1);
   }
   return bytes;
 }
@@ -159,10 +177,12 @@ uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows
 void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
   if (product(shape) == 0) return;
   Map map(launcher, shape, outputs, expression);
-  const bool has_tables = std::ranges::any_of(expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
+  const bool has_tables = std::ranges::any_of(
+      expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
   const size_t axis = has_tables ? 0 : transposed_axis(map);
   const uint32_t rows = 32, columns = tile_bytes(map, axis, 64, rows) <= 16384 ? 64 : 32;
-  if (map.launch.specialize(axis != 0 && tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
+  if (map.launch.specialize(axis != 0 &&
+                            tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
     Tiles(map, axis, columns, rows);
   } else {
     map_lines(map, has_tables);

@@ -9,55 +9,62 @@ namespace {
 constexpr uint32_t kWidth = 8, kSumsPerEntry = 4;
 
 // A panel lies as its factor does in memory, with an entry of padding after each run against bank conflicts.
-uint32_t panel_entries(uint32_t lines, uint32_t depth, bool along_depth) { return along_depth ? lines * (depth / kWidth + 1) : depth * (lines / kWidth + 1); }
+uint32_t panel_entries(uint32_t lines, uint32_t depth, bool along_depth) {
+  return along_depth ? lines * (depth / kWidth + 1) : depth * (lines / kWidth + 1);
+}
 
 class MatrixPanel {
  public:
-  MatrixPanel(const PanelReader& reader, uint32_t lines, uint32_t depth, Value batch, Value first_line)
-      : reader_(reader), pieces_(reader.pieces(batch, first_line)), pitch_((reader.along_depth() ? depth : lines) / kWidth + 1), entries_(panel_entries(lines, depth, reader.along_depth())) {}
+  MatrixPanel(const PanelStream& stream, uint32_t lines, uint32_t depth)
+      : stream_(stream),
+        pitch_((stream.reader.along_depth() ? depth : lines) / kWidth + 1),
+        entries_(panel_entries(lines, depth, stream.reader.along_depth())) {}
 
   uint32_t entries() const { return entries_; }
 
-  void fetch(Value first_depth) {
-    fetched_.clear();
-    for (const PanelReader::Piece& piece : pieces_) fetched_.push_back(reader_.fetch(piece, first_depth));
-  }
-
   void stash(const Shared& memory, Value base) const {
-    for (size_t i = 0; i < pieces_.size(); ++i) memory.store_vector(base + entry(pieces_[i].line, pieces_[i].depth), reader_.bits(fetched_[i]));
+    for (size_t i = 0; i < stream_.pieces.size(); ++i)
+      memory.store_vector(base + entry(stream_.pieces[i].line, stream_.pieces[i].depth),
+                          stream_.reader.bits(stream_.fetched[i]));
   }
 
-  Value load(Type type, const Shared& memory, Value base, Value line, uint32_t depth) const {
-    return load_matrix(type, {memory, base + entry(line, u32(depth)), pitch_, reader_.along_depth() == (type == Type::RightMatrix)});
+  Value load(Type type, const Shared& memory, Value base, Value line, Value depth) const {
+    return load_matrix(type, {memory, base + entry(line, depth), pitch_,
+                              stream_.reader.along_depth() == (type == Type::RightMatrix)});
   }
 
  private:
-  Value entry(Value line, Value depth) const { return reader_.along_depth() ? line * pitch_ + depth / kWidth : depth * pitch_ + line / kWidth; }
+  Value entry(Value line, Value depth) const {
+    return stream_.reader.along_depth() ? line * pitch_ + depth / kWidth : depth * pitch_ + line / kWidth;
+  }
 
-  const PanelReader& reader_;
-  std::vector<PanelReader::Piece> pieces_;
-  std::vector<PanelReader::Fetched> fetched_;
+  const PanelStream& stream_;
   uint32_t pitch_, entries_;
 };
 
 // How a tile is divided among subgroups, each with a block of matrices that is as square as can be.
 struct Blocks {
   Blocks(const Target& target, const Tile& tile) : rows(tile.rows), columns(tile.columns) {
-    for (uint32_t subgroups = tile.threads / target.subgroup_size; subgroups > 1; subgroups /= 2) (rows > columns ? rows : columns) /= 2;
+    for (uint32_t subgroups = tile.threads / target.subgroup_size; subgroups > 1; subgroups /= 2)
+      (rows > columns ? rows : columns) /= 2;
   }
 
   uint32_t rows, columns;
 };
 
-// The sums leave through shared memory, one row of matrices at a time, since a thread cannot know which it holds.
-void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile, const TileGrid::Place& place, Value block_row, Value block_column, const Values& sums) {
+// The sums leave through shared memory, one row of matrices at a time, since a thread cannot know which it
+// holds.
+void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile,
+                const TileGrid::Place& place, Value block_row, Value block_column, const Values& sums) {
   const Target& gpu = target();
   const Blocks blocks(gpu, tile);
-  const uint32_t across = blocks.columns / gpu.matrix_columns, pitch = tile.columns / kSumsPerEntry + 1, per_row = tile.columns / kWidth;
+  const uint32_t across = blocks.columns / gpu.matrix_columns, pitch = tile.columns / kSumsPerEntry + 1,
+                 per_row = tile.columns / kWidth;
   const uint32_t pieces = tile.rows / blocks.rows * gpu.matrix_rows * per_row;
   for (uint32_t strip = 0; strip < sums.size() / across; ++strip) {
     for (uint32_t i = 0; i < across; ++i) {
-      const Value index = block_row / blocks.rows * (gpu.matrix_rows * pitch) + (block_column + i * gpu.matrix_columns) / kSumsPerEntry;
+      const Value index = block_row / blocks.rows * (gpu.matrix_rows * pitch) +
+                          (block_column + i * gpu.matrix_columns) / kSumsPerEntry;
       store_matrix({memory, index, pitch}, sums[strip * across + i]);
     }
     barrier();
@@ -65,9 +72,13 @@ void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile
       const Value row = piece / per_row, column = piece % per_row * kWidth;
       Values values;
       for (uint32_t entry = 0; entry < kWidth / kSumsPerEntry; ++entry) {
-        for (const Value word : memory.load_vector(row * pitch + column / kSumsPerEntry + entry)) values.push_back(bitcast(word, Type::F32));
+        for (const Value word : memory.load_vector(row * pitch + column / kSumsPerEntry + entry))
+          values.push_back(bitcast(word, Type::F32));
       }
-      writer.write(place.batch, place.row + row / gpu.matrix_rows * blocks.rows + strip * gpu.matrix_rows + row % gpu.matrix_rows, place.column + column, values, place.shift);
+      writer.write(
+          place.batch,
+          place.row + row / gpu.matrix_rows * blocks.rows + strip * gpu.matrix_rows + row % gpu.matrix_rows,
+          place.column + column, values, place.shift);
     });
     barrier();
   }
@@ -77,59 +88,64 @@ void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile
 
 SmallVector<Tile, 4> matrix_tiles(const Target& target) {
   SmallVector<Tile, 4> tiles;
-  if (tune("CM_ROWS", 0) > 0) return {Tile{uint32_t(tune("CM_ROWS", 0)), uint32_t(tune("CM_COLUMNS", 128)), uint32_t(tune("CM_DEPTH", 32)), uint32_t(tune("CM_THREADS", 128)), 600}};  // TUNING
-  for (const Tile& tile : {Tile{128, 128, 32, 256, 600}, Tile{64, 128, 32, 128, 480}, Tile{128, 64, 32, 128, 480}, Tile{64, 64, 32, 128, 330}}) {
-    if (16 * (panel_entries(tile.rows, tile.depth, true) + panel_entries(tile.columns, tile.depth, true)) <= target.shared_bytes) tiles.push_back(tile);
+  for (const Tile& tile : {Tile{128, 128, 32, 128, 500}, Tile{64, 128, 32, 128, 400},
+                           Tile{128, 64, 32, 128, 400}, Tile{64, 64, 32, 128, 320}}) {
+    if (16 * (panel_entries(tile.rows, tile.depth, true) + panel_entries(tile.columns, tile.depth, true)) <=
+        target.shared_bytes)
+      tiles.push_back(tile);
   }
   return tiles;
 }
 
-void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride) {
+void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
+                       const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract with matrices");
   const TileGrid grid(launch, axes, tile, splits, split_stride);
-  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows, {tile.rows, tile.depth, kWidth, tile.threads});
-  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns, {tile.columns, tile.depth, kWidth, tile.threads});
+  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows,
+                         {tile.rows, tile.depth, kWidth, tile.threads});
+  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns,
+                          {tile.columns, tile.depth, kWidth, tile.threads});
   const TileWriter writer(launch, contraction, axes, kWidth);
-  const bool single = launch.specialize(tune("CM_SINGLE", 0));  // TUNING
 
   launch.run(grid.groups(), tile.threads, grid.work(), [&](Value group) {
     use_matrices(contraction.left.view.dtype);
     const Target& gpu = target();
     const TileGrid::Place place = grid.place(group);
     const Blocks blocks(gpu, tile);
-    const uint32_t down = blocks.rows / gpu.matrix_rows, across = blocks.columns / gpu.matrix_columns, per_row = tile.columns / blocks.columns;
-    const Value block_row = subgroup_id() / per_row * blocks.rows, block_column = subgroup_id() % per_row * blocks.columns;
-    MatrixPanel a(left, tile.rows, tile.depth, place.batch, place.row), b(right, tile.columns, tile.depth, place.batch, place.column);
-    // With room for two pairs of panels, one is filled while the other is read, which saves a barrier.
-    const uint32_t pair = a.entries() + b.entries(), sides = !single && 2 * 16 * pair <= gpu.shared_bytes ? 2 : 1;
+    const uint32_t down = blocks.rows / gpu.matrix_rows, across = blocks.columns / gpu.matrix_columns,
+                   per_row = tile.columns / blocks.columns;
+    const Value block_row = subgroup_id() / per_row * blocks.rows,
+                block_column = subgroup_id() % per_row * blocks.columns;
+    PanelStream of_rows(left, place.batch, place.row, place.first_depth),
+        of_columns(right, place.batch, place.column, place.first_depth);
+    const MatrixPanel a(of_rows, tile.rows, tile.depth), b(of_columns, tile.columns, tile.depth);
+    // A second pair of panels would save a barrier, but costs more by leaving room for fewer groups on a
+    // core.
     const uint32_t staged = tile.rows / blocks.rows * gpu.matrix_rows * (tile.columns / kSumsPerEntry + 1);
-    const Shared memory(Type::U32, std::max(sides * pair, staged), 4);
-    const auto base = [&](Value step) { return (step & (sides - 1)) * pair; };
-    const auto refill = [&](Value step, const Block& meanwhile) {
-      a.fetch(place.first_depth + step * tile.depth);
-      b.fetch(place.first_depth + step * tile.depth);
-      meanwhile();
-      if (sides == 1) barrier();
-      a.stash(memory, base(step));
-      b.stash(memory, base(step) + a.entries());
-      barrier();
-    };
+    const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged), 4);
 
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
-    refill(u32(0), [] {});
     loop(grid.steps(), [&](Value step) {
-      refill(step + 1, [&] {
-        Values running = sums;
-        for (uint32_t depth = 0; depth < tile.depth; depth += gpu.matrix_depth) {
-          Values of_right;
-          for (uint32_t j = 0; j < across; ++j) of_right.push_back(b.load(Type::RightMatrix, memory, base(step) + a.entries(), block_column + j * gpu.matrix_columns, depth));
-          for (uint32_t i = 0; i < down; ++i) {
-            const Value of_left = a.load(Type::LeftMatrix, memory, base(step), block_row + i * gpu.matrix_rows, depth);
-            for (uint32_t j = 0; j < across; ++j) running[i * across + j] = multiply_add(of_left, of_right[j], running[i * across + j]);
-          }
+      a.stash(memory, 0);
+      b.stash(memory, a.entries());
+      of_rows.fetch(place.first_depth + (step + 1) * tile.depth);
+      of_columns.fetch(place.first_depth + (step + 1) * tile.depth);
+      barrier();
+      Values running = sums;
+      for (uint32_t depth = 0; depth < tile.depth; depth += gpu.matrix_depth) {
+        Values of_right;
+        for (uint32_t j = 0; j < across; ++j)
+          of_right.push_back(b.load(Type::RightMatrix, memory, a.entries(),
+                                    block_column + j * gpu.matrix_columns, u32(depth)));
+        for (uint32_t i = 0; i < down; ++i) {
+          const Value of_left =
+              a.load(Type::LeftMatrix, memory, 0, block_row + i * gpu.matrix_rows, u32(depth));
+          for (uint32_t j = 0; j < across; ++j)
+            running[i * across + j] = multiply_add(of_left, of_right[j], running[i * across + j]);
         }
-        sums = running;
-      });
+      }
+      sums = running;
+      barrier();
     });
     write_sums(writer, memory, tile, place, block_row, block_column, sums);
   });

@@ -12,7 +12,8 @@ int64_t count(const Dims& shape, const AxisList& axes) {
 }
 
 // Whether stream `i` can move in vectors along the fastest axis of `along`.
-bool takes_vectors(const Streams& streams, size_t i, uint32_t width, const Layout& along, const Layout& across, const Layout& batch) {
+bool takes_vectors(const Streams& streams, size_t i, uint32_t width, const Layout& along,
+                   const Layout& across, const Layout& batch) {
   return along.strides[i][0] == 1 && along.sizes[0] % width == 0 && streams[i].view->offset % width == 0 &&
          along.steps_by(i, width, 1) && across.steps_by(i, width) && batch.steps_by(i, width);
 }
@@ -25,7 +26,9 @@ Streams& with_output(Launch& launch, const View& output, Streams& streams) {
 }  // namespace
 
 MatrixAxes::MatrixAxes(const Contraction& contraction) {
-  const auto order = [&](AxisSet axes, const View& lead, const View& second) { return order_axes(contraction.shape, axes, {{&lead, {}}, {&second, {}}}); };
+  const auto order = [&](AxisSet axes, const View& lead, const View& second) {
+    return order_axes(contraction.shape, axes, {{&lead, {}}, {&second, {}}});
+  };
   const View &left = contraction.left.view, &right = contraction.right.view, &output = contraction.output;
   batch = order(~(contraction.rows | contraction.columns | contraction.depth), output, left);
   rows = order(contraction.rows, output, left);
@@ -35,7 +38,8 @@ MatrixAxes::MatrixAxes(const Contraction& contraction) {
     const AxisList own = order(contraction.depth, view, view);
     return std::pair(!own.empty() && view.strides[own[0]] == 1, view.end - view.begin);
   };
-  depth = claim(left) >= claim(right) ? order(contraction.depth, left, right) : order(contraction.depth, right, left);
+  depth = claim(left) >= claim(right) ? order(contraction.depth, left, right)
+                                      : order(contraction.depth, right, left);
   batch_count = count(contraction.shape, batch);
   row_count = count(contraction.shape, rows);
   column_count = count(contraction.shape, columns);
@@ -49,11 +53,13 @@ Streams PanelReader::bind(Launch& launch, const Factor& factor) {
     coordinates_.push_back({.strides = window.strides});
     limits_.push_back(launch.count(window.size));
   }
-  for (size_t i = 0; i < coordinates_.size(); ++i) streams.push_back({&coordinates_[i], {.offset = launch.param(factor.windows[i].offset)}});
+  for (size_t i = 0; i < coordinates_.size(); ++i)
+    streams.push_back({&coordinates_[i], {.offset = launch.param(factor.windows[i].offset)}});
   return streams;
 }
 
-PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes, const AxisList& lines, Shape panel)
+PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes,
+                         const AxisList& lines, Shape panel)
     : panel_(panel),
       streams_(bind(launch, factor)),
       batch_layout_(shape, axes.batch, streams_),
@@ -64,10 +70,13 @@ PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor
       depths_(launch, depth_layout_),
       line_count_(launch.count(lines_.count())),
       depth_count_(launch.count(depths_.count())) {
-  const auto distance = [](const Layout& layout) { return layout.strides[0][0] == 0 || layout.sizes[0] == 1 ? INT64_MAX : std::abs(layout.strides[0][0]); };
+  const auto distance = [](const Layout& layout) {
+    return layout.strides[0][0] == 0 || layout.sizes[0] == 1 ? INT64_MAX : std::abs(layout.strides[0][0]);
+  };
   along_depth_ = launch.specialize(distance(depth_layout_) < distance(line_layout_));
   const Layout& along = along_depth_ ? depth_layout_ : line_layout_;
-  vectors_ = takes_vectors(streams_, 0, panel.width, along, along_depth_ ? line_layout_ : depth_layout_, batch_layout_);
+  vectors_ = takes_vectors(streams_, 0, panel.width, along, along_depth_ ? line_layout_ : depth_layout_,
+                           batch_layout_);
   for (size_t i = 1; i < streams_.size(); ++i) vectors_ &= along.strides[i][0] == 0;
   launch.specialize(vectors_);
 }
@@ -88,39 +97,61 @@ std::vector<PanelReader::Piece> PanelReader::pieces(Value batch, Value first_lin
   return all;
 }
 
-PanelReader::Fetched PanelReader::fetch(const Piece& piece, Value first_depth) const {
-  Fetched fetched;
+Values PanelReader::fetch(const Piece& piece, Value first_depth) const {
+  Values fetched;
   for (uint32_t i = 0; i < (vectors_ ? 1 : panel_.width); ++i) {
     const Value depth = first_depth + piece.depth + (along_depth_ ? i : 0);
     const Values moves = depths_.advance(Values(streams_.size(), u32(0)), depth);
     const Values& offsets = piece.offsets[along_depth_ ? 0 : i];
     Value valid = depth < depth_count_;
-    for (size_t window = 0; window < limits_.size(); ++window) valid = valid && offsets[window + 1] + moves[window + 1] < limits_[window];
-    fetched.words.push_back(streams_[0].bound.buffer.load_bits(select(valid, offsets[0] + moves[0], 0), vectors_ ? panel_.width : 1));
-    fetched.valid.push_back(valid);
+    for (size_t window = 0; window < limits_.size(); ++window)
+      valid = valid && offsets[window + 1] + moves[window + 1] < limits_[window];
+    fetched.push_back(valid);
+    for (const Value word : streams_[0].bound.buffer.load_bits(select(valid, offsets[0] + moves[0], 0),
+                                                               vectors_ ? panel_.width : 1))
+      fetched.push_back(word);
   }
   return fetched;
 }
 
-Values PanelReader::values(const Fetched& fetched) const {
-  Values all;
-  for (size_t i = 0; i < fetched.words.size(); ++i) {
-    Values words = fetched.words[i];
-    for (Value& word : words) word = select(fetched.valid[i], word, 0);
-    for (const Value x : streams_[0].bound.buffer.unpack(words, vectors_ ? panel_.width : 1)) all.push_back(x);
+std::vector<Values> PanelReader::accesses(const Values& fetched) const {
+  std::vector<Values> all;
+  Value valid;
+  for (const Value x : fetched) {
+    if (x.type() == Type::Bool) {
+      valid = x;
+      all.emplace_back();
+    } else {
+      all.back().push_back(select(valid, x, 0));
+    }
   }
   return all;
 }
 
-Values PanelReader::bits(const Fetched& fetched) const {
+Values PanelReader::values(const Values& fetched) const {
   Values all;
-  for (size_t i = 0; i < fetched.words.size(); ++i) {
-    for (const Value word : fetched.words[i]) all.push_back(select(fetched.valid[i], word, 0));
+  for (const Values& words : accesses(fetched)) {
+    for (const Value x : streams_[0].bound.buffer.unpack(words, vectors_ ? panel_.width : 1))
+      all.push_back(x);
   }
-  if (vectors_) return all;
+  return all;
+}
+
+Values PanelReader::bits(const Values& fetched) const {
+  const std::vector<Values> all = accesses(fetched);
+  if (vectors_) return all[0];
   Values pairs;
-  for (size_t i = 0; i < all.size(); i += 2) pairs.push_back((all[i] & 0xffff) | (all[i + 1] << 16));
+  for (size_t i = 0; i < all.size(); i += 2) pairs.push_back((all[i][0] & 0xffff) | (all[i + 1][0] << 16));
   return pairs;
+}
+
+PanelStream::PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth)
+    : reader(reader), pieces(reader.pieces(batch, first_line)) {
+  for (const PanelReader::Piece& piece : pieces) fetched.emplace_back(reader.fetch(piece, first_depth));
+}
+
+void PanelStream::fetch(Value first_depth) {
+  for (size_t i = 0; i < pieces.size(); ++i) fetched[i] = reader.fetch(pieces[i], first_depth);
 }
 
 TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width)
@@ -132,7 +163,8 @@ TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const Mat
       batches_(launch, batch_layout_),
       rows_(launch, row_layout_),
       columns_(launch, column_layout_),
-      vectors_(launch.specialize(takes_vectors(streams_, 0, width, column_layout_, row_layout_, batch_layout_))),
+      vectors_(
+          launch.specialize(takes_vectors(streams_, 0, width, column_layout_, row_layout_, batch_layout_))),
       row_count_(launch.count(axes.row_count)),
       column_count_(launch.count(axes.column_count)) {
   finish_.specialize(launch);
@@ -144,7 +176,8 @@ void TileWriter::write(Value batch, Value row, Value column, const Values& sums,
   const auto finished = [&](size_t i) {
     const Values offsets = columns_.advance(bases, column + i);
     Values walked;
-    for (size_t j = 1; j < streams_.size(); ++j) walked.push_back(streams_[j].in_memory() ? streams_[j].bound.buffer.load(offsets[j]) : offsets[j]);
+    for (size_t j = 1; j < streams_.size(); ++j)
+      walked.push_back(streams_[j].in_memory() ? streams_[j].bound.buffer.load(offsets[j]) : offsets[j]);
     return math::cast(finish_(operands_.arguments(walked, {sums[i]}))[0], output.dtype);
   };
   for (size_t first = 0; first < (vectors_ ? 1 : sums.size()); ++first) {

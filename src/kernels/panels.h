@@ -13,8 +13,8 @@ struct MatrixAxes {
   int64_t batch_count, row_count, column_count, depth_count;
 };
 
-// Reads a factor in panels of `lines` rows or columns by `depth`, shared out among a group's threads in pieces of
-// `width` neighbours in memory.
+// Reads a factor in panels of `lines` rows or columns by `depth`, shared out among a group's threads in
+// pieces of `width` neighbours in memory.
 class PanelReader {
  public:
   struct Shape {
@@ -25,25 +25,24 @@ class PanelReader {
     Value line, depth;
     std::vector<Values> offsets;  // for each line that it touches
   };
-  // Bits on their way from memory. Nothing waits for them until `values` or `bits`.
-  struct Fetched {
-    std::vector<Values> words;  // for each access
-    Values valid;
-  };
 
-  PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes, const AxisList& lines, Shape panel);
+  PanelReader(Launch& launch, const Dims& shape, const Factor& factor, const MatrixAxes& axes,
+              const AxisList& lines, Shape panel);
 
   // Whether a piece runs along the depth, rather than along the lines.
   bool along_depth() const { return along_depth_; }
   std::vector<Piece> pieces(Value batch, Value first_line) const;
-  // Beyond the depth, a piece is zero. Beyond the lines it is junk, for results that are not kept.
-  Fetched fetch(const Piece& piece, Value first_depth) const;
-  Values values(const Fetched& fetched) const;
+  // For each access: whether it is inside the factor, and then its words. Nothing waits for those until
+  // `values` or `bits`. Beyond the depth a piece is zero; beyond the lines it is junk, for results that are
+  // not kept.
+  Values fetch(const Piece& piece, Value first_depth) const;
+  Values values(const Values& fetched) const;
   // A piece of 16-bit elements, two to a word.
-  Values bits(const Fetched& fetched) const;
+  Values bits(const Values& fetched) const;
 
  private:
   Streams bind(Launch& launch, const Factor& factor);
+  std::vector<Values> accesses(const Values& fetched) const;
 
   Shape panel_;
   SmallVector<View, 3> coordinates_;
@@ -53,6 +52,16 @@ class PanelReader {
   Indexer batches_, lines_, depths_;
   bool along_depth_ = false, vectors_ = false;
   Param line_count_, depth_count_;
+};
+
+// A thread's pieces of the next panel, held in registers from one step to the next.
+struct PanelStream {
+  PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth);
+  void fetch(Value first_depth);
+
+  const PanelReader& reader;
+  std::vector<PanelReader::Piece> pieces;
+  std::vector<Variables> fetched;
 };
 
 // Finishes sums and stores them, `width` neighbouring columns at a time.

@@ -13,7 +13,8 @@ struct Ends {
 };
 
 // With several splits, the outputs are arrays of states, `split_stride` apart.
-void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& plan, Ends ends, int64_t split_stride) {
+void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& plan, Ends ends,
+              int64_t split_stride) {
   Launch launch(launcher, "reduce");
   Streams streams;
   const BoundOperands inputs(launch, reduction.element.operands, streams);
@@ -38,9 +39,11 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& pl
     when(place.exists && place.lane == 0, [&] {
       if (ends.finishes) {
         const std::vector<Values> walked = fold.kept().load({place.kept}, finish.range());
-        for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = reduction.finish.function(finish.arguments(walked[i], reducer.result(lanes[i])));
+        for (size_t i = 0; i < lanes.size(); ++i)
+          lanes[i] = reduction.finish.function(finish.arguments(walked[i], reducer.result(lanes[i])));
       }
-      for (size_t i = outputs.first; i < streams.size(); ++i) place.kept.bases[i] = place.kept.bases[i] + place.split * stride;
+      for (size_t i = outputs.first; i < streams.size(); ++i)
+        place.kept.bases[i] = place.kept.bases[i] + place.split * stride;
       fold.kept().store(place.kept, outputs, lanes);
     });
   });
@@ -62,15 +65,24 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
   const FoldPlan plan(axes, width, true);
   if (plan.splits == 1) return run_pass(launcher, reduction, plan, {lifts, true}, 0);
 
-  // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded axis.
+  // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded
+  // axis.
   const int64_t kept = product(axes.kept.sizes), stride = kept == 1 ? 1 : ceil_div(kept, 8) * 8;
   const int split_axis = std::countr_zero(reduction.axes);
   Reduction first = {reduction.shape, reduction.axes, reduction.element, reduction.reducer, {}, {}};
-  Reduction second = {without_axes(reduction.shape, reduction.axes), reduction.axes, {}, reduction.reducer, reduction.finish, reduction.outputs};
+  Reduction second = {without_axes(reduction.shape, reduction.axes),
+                      reduction.axes,
+                      {},
+                      reduction.reducer,
+                      reduction.finish,
+                      reduction.outputs};
   second.shape[split_axis] = plan.splits;
   std::vector<Scratch> states;
   for (const Type type : reduction.reducer.state_types()) {
-    View view = states.emplace_back(launcher, storage_type(type), stride * plan.splits, dense_strides(reduction.shape, axes.kept_order)).view;
+    View view = states
+                    .emplace_back(launcher, storage_type(type), stride * plan.splits,
+                                  dense_strides(reduction.shape, axes.kept_order))
+                    .view;
     first.outputs.push_back(view);
     view.strides[split_axis] = stride;
     second.element.operands.push_back(Operand::element(view));

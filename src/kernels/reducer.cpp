@@ -14,12 +14,18 @@ Type key_type(Type type) {
   return is_wide(type) ? Type::I64 : Type::I32;
 }
 
-Value lowest(Type type) { return from_bits(type, is_signed(type) ? uint64_t{1} << (8 * size_of(type) - 1) : 0); }
+Value lowest(Type type) {
+  return from_bits(type, is_signed(type) ? uint64_t{1} << (8 * size_of(type) - 1) : 0);
+}
 
 // Between a float's bits and an integer in the same order, -0 below +0. It is its own inverse.
-Value flip_negative(Value bits) { return bits ^ ((bits >> (8 * size_of(bits.type()) - 1)) & ~lowest(bits.type())); }
+Value flip_negative(Value bits) {
+  return bits ^ ((bits >> (8 * size_of(bits.type()) - 1)) & ~lowest(bits.type()));
+}
 
-Value directed(Value key, Value x, bool minimum) { return select(math::is_nan(x), ~lowest(key.type()), minimum ? ~key : key); }
+Value directed(Value key, Value x, bool minimum) {
+  return select(math::is_nan(x), ~lowest(key.type()), minimum ? ~key : key);
+}
 
 Value to_key(Value x, bool minimum) {
   const Type type = key_type(x.type());
@@ -35,7 +41,9 @@ bool has_position(Kind kind) { return kind == Kind::ArgMax || kind == Kind::ArgM
 
 }  // namespace
 
-void Reducer::specialize(Launch& launch) const { launch.specialize(static_cast<int>(kind) << 16 | static_cast<int>(type) << 8 | count); }
+void Reducer::specialize(Launch& launch) const {
+  launch.specialize(static_cast<int>(kind) << 16 | static_cast<int>(type) << 8 | count);
+}
 
 SmallVector<Type, 4> Reducer::state_types() const {
   if (has_position(kind)) return {key_type(type), Type::U32, type};
@@ -45,7 +53,8 @@ SmallVector<Type, 4> Reducer::state_types() const {
 
 Values Reducer::identity() const {
   if (has_position(kind)) return {lowest(key_type(type)), u32(UINT32_MAX), constant(type, 0)};
-  return Values(state_types().size(), is_idempotent() ? lowest(key_type(type)) : constant(type, kind == Kind::Product ? 1 : 0));
+  return Values(state_types().size(),
+                is_idempotent() ? lowest(key_type(type)) : constant(type, kind == Kind::Product ? 1 : 0));
 }
 
 Values Reducer::lift(const Values& element) const {
@@ -56,7 +65,9 @@ Values Reducer::lift(const Values& element) const {
     case Kind::Max:
     case Kind::Min: return {to_key(x, kind == Kind::Min)};
     case Kind::MinMax: return {to_key(x, true), to_key(x, false)};
-    default: return {directed(convert(math::order_key(x), key_type(type)), x, kind == Kind::ArgMin), element.at(1), x};
+    default:
+      return {directed(convert(math::order_key(x), key_type(type)), x, kind == Kind::ArgMin), element.at(1),
+              x};
   }
 }
 

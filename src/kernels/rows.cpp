@@ -15,16 +15,25 @@ void run_apart(Launcher& launcher, const RowProgram& program, const AxisList& ke
   }
   std::vector<Scratch> results;
   for (const RowProgram::Stage& stage : program.stages) {
-    Reduction reduction = {program.shape, program.axes, {stage.element, operands}, stage.reducer, {stage.finish, row_operands}, {}};
+    Reduction reduction = {program.shape,
+                           program.axes,
+                           {stage.element, operands},
+                           stage.reducer,
+                           {stage.finish, row_operands},
+                           {}};
     for (int i = 0; i < stage.reducer.count; ++i) {
-      const View view = results.emplace_back(launcher, storage_type(stage.reducer.type), product(rows), dense_strides(rows, kept_order)).view;
+      const View view = results
+                            .emplace_back(launcher, storage_type(stage.reducer.type), product(rows),
+                                          dense_strides(rows, kept_order))
+                            .view;
       reduction.outputs.push_back(view);
       row_operands.push_back(operands.push_back(Operand::element(view)));
     }
     reduce(launcher, reduction);
   }
   if (!program.outputs.empty()) map(launcher, program.shape, program.outputs, {program.element, operands});
-  for (const auto& [result, output] : program.statistics) map(launcher, rows, {output}, {{}, {Operand::element(results[result].view)}});
+  for (const auto& [result, output] : program.statistics)
+    map(launcher, rows, {output}, {{}, {Operand::element(results[result].view)}});
 }
 
 }  // namespace
@@ -37,7 +46,8 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
   const BoundOperands operands(launch, program.operands, streams);
   const StreamRange outputs = bind_outputs(launch, program.outputs, streams);
   const uint32_t width = vector_width(streams);
-  const int64_t work = product(program.shape) * bytes_per_element(streams), length = product(program.shape) / rows;
+  const int64_t work = product(program.shape) * bytes_per_element(streams),
+                length = product(program.shape) / rows;
   Views statistic_views;
   for (const RowProgram::Statistic& statistic : program.statistics) {
     launch.specialize(statistic.result);
@@ -64,16 +74,21 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
     const Fold::Place place = fold.place(group);
     Values results;
     for (const RowProgram::Stage& stage : program.stages) {
-      const auto lift = [&](const Values& walked) { return stage.reducer.lift(stage.element(operands.arguments(walked, results))); };
+      const auto lift = [&](const Values& walked) {
+        return stage.reducer.lift(stage.element(operands.arguments(walked, results)));
+      };
       Values known = results;
-      for (const Value x : stage.reducer.result(fold.fold(place, stage.reducer, operands.range(), lift)[0])) known.push_back(x);
+      for (const Value x : stage.reducer.result(fold.fold(place, stage.reducer, operands.range(), lift)[0]))
+        known.push_back(x);
       for (const Value x : stage.finish(operands.arguments({}, known))) results.push_back(x);
     }
     if (outputs.count > 0) {
-      fold.sweep(place, operands.range(), outputs, [&](const Values& walked) { return program.element(operands.arguments(walked, results)); });
+      fold.sweep(place, operands.range(), outputs,
+                 [&](const Values& walked) { return program.element(operands.arguments(walked, results)); });
     }
     Values kept;
-    for (const RowProgram::Statistic& statistic : program.statistics) kept.push_back(results[statistic.result]);
+    for (const RowProgram::Statistic& statistic : program.statistics)
+      kept.push_back(results[statistic.result]);
     when(place.exists && place.lane == 0, [&] { fold.kept().store(place.kept, statistics, {kept}); });
   });
 }

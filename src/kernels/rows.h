@@ -4,8 +4,8 @@
 
 namespace anygpu::kernels {
 
-// Reductions over each row, one after another, and then a map that uses their results: softmax, normalisation.
-// Every function gets the operands, then the results of the stages before it.
+// Reductions over each row, one after another, and then a map that uses their results: softmax,
+// normalisation. Every function gets the operands, then the results of the stages before it.
 struct RowProgram {
   struct Stage {
     Function element;

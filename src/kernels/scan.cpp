@@ -22,8 +22,8 @@ struct Scan {
   const View& output;
 };
 
-// A line of several segments takes two passes: one writes each segment's total to `totals`, and after those are
-// scanned, the other starts each segment from the total before it.
+// A line of several segments takes two passes: one writes each segment's total to `totals`, and after those
+// are scanned, the other starts each segment from the total before it.
 enum class Pass : uint8_t { Whole, Totals, Continued };
 
 void run_pass(Launcher& launcher, const Scan& scan, const Plan& plan, Pass pass, const View& totals) {
@@ -35,9 +35,12 @@ void run_pass(Launcher& launcher, const Scan& scan, const Plan& plan, Pass pass,
   const StreamRange output = bind_outputs(launch, views, streams);
   const FoldAxes axes(scan.shape, AxisSet{1} << scan.axis, streams);
   const Walk lines(launch, axes.kept, streams, {});
-  const Walk along(launch, axes.folded, streams, {.width = plan.width, .across = &axes.kept, .neighbours = true});
-  const Table segment_totals = {launch.specialize(pass) == Pass::Whole ? Bound{} : launch.bind(totals, pass == Pass::Totals)};
-  const Param lane_bits = launch.param(std::countr_zero(plan.lanes)), steps = launch.count(plan.steps), segments = launch.count(plan.segments);
+  const Walk along(launch, axes.folded, streams,
+                   {.width = plan.width, .across = &axes.kept, .neighbours = true});
+  const Table segment_totals = {
+      launch.specialize(pass) == Pass::Whole ? Bound{} : launch.bind(totals, pass == Pass::Totals)};
+  const Param lane_bits = launch.param(std::countr_zero(plan.lanes)), steps = launch.count(plan.steps),
+              segments = launch.count(plan.segments);
   const Divisor line_count = launch.divisor(lines.chunks());
   const Reducer& reducer = scan.reducer;
   reducer.specialize(launch);
@@ -45,7 +48,8 @@ void run_pass(Launcher& launcher, const Scan& scan, const Plan& plan, Pass pass,
 
   const int64_t groups = ceil_div(lines.chunks() * plan.segments, kThreads / plan.lanes);
   launch.run(groups, kThreads, product(scan.shape) * bytes_per_element(streams), [&](Value group) {
-    const Value lanes = u32(1) << lane_bits, lane = thread_id() & (lanes - 1), identity = reducer.identity()[0];
+    const Value lanes = u32(1) << lane_bits, lane = thread_id() & (lanes - 1),
+                identity = reducer.identity()[0];
     const auto divided = line_count.divide(group * (u32(kThreads) >> lane_bits) + (thread_id() >> lane_bits));
     const Value segment = divided.first, line = divided.second;
     const Value exists = segment < segments, slot = line * segments + segment;
@@ -82,23 +86,27 @@ Plan make_plan(const Scan& scan) {
   const uint32_t width = vector_width(streams);
   const int64_t chunks = ceil_div(length, width), wanted = std::max<int64_t>(32, kBusyThreads / lines);
   const bool inner = FoldAxes(scan.shape, AxisSet{1} << scan.axis, streams).is_inner();
-  const uint32_t lanes = inner ? std::bit_ceil(static_cast<uint32_t>(std::min<int64_t>({chunks, wanted, kThreads}))) : 1;
+  const uint32_t lanes =
+      inner ? std::bit_ceil(static_cast<uint32_t>(std::min<int64_t>({chunks, wanted, kThreads}))) : 1;
   const int64_t steps = ceil_div(chunks, lanes);
   constexpr int64_t kShortest = 16, kLongest = 1024;
-  const int64_t segments = std::max(ceil_div(steps, kLongest), std::min(kBusyThreads / 2 / (lines * lanes), steps / kShortest));
+  const int64_t segments =
+      std::max(ceil_div(steps, kLongest), std::min(kBusyThreads / 2 / (lines * lanes), steps / kShortest));
   const int64_t segment_steps = ceil_div(steps, segments);
   return {width, lanes, ceil_div(steps, segment_steps), segment_steps};
 }
 
 }  // namespace
 
-void scan(Launcher& launcher, const Dims& shape, int axis, const Operand& input, const Reducer& reducer, const View& output) {
+void scan(Launcher& launcher, const Dims& shape, int axis, const Operand& input, const Reducer& reducer,
+          const View& output) {
   if (product(shape) == 0) return;
   const Scan whole = {shape, axis, input, reducer, output};
   const Plan plan = make_plan(whole);
   if (plan.segments == 1) return run_pass(launcher, whole, plan, Pass::Whole, {});
   const Dims totals_shape = {product(shape) / shape[axis], plan.segments};
-  const Scratch totals(launcher, storage_type(reducer.type), product(totals_shape), row_major_strides(totals_shape));
+  const Scratch totals(launcher, storage_type(reducer.type), product(totals_shape),
+                       row_major_strides(totals_shape));
   run_pass(launcher, whole, plan, Pass::Totals, totals.view);
   scan(launcher, totals_shape, 1, Operand::element(totals.view), reducer, totals.view);
   run_pass(launcher, whole, plan, Pass::Continued, totals.view);

@@ -8,37 +8,36 @@ namespace {
 
 constexpr uint32_t kWidth = 4;
 
-uint32_t shared_bytes(const Tile& tile, Type type) { return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth) * size_of(type); }
+uint32_t shared_bytes(const Tile& tile, Type type) {
+  return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth) * size_of(type);
+}
 
-// Two panels of one factor in shared memory, so that the next can be filled while one is read. A panel is stored
-// depth by depth, with padding against bank conflicts.
+// Two panels of one factor in shared memory, so that the next can be filled while one is read. A panel is
+// stored depth by depth, with padding against bank conflicts.
 class PlainPanels {
  public:
-  PlainPanels(const PanelReader& reader, Type type, uint32_t lines, uint32_t depth, Value batch, Value first_line)
-      : reader_(reader),
-        pieces_(reader.pieces(batch, first_line)),
+  PlainPanels(const PanelStream& stream, Type type, uint32_t lines, uint32_t depth)
+      : stream_(stream),
         pitch_(lines / kWidth + 1),
         size_(depth * pitch_),
         // In WGSL, threads that write different components of one vector race.
         vectors_(target().has(kVectors)),
         memory_(type, 2 * size_ * (vectors_ ? 1 : kWidth), vectors_ ? kWidth : 1) {}
 
-  void fetch(Value first_depth) {
-    fetched_.clear();
-    for (const PanelReader::Piece& piece : pieces_) fetched_.push_back(reader_.fetch(piece, first_depth));
-  }
-
   void stash(Value side) const {
-    for (size_t p = 0; p < pieces_.size(); ++p) {
-      const Values values = reader_.values(fetched_[p]);
-      const Value line = pieces_[p].line, first = side * size_ + pieces_[p].depth * pitch_ + line / kWidth;
-      if (vectors_ && !reader_.along_depth()) {
+    for (size_t p = 0; p < stream_.pieces.size(); ++p) {
+      const Values values = stream_.reader.values(stream_.fetched[p]);
+      const Value line = stream_.pieces[p].line,
+                  first = side * size_ + stream_.pieces[p].depth * pitch_ + line / kWidth;
+      if (vectors_ && !stream_.reader.along_depth()) {
         memory_.store_vector(first, values);
         continue;
       }
       for (uint32_t i = 0; i < kWidth; ++i) {
-        const Value entry = reader_.along_depth() ? first + i * pitch_ : first, component = reader_.along_depth() ? line % kWidth : u32(i);
-        vectors_ ? memory_.store_component(entry, component, values[i]) : memory_.store(entry * kWidth + component, values[i]);
+        const Value entry = stream_.reader.along_depth() ? first + i * pitch_ : first,
+                    component = stream_.reader.along_depth() ? line % kWidth : u32(i);
+        vectors_ ? memory_.store_component(entry, component, values[i])
+                 : memory_.store(entry * kWidth + component, values[i]);
       }
     }
   }
@@ -56,9 +55,7 @@ class PlainPanels {
   }
 
  private:
-  const PanelReader& reader_;
-  std::vector<PanelReader::Piece> pieces_;
-  std::vector<PanelReader::Fetched> fetched_;
+  const PanelStream& stream_;
   uint32_t pitch_, size_;
   bool vectors_;
   Shared memory_;
@@ -66,11 +63,15 @@ class PlainPanels {
 
 }  // namespace
 
-TileGrid::TileGrid(Launch& launch, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride) : tile_(tile) {
-  const int64_t across = ceil_div(axes.column_count, launch.specialize(tile.columns)), down = ceil_div(axes.row_count, launch.specialize(tile.rows));
+TileGrid::TileGrid(Launch& launch, const MatrixAxes& axes, const Tile& tile, int64_t splits,
+                   int64_t split_stride)
+    : tile_(tile) {
+  const int64_t across = ceil_div(axes.column_count, launch.specialize(tile.columns)),
+                down = ceil_div(axes.row_count, launch.specialize(tile.rows));
   const int64_t steps = ceil_div(axes.depth_count, splits * launch.specialize(tile.depth));
   groups_ = across * down * splits * axes.batch_count;
-  work_ = groups_ * tile.rows * tile.columns * (4 + steps * tile.depth * 12 / static_cast<int64_t>(tile.speed));
+  work_ =
+      groups_ * tile.rows * tile.columns * (4 + steps * tile.depth * 12 / static_cast<int64_t>(tile.speed));
   across_ = launch.divisor(across);
   down_ = launch.divisor(down);
   splits_ = launch.divisor(splits);
@@ -82,13 +83,14 @@ TileGrid::Place TileGrid::place(Value group) const {
   const auto [strip, column] = across_.divide(group);
   const auto [sheet, row] = down_.divide(strip);
   const auto [batch, split] = splits_.divide(sheet);
-  return {batch, row * tile_.rows, column * tile_.columns, split * steps_ * tile_.depth, split * split_stride_};
+  return {batch, row * tile_.rows, column * tile_.columns, split * steps_ * tile_.depth,
+          split * split_stride_};
 }
 
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
-  const uint32_t depth = tune("MM_DEPTH", 8);
   SmallVector<Tile, 4> tiles;
-  for (Tile tile : {Tile{128, 128, depth, 256, 100}, Tile{64, 128, depth, 128, 88}, Tile{128, 64, depth, 128, 88}, Tile{64, 64, 16, 256, 62}, Tile{32, 32, 16, 64, 45}}) {
+  for (Tile tile : {Tile{128, 128, 16, 256, 94}, Tile{64, 128, 8, 128, 82}, Tile{128, 64, 8, 128, 82},
+                    Tile{64, 64, 16, 256, 68}, Tile{32, 32, 16, 64, 45}}) {
     // Wide sums would not fit in registers, 64 to a thread.
     if (type != Type::F32 && tile.rows * tile.columns > 16 * tile.threads) continue;
     if (shared_bytes(tile, type) > target.shared_bytes) tile.depth = 8;
@@ -99,49 +101,53 @@ SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
   return tiles;
 }
 
-void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride) {
+void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
+                    const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract");
   const TileGrid grid(launch, axes, tile, splits, split_stride);
-  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows, {tile.rows, tile.depth, kWidth, tile.threads});
-  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns, {tile.columns, tile.depth, kWidth, tile.threads});
+  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows,
+                         {tile.rows, tile.depth, kWidth, tile.threads});
+  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns,
+                          {tile.columns, tile.depth, kWidth, tile.threads});
   const TileWriter writer(launch, contraction, axes, kWidth);
 
   launch.run(grid.groups(), tile.threads, grid.work(), [&](Value group) {
     const Type type = value_type(contraction.left.view.dtype);
     const TileGrid::Place place = grid.place(group);
-    // A thread has blocks x blocks squares of kWidth sums. 32 neighbouring threads cover 4 rows by 8 columns of
-    // squares, which keeps their reads of shared memory few.
-    const uint32_t blocks = tile.rows * tile.columns / tile.threads == kWidth * kWidth ? 1 : 2, side = blocks * kWidth;
+    // A thread has blocks x blocks squares of kWidth sums. 32 neighbouring threads cover 4 rows by 8 columns
+    // of squares, which keeps their reads of shared memory few.
+    const uint32_t blocks = tile.rows * tile.columns / tile.threads == kWidth * kWidth ? 1 : 2,
+                   side = blocks * kWidth;
     const uint32_t down = tile.rows / side, across = tile.columns / side;
-    const Value x = thread_id() % 8 + thread_id() / 32 % (across / 8) * 8, y = thread_id() / 8 % 4 + thread_id() / (4 * across) * 4;
-    PlainPanels a(left, type, tile.rows, tile.depth, place.batch, place.row);
-    PlainPanels b(right, type, tile.columns, tile.depth, place.batch, place.column);
+    const Value x = thread_id() % 8 + thread_id() / 32 % (across / 8) * 8,
+                y = thread_id() / 8 % 4 + thread_id() / (4 * across) * 4;
+    PanelStream of_rows(left, place.batch, place.row, place.first_depth),
+        of_columns(right, place.batch, place.column, place.first_depth);
+    const PlainPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
     Variables sums(Values(size_t{side} * side, constant(type, 0)));
-    const auto refill = [&](Value step, const Block& meanwhile) {
-      a.fetch(place.first_depth + step * tile.depth);
-      b.fetch(place.first_depth + step * tile.depth);
-      meanwhile();
+
+    loop(grid.steps(), [&](Value step) {
       a.stash(step & 1);
       b.stash(step & 1);
+      // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
+      of_rows.fetch(place.first_depth + (step + 1) * tile.depth);
+      of_columns.fetch(place.first_depth + (step + 1) * tile.depth);
       barrier();
-    };
-
-    refill(u32(0), [] {});
-    loop(grid.steps(), [&](Value step) {
-      refill(step + 1, [&] {
-        Values running = sums;
-        for (uint32_t depth = 0; depth < tile.depth; ++depth) {
-          const Values of_left = a.read(step & 1, depth, y, blocks, down), of_right = b.read(step & 1, depth, x, blocks, across);
-          for (size_t i = 0; i < running.size(); ++i) running[i] = fma(of_left[i / side], of_right[i % side], running[i]);
-        }
-        sums = running;
-      });
+      Values running = sums;
+      for (uint32_t depth = 0; depth < tile.depth; ++depth) {
+        const Values of_left = a.read(step & 1, depth, y, blocks, down),
+                     of_right = b.read(step & 1, depth, x, blocks, across);
+        for (size_t i = 0; i < running.size(); ++i)
+          running[i] = fma(of_left[i / side], of_right[i % side], running[i]);
+      }
+      sums = running;
     });
 
     const Values totals = sums;
     for (uint32_t i = 0; i < totals.size(); i += kWidth) {
       const uint32_t row = i / side, column = i % side;
-      writer.write(place.batch, place.row + (y + row / kWidth * down) * kWidth + row % kWidth, place.column + (x + column / kWidth * across) * kWidth,
+      writer.write(place.batch, place.row + (y + row / kWidth * down) * kWidth + row % kWidth,
+                   place.column + (x + column / kWidth * across) * kWidth,
                    Values(&totals[i], &totals[i] + kWidth), place.shift);
     }
   });

@@ -10,8 +10,8 @@ struct Tile {
   double speed;  // multiply-adds per core and clock, on a large GPU
 };
 
-// What every tiled kernel needs to find its work. With several splits, each takes part of the depth and writes
-// its own copy of the output, `split_stride` after the one before.
+// What every tiled kernel needs to find its work. With several splits, each takes part of the depth and
+// writes its own copy of the output, `split_stride` after the one before.
 class TileGrid {
  public:
   struct Place {
@@ -34,10 +34,12 @@ class TileGrid {
 
 // Tiles of ordinary multiply-adds, for any dtype and any GPU.
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type);
-void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride);
+void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
+                    const Tile& tile, int64_t splits, int64_t split_stride);
 
 // Tiles of cooperative matrices, for the 16-bit floats that has_matrices allows.
 SmallVector<Tile, 4> matrix_tiles(const Target& target);
-void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile, int64_t splits, int64_t split_stride);
+void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
+                       const Tile& tile, int64_t splits, int64_t split_stride);
 
 }  // namespace anygpu::kernels

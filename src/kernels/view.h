@@ -19,7 +19,8 @@ struct Storage {
   uint64_t address = 0;
 };
 
-// Elements of a storage, laid over the shape of the operation that uses them. Strides may be zero or negative.
+// Elements of a storage, laid over the shape of the operation that uses them. Strides may be zero or
+// negative.
 struct View {
   const Storage* storage = nullptr;
   DType dtype = DType::U32;
@@ -29,7 +30,9 @@ struct View {
   int64_t begin = 0, end = 0;
 };
 
-inline int64_t product(const Dims& dims) { return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>()); }
+inline int64_t product(const Dims& dims) {
+  return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
+}
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 inline Dims row_major_strides(const Dims& shape) {

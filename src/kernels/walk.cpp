@@ -5,13 +5,17 @@
 namespace anygpu::kernels {
 
 Walk::Walk(Launch& launch, const Layout& layout, const Streams& streams, const Options& options)
-    : streams_(streams), width_(launch.specialize(options.width)), neighbours_(launch.specialize(options.neighbours)), lines_(launch, layout, 1) {
+    : streams_(streams),
+      width_(launch.specialize(options.width)),
+      neighbours_(launch.specialize(options.neighbours)),
+      lines_(launch, layout, 1) {
   bool aligned = true;
   for (size_t i = 0; i < streams.size(); ++i) {
     const int64_t stride = layout.strides[i][0];
     Step step = Step::Other;
     // Without vectors there is nothing to gain from knowing the stride.
-    if (width_ > 1 && streams[i].in_memory() && (stride == 0 || stride == 1)) step = stride == 0 ? Step::Zero : Step::Unit;
+    if (width_ > 1 && streams[i].in_memory() && (stride == 0 || stride == 1))
+      step = stride == 0 ? Step::Zero : Step::Unit;
     steps_.push_back(launch.specialize(step));
     strides_.push_back(step == Step::Other ? launch.param(stride) : Param{});
     has_vectors_ &= step != Step::Other || !streams[i].in_memory();
@@ -41,7 +45,9 @@ Value Walk::place(const Chunk& chunk, uint32_t lane) const {
   return has_vectors_ ? select(aligned_ != 0, neighbour, spread) : spread;
 }
 
-Value Walk::inside(const Chunk& chunk, uint32_t lane) const { return lane == 0 ? constant(Type::Bool, 1) : place(chunk, lane) < size_; }
+Value Walk::inside(const Chunk& chunk, uint32_t lane) const {
+  return lane == 0 ? constant(Type::Bool, 1) : place(chunk, lane) < size_;
+}
 
 Value Walk::offset(const Chunk& chunk, size_t stream, Value place) const {
   if (steps_[stream] == Step::Zero) return chunk.bases[stream];
@@ -55,7 +61,9 @@ Values Walk::offsets(const Chunk& chunk, uint32_t lane) const {
   return all;
 }
 
-Value Walk::is_vector(const Chunk& chunk) const { return aligned_ != 0 && chunk.index * width_ + width_ <= size_; }
+Value Walk::is_vector(const Chunk& chunk) const {
+  return aligned_ != 0 && chunk.index * width_ + width_ <= size_;
+}
 
 Values Walk::load_lanes(const Chunk& chunk, size_t stream, bool as_vector) const {
   const Buffer& buffer = streams_[stream].bound.buffer;
@@ -64,7 +72,8 @@ Values Walk::load_lanes(const Chunk& chunk, size_t stream, bool as_vector) const
   if (as_vector && in_memory) return buffer.load_vector(offset(chunk, stream, chunk.index * width_), width_);
   Values lanes;
   for (uint32_t lane = 0; lane < width_; ++lane) {
-    const Value index = as_vector ? offset(chunk, stream, chunk.index * width_ + lane) : offsets(chunk, lane)[stream];
+    const Value index =
+        as_vector ? offset(chunk, stream, chunk.index * width_ + lane) : offsets(chunk, lane)[stream];
     lanes.push_back(in_memory ? buffer.load(index) : index);
   }
   return lanes;
@@ -90,7 +99,8 @@ std::vector<Values> Walk::load(const std::vector<Chunk>& chunks, StreamRange ran
     flat = load_all(false);
   }
   std::vector<Values> lanes(chunks.size() * width_);
-  for (size_t i = 0; i < flat.size(); ++i) lanes[i / (range.count * width_) * width_ + i % width_].push_back(flat[i]);
+  for (size_t i = 0; i < flat.size(); ++i)
+    lanes[i / (range.count * width_) * width_ + i % width_].push_back(flat[i]);
   return lanes;
 }
 
@@ -102,11 +112,14 @@ void Walk::store(const Chunk& chunk, StreamRange range, const std::vector<Values
     for (const Values& lane : lanes) values.push_back(math::cast(lane.at(i), buffer.dtype));
     const auto store_each = [&] {
       for (uint32_t lane = 0; lane < width_; ++lane) {
-        when(inside(chunk, lane), [&] { buffer.store(offset(chunk, stream, place(chunk, lane)), values[lane]); });
+        when(inside(chunk, lane),
+             [&] { buffer.store(offset(chunk, stream, place(chunk, lane)), values[lane]); });
       }
     };
     if (has_vectors_ && steps_[stream] == Step::Unit) {
-      when(is_vector(chunk), [&] { buffer.store_vector(offset(chunk, stream, chunk.index * width_), values); }, store_each);
+      when(
+          is_vector(chunk), [&] { buffer.store_vector(offset(chunk, stream, chunk.index * width_), values); },
+          store_each);
     } else {
       store_each();
     }

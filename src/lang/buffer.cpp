@@ -9,7 +9,9 @@
 namespace anygpu::lang {
 namespace {
 
-bool is_addressable(uint32_t bytes) { return bytes >= 4 || target().has(bytes == 1 ? kStorage8 : kStorage16); }
+bool is_addressable(uint32_t bytes) {
+  return bytes >= 4 || target().has(bytes == 1 ? kStorage8 : kStorage16);
+}
 
 // Where a piece of under 32 bits lies in its word.
 struct Packed {
@@ -69,7 +71,8 @@ void update_word(uint32_t binding, Value index, const std::function<Value(Value)
   loop_while([&] { return !done; },
              [&] {
                const Value expected = seen;
-               seen = Value(Type::U32, access(Op::CompareExchange, binding, index, 4, expected.node(), change(expected).node()));
+               seen = Value(Type::U32, access(Op::CompareExchange, binding, index, 4, expected.node(),
+                                              change(expected).node()));
                done = seen == expected;
              });
 }
@@ -79,7 +82,9 @@ void update_word(uint32_t binding, Value index, const std::function<Value(Value)
 Value Buffer::load(Value index) const { return load_vector(index, 1)[0]; }
 void Buffer::store(Value index, Value x) const { store_vector(index, {x}); }
 
-Values Buffer::load_vector(Value index, uint32_t count) const { return unpack(load_bits(index, count), count); }
+Values Buffer::load_vector(Value index, uint32_t count) const {
+  return unpack(load_bits(index, count), count);
+}
 
 Values Buffer::load_bits(Value index, uint32_t count) const {
   return load_words(binding, typed(index, Type::U32) >> std::countr_zero(count), size_of(dtype) * count);
@@ -90,7 +95,8 @@ Values Buffer::unpack(const Values& words, uint32_t count) const {
   Values values;
   for (uint32_t byte = 0; byte < size * count; byte += size) {
     const auto first = words.begin() + byte / 4;
-    values.push_back(decode(dtype, size < 4 ? Values{*first >> (byte % 4 * 8)} : Values(first, first + size / 4)));
+    values.push_back(
+        decode(dtype, size < 4 ? Values{*first >> (byte % 4 * 8)} : Values(first, first + size / 4)));
   }
   return values;
 }
@@ -111,7 +117,8 @@ Values Buffer::pack(const Values& values) const {
 }
 
 void Buffer::store_vector(Value index, const Values& values) const {
-  store_words(binding, typed(index, Type::U32) >> std::countr_zero(values.size()), size_of(dtype) * values.size(), pack(values));
+  store_words(binding, typed(index, Type::U32) >> std::countr_zero(values.size()),
+              size_of(dtype) * values.size(), pack(values));
 }
 
 void Buffer::update(Value index, const std::function<Value(Value)>& change) const {
@@ -119,7 +126,9 @@ void Buffer::update(Value index, const std::function<Value(Value)>& change) cons
   if (size_of(dtype) > 4) throw Unsupported("atomic updates of 64-bit elements have no kernel");
   if (size_of(dtype) == 4) return update_word(binding, index, changed);
   const Packed packed(index, size_of(dtype));
-  update_word(binding, packed.word, [&](Value word) { return (word & ~packed.mask) | (changed(word >> packed.shift) << packed.shift); });
+  update_word(binding, packed.word, [&](Value word) {
+    return (word & ~packed.mask) | (changed(word >> packed.shift) << packed.shift);
+  });
 }
 
 }  // namespace anygpu::lang

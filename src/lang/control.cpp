@@ -44,7 +44,8 @@ void when(Value condition, const Block& then, const Block& otherwise) {
   emit(Op::EndIf, Type::Void);
 }
 
-Values branch(Value condition, const std::function<Values()>& then, const std::function<Values()>& otherwise) {
+Values branch(Value condition, const std::function<Values()>& then,
+              const std::function<Values()>& otherwise) {
   std::optional<Variables> result;
   when(condition, [&] { result.emplace(then()); }, [&] { result.value() = otherwise(); });
   return result.value();
@@ -70,7 +71,9 @@ void loop(Value begin, Value end, Value step, const std::function<void(Value)>& 
              });
 }
 
-Value parameter(uint32_t slot) { return {Type::U32, emit({.op = Op::Parameter, .type = Type::U32, .literal = slot})}; }
+Value parameter(uint32_t slot) {
+  return {Type::U32, emit({.op = Op::Parameter, .type = Type::U32, .literal = slot})};
+}
 Value thread_id() { return {Type::U32, emit(Op::ThreadId, Type::U32)}; }
 Value group_id() { return {Type::U32, emit(Op::GroupId, Type::U32)}; }
 

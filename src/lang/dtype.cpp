@@ -9,7 +9,9 @@ constexpr uint32_t kInfinity = 0x7f800000;
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 
 // Drops `count` bits, rounding to nearest even.
-Value round_off(Value bits, int count) { return (bits + ((1U << (count - 1)) - 1) + ((bits >> count) & 1)) >> count; }
+Value round_off(Value bits, int count) {
+  return (bits + ((1U << (count - 1)) - 1) + ((bits >> count) & 1)) >> count;
+}
 
 Value from_half(Value word) {
   if (target().has(kFloat16)) return {Type::F32, emit(Op::FromHalf, Type::F32, word.node())};
@@ -48,7 +50,8 @@ Value decode(DType dtype, const Values& words) {
     case DType::C32: return complex(from_half(word), from_half(word >> 16));
     case DType::C64: return complex(bitcast(word, Type::F32), bitcast(words[1], Type::F32));
     case DType::C128: return complex(join(Type::F64, word, words[1]), join(Type::F64, words[2], words[3]));
-    default: return size_of(dtype) == 8 ? join(value_type(dtype), word, words[1]) : bitcast(word, value_type(dtype));
+    default:
+      return size_of(dtype) == 8 ? join(value_type(dtype), word, words[1]) : bitcast(word, value_type(dtype));
   }
 }
 

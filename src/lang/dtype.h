@@ -5,7 +5,24 @@
 namespace anygpu::lang {
 
 // How an element is stored.
-enum class DType : uint8_t { Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, C32, C64, C128 };
+enum class DType : uint8_t {
+  Bool,
+  U8,
+  I8,
+  U16,
+  I16,
+  U32,
+  I32,
+  U64,
+  I64,
+  F16,
+  BF16,
+  F32,
+  F64,
+  C32,
+  C64,
+  C128
+};
 
 constexpr uint32_t size_of(DType dtype) {
   constexpr std::array<uint8_t, 16> kSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 4, 8, 16};
@@ -15,7 +32,8 @@ constexpr uint32_t size_of(DType dtype) {
 // What an element is computed in: narrow types widen to 32 bits.
 constexpr Type value_type(DType dtype) {
   using enum Type;
-  constexpr std::array kTypes = {Bool, I32, I32, I32, I32, U32, I32, U64, I64, F32, F32, F32, F64, C64, C64, C128};
+  constexpr std::array kTypes = {Bool, I32, I32, I32, I32, U32, I32, U64,
+                                 I64,  F32, F32, F32, F64, C64, C64, C128};
   return kTypes[static_cast<size_t>(dtype)];
 }
 

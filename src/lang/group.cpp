@@ -15,7 +15,8 @@ Value shuffle_xor(Value x, Value distance) {
 // Passes the values through shared memory, as many at a time as fit in a quarter of it.
 Values exchange(Values values, Value partner) {
   const uint32_t threads = program().group_size;
-  for (const Type type : {Type::Bool, Type::I32, Type::U32, Type::I64, Type::U64, Type::F32, Type::F64, Type::C64, Type::C128}) {
+  for (const Type type : {Type::Bool, Type::I32, Type::U32, Type::I64, Type::U64, Type::F32, Type::F64,
+                          Type::C64, Type::C128}) {
     std::vector<Value*> chosen;
     for (Value& x : values) {
       if (x.type() == type) chosen.push_back(&x);
@@ -38,7 +39,10 @@ Values exchange(Values values, Value partner) {
 }  // namespace
 
 Shared::Shared(Type type, uint32_t count, uint32_t width)
-    : type_(type), stored_(type == Type::Bool ? Type::U32 : type), width_(width), first_(program().shared.size()) {
+    : type_(type),
+      stored_(type == Type::Bool ? Type::U32 : type),
+      width_(width),
+      first_(program().shared.size()) {
   for (const Type part : part_types(stored_)) program().shared.push_back({part, count, width});
 }
 
@@ -48,7 +52,11 @@ Values Shared::load_vector(Value index) const {
   std::vector<Values> components(width_);
   uint32_t array = first_;
   for (const Type part : part_types(stored_)) {
-    const NodeId loaded = emit({.op = Op::SharedLoad, .type = part, .args = {typed(index, Type::U32).node()}, .literal = array++, .width = static_cast<uint8_t>(width_)});
+    const NodeId loaded = emit({.op = Op::SharedLoad,
+                                .type = part,
+                                .args = {typed(index, Type::U32).node()},
+                                .literal = array++,
+                                .width = static_cast<uint8_t>(width_)});
     for (uint32_t i = 0; i < width_; ++i) components[i].emplace_back(part, extract(loaded, i));
   }
   Values values;
@@ -60,20 +68,25 @@ void Shared::store_vector(Value index, const Values& values) const {
   for (uint32_t part = 0; part < part_types(stored_).size(); ++part) {
     std::vector<NodeId> components;
     for (const Value x : values) components.push_back(stored_parts(x)[part].node());
-    emit({.op = Op::SharedStore, .args = {typed(index, Type::U32).node(), gather(components)}, .literal = first_ + part});
+    emit({.op = Op::SharedStore,
+          .args = {typed(index, Type::U32).node(), gather(components)},
+          .literal = first_ + part});
   }
 }
 
 void Shared::store_component(Value index, Value component, Value x) const {
   uint32_t array = first_;
   for (const Value part : stored_parts(x)) {
-    emit({.op = Op::SharedStore, .args = {index.node(), part.node(), typed(component, Type::U32).node()}, .literal = array++});
+    emit({.op = Op::SharedStore,
+          .args = {index.node(), part.node(), typed(component, Type::U32).node()},
+          .literal = array++});
   }
 }
 
 void barrier() { emit(Op::Barrier, Type::Void); }
 
-void butterfly(Variables& state, Value first, Value end, const std::function<void(Value, const Values&)>& step) {
+void butterfly(Variables& state, Value first, Value end,
+               const std::function<void(Value, const Values&)>& step) {
   Variable distance(typed(first, Type::U32));
   const auto rounds_below = [&](Value limit, const std::function<Values()>& fetch) {
     loop_while([&] { return distance < limit; },

@@ -30,6 +30,7 @@ void barrier();
 
 // Calls `step(distance, theirs)` for distance = first, 2 * first, ... below `end`, where `theirs` is the
 // `state` of thread `thread_id() ^ distance`. Reductions and scans are both such butterflies.
-void butterfly(Variables& state, Value first, Value end, const std::function<void(Value, const Values&)>& step);
+void butterfly(Variables& state, Value first, Value end,
+               const std::function<void(Value, const Values&)>& step);
 
 }  // namespace anygpu::lang

@@ -9,7 +9,21 @@
 namespace anygpu::lang {
 
 // Complex types exist only while tracing: a node is always one machine scalar, or a vector of them in memory.
-enum class Type : uint8_t { Void, Bool, I32, U32, I64, U64, F32, F64, C64, C128, LeftMatrix, RightMatrix, SumMatrix };
+enum class Type : uint8_t {
+  Void,
+  Bool,
+  I32,
+  U32,
+  I64,
+  U64,
+  F32,
+  F64,
+  C64,
+  C128,
+  LeftMatrix,
+  RightMatrix,
+  SumMatrix
+};
 
 constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
 constexpr bool is_complex(Type type) { return type == Type::C64 || type == Type::C128; }
@@ -22,7 +36,9 @@ constexpr Type real_type(Type type) {
   return is_complex(type) ? (type == Type::C64 ? Type::F32 : Type::F64) : type;
 }
 constexpr Type unsigned_type(Type type) { return is_wide(type) ? Type::U64 : Type::U32; }
-constexpr uint32_t size_of(Type type) { return (is_wide(real_type(type)) ? 8 : 4) * (is_complex(type) ? 2 : 1); }
+constexpr uint32_t size_of(Type type) {
+  return (is_wide(real_type(type)) ? 8 : 4) * (is_complex(type) ? 2 : 1);
+}
 
 // clang-format off
 enum class Op : uint8_t {

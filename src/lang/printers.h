@@ -7,7 +7,8 @@
 
 namespace anygpu::lang {
 
-// Parameters are push constants, or the uniform buffer at binding 0 if there are over `target.inline_parameters`.
+// Parameters are push constants, or the uniform buffer at binding 0 if there are over
+// `target.inline_parameters`.
 std::vector<uint32_t> print_spirv(const Program& program, const Target& target);
 
 // Parameters are the uniform buffer at binding 0, and buffer `i` is at binding `i + 1`.

@@ -27,10 +27,13 @@ class Printer {
     declare_storage();
     ids_.resize(program_.nodes.size());
     for (size_t i = 1; i < ids_.size(); ++i) ids_[i] = print(program_.nodes[i]);
-    if (target_.preserves_specials32) float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
+    if (target_.preserves_specials32)
+      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
     if (std::ranges::any_of(program_.nodes, [](const Node& node) { return node.type == Type::F64; })) {
-      if (target_.preserves_specials64) float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
-      if (target_.preserves_subnormals64) float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
+      if (target_.preserves_specials64)
+        float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
+      if (target_.preserves_subnormals64)
+        float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
     }
     return module_.finish();
   }
@@ -45,7 +48,9 @@ class Printer {
   Id word(uint32_t number) { return module_.constant(Type::U32, number); }
   Id arg(const Node& node, int i) const { return ids_[node.args[i]]; }
   Type arg_type(const Node& node) const { return program_.nodes[node.args[0]].type; }
-  StorageClass parameter_storage() const { return program_.parameters > target_.inline_parameters ? StorageClassUniform : StorageClassPushConstant; }
+  StorageClass parameter_storage() const {
+    return program_.parameters > target_.inline_parameters ? StorageClassUniform : StorageClassPushConstant;
+  }
 
   Words args(const Node& node) const {
     Words ids;
@@ -71,13 +76,15 @@ class Printer {
       shared_.push_back(module_.global(StorageClassWorkgroup, type));
     }
     for (const Type type : program_.variables) {
-      variables_.push_back(module_.value(OpVariable, module_.pointer(StorageClassFunction, type_of(type)), {StorageClassFunction}));
+      variables_.push_back(module_.value(OpVariable, module_.pointer(StorageClassFunction, type_of(type)),
+                                         {StorageClassFunction}));
     }
   }
 
   Id parameter(uint32_t slot) {
     const Id pointer = module_.pointer(parameter_storage(), word_type());
-    return module_.value(OpLoad, word_type(), {module_.value(OpAccessChain, pointer, {parameters_, word(slot)})});
+    return module_.value(OpLoad, word_type(),
+                         {module_.value(OpAccessChain, pointer, {parameters_, word(slot)})});
   }
 
   Id memory_type(uint32_t bytes) {
@@ -93,11 +100,13 @@ class Printer {
     const Id pointer = module_.pointer(StorageClassPhysicalStorageBuffer, memory_type(bytes));
     if (target_.has(kInt64)) {
       const Id wide = module_.type(Type::U64);
-      const Id offset = module_.value(OpIMul, wide, {module_.value(OpUConvert, wide, {index}), module_.constant(Type::U64, bytes)});
+      const Id offset = module_.value(
+          OpIMul, wide, {module_.value(OpUConvert, wide, {index}), module_.constant(Type::U64, bytes)});
       const Id base = module_.value(OpBitcast, wide, {pair(low, high)});
       return module_.value(OpConvertUToPtr, pointer, {module_.value(OpIAdd, wide, {base, offset})});
     }
-    const Id sum = module_.value(OpIAdd, word_type(), {low, module_.value(OpIMul, word_type(), {index, word(bytes)})});
+    const Id sum =
+        module_.value(OpIAdd, word_type(), {low, module_.value(OpIMul, word_type(), {index, word(bytes)})});
     const Id wrapped = module_.value(OpULessThan, module_.type(Type::Bool), {sum, low});
     const Id carry = module_.value(OpSelect, word_type(), {wrapped, word(1), word(0)});
     return module_.value(OpBitcast, pointer, {pair(sum, module_.value(OpIAdd, word_type(), {high, carry}))});
@@ -116,9 +125,13 @@ class Printer {
         const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
         return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
       }
-      case lang::Op::AtomicAnd: return module_.value(OpAtomicAnd, type, {pointer, scope, relaxed, arg(node, 1)});
-      case lang::Op::AtomicOr: return module_.value(OpAtomicOr, type, {pointer, scope, relaxed, arg(node, 1)});
-      default: return module_.value(OpAtomicCompareExchange, type, {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
+      case lang::Op::AtomicAnd:
+        return module_.value(OpAtomicAnd, type, {pointer, scope, relaxed, arg(node, 1)});
+      case lang::Op::AtomicOr:
+        return module_.value(OpAtomicOr, type, {pointer, scope, relaxed, arg(node, 1)});
+      default:
+        return module_.value(OpAtomicCompareExchange, type,
+                             {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
     }
   }
 
@@ -132,11 +145,14 @@ class Printer {
   }
 
   // Cooperative matrices need Vulkan's own memory model, in which shared memory must be marked as such.
-  uint32_t shared_access() const { return program_.matrices != 0 ? MemoryAccessNonPrivatePointerMask : MemoryAccessMaskNone; }
+  uint32_t shared_access() const {
+    return program_.matrices != 0 ? MemoryAccessNonPrivatePointerMask : MemoryAccessMaskNone;
+  }
 
   uint32_t barrier_semantics() const {
     const uint32_t explicit_flow = MemorySemanticsMakeAvailableMask | MemorySemanticsMakeVisibleMask;
-    return MemorySemanticsAcquireReleaseMask | MemorySemanticsWorkgroupMemoryMask | (program_.matrices != 0 ? explicit_flow : 0);
+    return MemorySemanticsAcquireReleaseMask | MemorySemanticsWorkgroupMemoryMask |
+           (program_.matrices != 0 ? explicit_flow : 0);
   }
 
   Id matrix_element() {
@@ -159,7 +175,8 @@ class Printer {
     const uint32_t columns = type == Type::LeftMatrix ? target_.matrix_depth : target_.matrix_columns;
     const uint32_t use = static_cast<uint32_t>(type) - static_cast<uint32_t>(Type::LeftMatrix);
     const Id element = type == Type::SumMatrix ? module_.type(Type::F32) : matrix_element();
-    return module_.type(OpTypeCooperativeMatrixKHR, {element, word(ScopeSubgroup), word(rows), word(columns), word(use)});
+    return module_.type(OpTypeCooperativeMatrixKHR,
+                        {element, word(ScopeSubgroup), word(rows), word(columns), word(use)});
   }
 
   Id half_type() {
@@ -173,10 +190,12 @@ class Printer {
   Id convert_half(const Node& node) {
     const Id half = half_type(), halves = module_.type(OpTypeVector, {half, 2});
     if (node.op == lang::Op::FromHalf) {
-      const Id first = module_.value(OpCompositeExtract, half, {module_.value(OpBitcast, halves, args(node)), 0});
+      const Id first =
+          module_.value(OpCompositeExtract, half, {module_.value(OpBitcast, halves, args(node)), 0});
       return module_.value(OpFConvert, module_.type(Type::F32), {first});
     }
-    const Id floats = module_.value(OpCompositeConstruct, module_.type(Type::F32, 2), {arg(node, 0), module_.constant(Type::F32, 0)});
+    const Id floats = module_.value(OpCompositeConstruct, module_.type(Type::F32, 2),
+                                    {arg(node, 0), module_.constant(Type::F32, 0)});
     return module_.value(OpBitcast, word_type(), {module_.value(OpFConvert, halves, {floats})});
   }
 
@@ -193,7 +212,8 @@ class Printer {
   }
 
   Id control(const Node& node) {
-    if (node.op == lang::Op::If || node.op == lang::Op::Loop) open_.push_back({module_.fresh(), module_.fresh(), module_.fresh()});
+    if (node.op == lang::Op::If || node.op == lang::Op::Loop)
+      open_.push_back({module_.fresh(), module_.fresh(), module_.fresh()});
     const auto [header, next, merge] = open_.back();
     const Id body = module_.fresh();
     switch (node.op) {
@@ -205,9 +225,13 @@ class Printer {
       case lang::Op::EndIf: open_.pop_back(); return jump(merge, merge);
       case lang::Op::Loop:
         jump(header, header);
-        statement(OpLoopMerge, {merge, next, LoopControlMaskNone});
+        // Drivers that unroll loops over matrices run out of registers.
+        statement(OpLoopMerge,
+                  {merge, next, program_.matrices != 0 ? LoopControlDontUnrollMask : LoopControlMaskNone});
         return jump(body, body);
-      case lang::Op::BreakUnless: statement(OpBranchConditional, {arg(node, 0), body, merge}); return begin_block(body);
+      case lang::Op::BreakUnless:
+        statement(OpBranchConditional, {arg(node, 0), body, merge});
+        return begin_block(body);
       default:
         open_.pop_back();
         jump(next, next);
@@ -225,22 +249,33 @@ class Printer {
     const Id type = type_of(node.type, node.width);
     const bool logical = node.type == Type::Bool;
     const auto plain = [&](spv::Op op) { return module_.value(op, type, args(node)); };
-    const auto arithmetic = [&](spv::Op floating, spv::Op integer) { return uncontracted(node, plain(is_integer(node.type) ? integer : floating)); };
+    const auto arithmetic = [&](spv::Op floating, spv::Op integer) {
+      return uncontracted(node, plain(is_integer(node.type) ? integer : floating));
+    };
     const auto standard = [&](GLSLstd450 function) { return module_.standard(function, type, args(node)); };
-    const auto component = [&](Id vector, uint32_t i) { return module_.value(OpCompositeExtract, type, {vector, i}); };
+    const auto component = [&](Id vector, uint32_t i) {
+      return module_.value(OpCompositeExtract, type, {vector, i});
+    };
     switch (node.op) {
-      case Constant: return is_matrix(node.type) ? module_.zero(type) : module_.constant(node.type, node.literal);
+      case Constant:
+        return is_matrix(node.type) ? module_.zero(type) : module_.constant(node.type, node.literal);
       case Parameter: return parameter(node.literal);
       case ThreadId: return module_.builtin(BuiltInLocalInvocationIndex, 1);
       case GroupId: return component(module_.builtin(BuiltInWorkgroupId, 3), 0);
-      case SubgroupSize: module_.require(CapabilityGroupNonUniform); return module_.builtin(BuiltInSubgroupSize, 1);
-      case SubgroupId: module_.require(CapabilityGroupNonUniform); return module_.builtin(BuiltInSubgroupId, 1);
+      case SubgroupSize:
+        module_.require(CapabilityGroupNonUniform);
+        return module_.builtin(BuiltInSubgroupSize, 1);
+      case SubgroupId:
+        module_.require(CapabilityGroupNonUniform);
+        return module_.builtin(BuiltInSubgroupId, 1);
       case Add: return arithmetic(OpFAdd, OpIAdd);
       case Sub: return arithmetic(OpFSub, OpISub);
       case Mul: return arithmetic(OpFMul, OpIMul);
       case Div: return arithmetic(OpFDiv, OpUDiv);
       case Rem: return plain(OpUMod);
-      case MulHigh: return component(module_.value(OpUMulExtended, module_.type(OpTypeStruct, {type, type}), args(node)), 1);
+      case MulHigh:
+        return component(module_.value(OpUMulExtended, module_.type(OpTypeStruct, {type, type}), args(node)),
+                         1);
       case Fma: return uncontracted(node, standard(GLSLstd450Fma));
       case Min: return standard(by_kind(node.type, GLSLstd450FMin, GLSLstd450SMin, GLSLstd450UMin));
       case Max: return standard(by_kind(node.type, GLSLstd450FMax, GLSLstd450SMax, GLSLstd450UMax));
@@ -257,15 +292,18 @@ class Printer {
       case Shr: return plain(is_signed(node.type) ? OpShiftRightArithmetic : OpShiftRightLogical);
       case Equal: return plain(is_float(arg_type(node)) ? OpFOrdEqual : OpIEqual);
       case Less: return plain(by_kind(arg_type(node), OpFOrdLessThan, OpSLessThan, OpULessThan));
-      case LessEqual: return plain(by_kind(arg_type(node), OpFOrdLessThanEqual, OpSLessThanEqual, OpULessThanEqual));
+      case LessEqual:
+        return plain(by_kind(arg_type(node), OpFOrdLessThanEqual, OpSLessThanEqual, OpULessThanEqual));
       case Select: return plain(OpSelect);
       case Convert:
-        if (is_float(node.type)) return plain(by_kind(arg_type(node), OpFConvert, OpConvertSToF, OpConvertUToF));
+        if (is_float(node.type))
+          return plain(by_kind(arg_type(node), OpFConvert, OpConvertSToF, OpConvertUToF));
         return plain(is_signed(node.type) ? OpConvertFToS : OpConvertFToU);
       case Bitcast: return plain(OpBitcast);
       case Join: return module_.value(OpBitcast, type, {pair(arg(node, 0), arg(node, 1))});
       case Low:
-      case High: return component(module_.value(OpBitcast, word_type(2), args(node)), node.op == High ? 1 : 0);
+      case High:
+        return component(module_.value(OpBitcast, word_type(2), args(node)), node.op == High ? 1 : 0);
       case FromHalf:
       case ToHalf: return convert_half(node);
       case Vector: return plain(OpCompositeConstruct);
@@ -277,16 +315,22 @@ class Printer {
       case CompareExchange: return memory(node);
       case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
       case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});
-      case MatrixLoad: return module_.value(OpCooperativeMatrixLoadKHR, type, {shared_entry(node), arg(node, 2), arg(node, 1), shared_access()});
-      case MatrixStore: return statement(OpCooperativeMatrixStoreKHR, {shared_entry(node), arg(node, 3), arg(node, 2), arg(node, 1), shared_access()});
+      case MatrixLoad:
+        return module_.value(OpCooperativeMatrixLoadKHR, type,
+                             {shared_entry(node), arg(node, 2), arg(node, 1), shared_access()});
+      case MatrixStore:
+        return statement(OpCooperativeMatrixStoreKHR,
+                         {shared_entry(node), arg(node, 3), arg(node, 2), arg(node, 1), shared_access()});
       case MatrixMultiplyAdd: return plain(OpCooperativeMatrixMulAddKHR);
       case Read: return module_.value(OpLoad, type, {variables_[node.literal]});
       case Write: return statement(OpStore, {variables_[node.literal], arg(node, 0)});
       case Barrier:
-        return statement(OpControlBarrier, {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
+        return statement(OpControlBarrier,
+                         {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
       case Shuffle:
         module_.require(CapabilityGroupNonUniformShuffle);
-        return module_.value(OpGroupNonUniformShuffleXor, type, {word(ScopeSubgroup), arg(node, 0), arg(node, 1)});
+        return module_.value(OpGroupNonUniformShuffleXor, type,
+                             {word(ScopeSubgroup), arg(node, 0), arg(node, 1)});
       default: return control(node);
     }
   }
@@ -301,6 +345,8 @@ class Printer {
 
 }  // namespace
 
-std::vector<uint32_t> print_spirv(const Program& program, const Target& target) { return Printer(program, target).print(); }
+std::vector<uint32_t> print_spirv(const Program& program, const Target& target) {
+  return Printer(program, target).print();
+}
 
 }  // namespace anygpu::lang

@@ -42,10 +42,13 @@ Id SpirvModule::type(Type scalar, uint32_t width) {
   if (scalar == Type::Bool) return type(spv::OpTypeBool);
   if (is_wide(scalar)) require(is_float(scalar) ? spv::CapabilityFloat64 : spv::CapabilityInt64);
   const uint32_t bits = 8 * size_of(scalar);
-  return is_float(scalar) ? type(spv::OpTypeFloat, {bits}) : type(spv::OpTypeInt, {bits, is_signed(scalar) ? 1U : 0U});
+  return is_float(scalar) ? type(spv::OpTypeFloat, {bits})
+                          : type(spv::OpTypeInt, {bits, is_signed(scalar) ? 1U : 0U});
 }
 
-Id SpirvModule::pointer(spv::StorageClass storage, Id pointee) { return type(spv::OpTypePointer, {storage, pointee}); }
+Id SpirvModule::pointer(spv::StorageClass storage, Id pointee) {
+  return type(spv::OpTypePointer, {storage, pointee});
+}
 
 Id SpirvModule::block(const Words& words_of_members) {
   const Id id = fresh();
@@ -109,9 +112,13 @@ Words SpirvModule::finish() {
   for (const spv::Capability capability : capabilities_) append(module, spv::OpCapability, {capability});
   for (const std::string& name : extensions_) append(module, spv::OpExtension, text(name));
   append(module, spv::OpExtInstImport, Words{kStandardLibrary} + text("GLSL.std.450"));
-  append(module, spv::OpMemoryModel, {spv::AddressingModelPhysicalStorageBuffer64, capabilities_.contains(spv::CapabilityVulkanMemoryModel) ? spv::MemoryModelVulkan : spv::MemoryModelGLSL450});
+  append(module, spv::OpMemoryModel,
+         {spv::AddressingModelPhysicalStorageBuffer64,
+          capabilities_.contains(spv::CapabilityVulkanMemoryModel) ? spv::MemoryModelVulkan
+                                                                   : spv::MemoryModelGLSL450});
   append(module, spv::OpEntryPoint, Words{spv::ExecutionModelGLCompute, kMain} + text("main") + interface_);
-  for (const auto& [mode, operands] : modes_) append(module, spv::OpExecutionMode, Words{kMain, mode} + operands);
+  for (const auto& [mode, operands] : modes_)
+    append(module, spv::OpExecutionMode, Words{kMain, mode} + operands);
   module = module + decorations_ + declarations_;
   append(module, spv::OpFunction, {nothing, kMain, spv::FunctionControlMaskNone, signature});
   module = module + code_;

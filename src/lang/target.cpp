@@ -7,9 +7,15 @@
 namespace anygpu::lang {
 
 uint32_t parse_features(std::string_view names) {
-  const std::map<std::string, uint32_t> known = {
-      {"int64", kInt64},     {"float64", kFloat64},     {"storage8", kStorage8}, {"storage16", kStorage16},
-      {"float16", kFloat16}, {"subgroups", kSubgroups}, {"fma", kFma},           {"vectors", kVectors}, {"matrices", kHalfMatrices | kBfloatMatrices}};
+  const std::map<std::string, uint32_t> known = {{"int64", kInt64},
+                                                 {"float64", kFloat64},
+                                                 {"storage8", kStorage8},
+                                                 {"storage16", kStorage16},
+                                                 {"float16", kFloat16},
+                                                 {"subgroups", kSubgroups},
+                                                 {"fma", kFma},
+                                                 {"vectors", kVectors},
+                                                 {"matrices", kHalfMatrices | kBfloatMatrices}};
   uint32_t features = 0;
   std::istringstream list{std::string(names)};
   for (std::string name; std::getline(list >> std::ws, name, ',');) {

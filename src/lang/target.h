@@ -16,7 +16,7 @@ enum Feature : uint32_t {
   kSubgroups = 1U << 5,
   kFma = 1U << 6,  // fma rounds once
   kVectors = 1U << 7,
-  kAddresses = 1U << 8,  // buffers are device addresses, not bindings
+  kAddresses = 1U << 8,     // buffers are device addresses, not bindings
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
 };

@@ -19,7 +19,8 @@ struct Tracer {
 
 }  // namespace
 
-Program trace(const Target& target, uint32_t group_size, uint32_t parameters, const std::function<void()>& body) {
+Program trace(const Target& target, uint32_t group_size, uint32_t parameters,
+              const std::function<void()>& body) {
   Tracer tracer(target);
   tracer.program.group_size = group_size;
   tracer.program.parameters = parameters;
@@ -43,7 +44,9 @@ NodeId emit(Op op, Type type, NodeId a, NodeId b, NodeId c) {
 
 NodeId gather(const std::vector<NodeId>& components) {
   if (components.size() == 1) return components[0];
-  Node node{.op = Op::Vector, .type = program().nodes[components[0]].type, .width = static_cast<uint8_t>(components.size())};
+  Node node{.op = Op::Vector,
+            .type = program().nodes[components[0]].type,
+            .width = static_cast<uint8_t>(components.size())};
   std::copy(components.begin(), components.end(), node.args.begin());
   return emit(node);
 }

@@ -7,7 +7,8 @@
 namespace anygpu::lang {
 
 // Runs `body` once and returns what it did with Values as a program.
-Program trace(const Target& target, uint32_t group_size, uint32_t parameters, const std::function<void()>& body);
+Program trace(const Target& target, uint32_t group_size, uint32_t parameters,
+              const std::function<void()>& body);
 
 // The trace in progress on this thread.
 const Target& target();

@@ -56,7 +56,8 @@ Value quotient(Op op, Value a, Value b) {
 
 Value from_bits(Type type, uint64_t bits) {
   if (is_emulated(type)) return join(type, u32(bits), u32(bits >> 32));
-  return {type, emit({.op = Op::Constant, .type = type, .literal = is_wide(type) ? bits : bits & UINT32_MAX})};
+  return {type,
+          emit({.op = Op::Constant, .type = type, .literal = is_wide(type) ? bits : bits & UINT32_MAX})};
 }
 
 Value constant(Type type, double number) {
@@ -85,7 +86,8 @@ std::vector<Type> part_types(Type type) {
 
 Values parts(Value x) {
   Values result;
-  for (const Type type : part_types(x.type())) result.emplace_back(type, x.node(static_cast<int>(result.size())));
+  for (const Type type : part_types(x.type()))
+    result.emplace_back(type, x.node(static_cast<int>(result.size())));
   return result;
 }
 
@@ -106,8 +108,12 @@ Value join(Type type, Value low, Value high) {
   return is_emulated(type) ? Value(type, first, second) : Value(type, emit(Op::Join, type, first, second));
 }
 
-Value low(Value x) { return {Type::U32, is_emulated(x.type()) ? x.node(0) : emit(Op::Low, Type::U32, x.node())}; }
-Value high(Value x) { return {Type::U32, is_emulated(x.type()) ? x.node(1) : emit(Op::High, Type::U32, x.node())}; }
+Value low(Value x) {
+  return {Type::U32, is_emulated(x.type()) ? x.node(0) : emit(Op::Low, Type::U32, x.node())};
+}
+Value high(Value x) {
+  return {Type::U32, is_emulated(x.type()) ? x.node(1) : emit(Op::High, Type::U32, x.node())};
+}
 
 Value bitcast(Value x, Type type) {
   if (x.type() == type) return x;
@@ -173,7 +179,9 @@ Value fma(Value a, Value b, Value c) {
 Value operator&(Value a, Value b) { return binary(Op::And, a, b); }
 Value operator|(Value a, Value b) { return binary(Op::Or, a, b); }
 Value operator^(Value a, Value b) { return binary(Op::Xor, a, b); }
-Value operator~(Value x) { return is_emulated(x.type()) ? join(x.type(), ~low(x), ~high(x)) : unary(Op::Not, x); }
+Value operator~(Value x) {
+  return is_emulated(x.type()) ? join(x.type(), ~low(x), ~high(x)) : unary(Op::Not, x);
+}
 Value operator<<(Value x, Value count) { return shift(Op::Shl, x, count); }
 Value operator>>(Value x, Value count) { return shift(Op::Shr, x, count); }
 
@@ -190,7 +198,8 @@ Value select(Value condition, Value a, Value b) {
   const Values others = parts(b);
   for (size_t i = 0; i < chosen.size(); ++i) {
     const Type type = chosen[i].type();
-    chosen[i] = {type, emit(Op::Select, type, typed(condition, Type::Bool).node(), chosen[i].node(), others[i].node())};
+    chosen[i] = {type, emit(Op::Select, type, typed(condition, Type::Bool).node(), chosen[i].node(),
+                            others[i].node())};
   }
   return from_parts(a.type(), chosen);
 }

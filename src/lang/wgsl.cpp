@@ -128,18 +128,22 @@ std::string print_wgsl(const Program& program) {
     bindings[node.literal].atomic |= node.op != Op::Load && node.op != Op::Store;
   }
   std::ostringstream out;
-  out << "@group(0) @binding(0) var<uniform> parameters: array<vec4<u32>, " << (program.parameters + 3) / 4 << ">;\n";
+  out << "@group(0) @binding(0) var<uniform> parameters: array<vec4<u32>, " << (program.parameters + 3) / 4
+      << ">;\n";
   for (const auto& [index, binding] : bindings) {
-    out << "@group(0) @binding(" << index + 1 << ") var<storage, " << (binding.written ? "read_write" : "read") << "> b" << index
-        << ": array<" << (binding.atomic ? "atomic<u32>" : "u32") << ">;\n";
+    out << "@group(0) @binding(" << index + 1 << ") var<storage, "
+        << (binding.written ? "read_write" : "read") << "> b" << index << ": array<"
+        << (binding.atomic ? "atomic<u32>" : "u32") << ">;\n";
   }
   for (size_t i = 0; i < program.shared.size(); ++i) {
     const SharedArray& array = program.shared[i];
-    out << "var<workgroup> shared" << i << ": array<" << type_name(array.type, array.width) << ", " << array.count << ">;\n";
+    out << "var<workgroup> shared" << i << ": array<" << type_name(array.type, array.width) << ", "
+        << array.count << ">;\n";
   }
   out << kMulHigh << "@compute @workgroup_size(" << program.group_size << ")\n"
       << "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3<u32>) {\n";
-  for (size_t i = 0; i < program.variables.size(); ++i) out << "var variable" << i << ": " << type_name(program.variables[i]) << ";\n";
+  for (size_t i = 0; i < program.variables.size(); ++i)
+    out << "var variable" << i << ": " << type_name(program.variables[i]) << ";\n";
   for (size_t i = 1; i < program.nodes.size(); ++i) {
     const Node& node = program.nodes[i];
     print_node(out, node, i, accesses_buffer(node) && bindings.at(node.literal).atomic);

@@ -67,7 +67,8 @@ Value divide(Value a, Value b) {
       [&] {
         const auto [a_mantissa, a_exponent] = decompose(a);
         const auto [b_mantissa, b_exponent] = decompose(b);
-        const Value scaled = scale(divide_moderate(a_mantissa, b_mantissa), clamp_exponent(a_exponent - b_exponent, a.type()));
+        const Value scaled =
+            scale(divide_moderate(a_mantissa, b_mantissa), clamp_exponent(a_exponent - b_exponent, a.type()));
         const Value overflows = is_inf(a) || is_zero(b), vanishes = is_zero(a) || is_inf(b);
         const Value magnitude = select(overflows, infinity_like(a), select(vanishes, 0, scaled));
         const Value undefined = is_nan(a) || is_nan(b) || (overflows && vanishes);

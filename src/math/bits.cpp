@@ -11,7 +11,9 @@ namespace {
 constexpr uint32_t kSign = 0x80000000;
 
 Value top_word(Value x) { return is_wide(x.type()) ? high(x) : bitcast(x, Type::U32); }
-Value with_top_word(Value x, Value word) { return is_wide(x.type()) ? join(x.type(), low(x), word) : bitcast(word, x.type()); }
+Value with_top_word(Value x, Value word) {
+  return is_wide(x.type()) ? join(x.type(), low(x), word) : bitcast(word, x.type());
+}
 
 // The top word without its sign, and with its last bit set if any lower bit is.
 Value top_magnitude(Value x) {
@@ -21,7 +23,9 @@ Value top_magnitude(Value x) {
 
 Type signed_type(Type type) { return is_wide(type) ? Type::I64 : Type::I32; }
 
-uint32_t top_word_of_power(const Format& format, int exponent) { return static_cast<uint32_t>(exponent + format.bias) << format.top_fraction_bits; }
+uint32_t top_word_of_power(const Format& format, int exponent) {
+  return static_cast<uint32_t>(exponent + format.bias) << format.top_fraction_bits;
+}
 
 Value ordered(Value a, Value b, Value (*compare)(Value, Value)) {
   a = typed(a, a.is_literal() ? b.type() : a.type());
@@ -74,7 +78,9 @@ Value magnitude_within(Value x, int lowest, int highest) {
   return (top_word(x) & ~kSign) - begin < end - begin;
 }
 
-Value magnitude_below(Value x, int exponent) { return (top_word(x) & ~kSign) < top_word_of_power(Format(x), exponent); }
+Value magnitude_below(Value x, int exponent) {
+  return (top_word(x) & ~kSign) < top_word_of_power(Format(x), exponent);
+}
 
 Value abs(Value x) {
   if (is_complex(x.type())) return hypot(real(x), imag(x));
@@ -94,7 +100,9 @@ Value order_key(Value x) {
   return negate_if(sign_bit(x), bitcast(abs(x), signed_type(x.type())));
 }
 
-Value from_order_key(Value key, Type type) { return is_float(type) ? negate_if(key < 0, bitcast(abs(key), type)) : key; }
+Value from_order_key(Value key, Type type) {
+  return is_float(type) ? negate_if(key < 0, bitcast(abs(key), type)) : key;
+}
 
 Value equal(Value a, Value b) {
   if (!is_complex(a.type())) return ordered(a, b, operator==);
@@ -131,10 +139,14 @@ Decomposed decompose(Value x, double lowest) {
     if (format.wide) units = units * 0x1p32 + convert(low(x), type);
     return Values{units, constant(Type::I32, 1 - format.bias - format.fraction_bits)};
   };
-  const Values normal = branch(magnitude_below(x, 1 - format.bias), rescaled, [&] { return Values{abs(x), constant(Type::I32, 0)}; });
-  const uint32_t threshold = format.wide ? std::bit_cast<uint64_t>(lowest) >> 32 : std::bit_cast<uint32_t>(static_cast<float>(lowest));
-  const Value top = top_word(normal[0]), exponent = bitcast(top - threshold, Type::I32) >> format.top_fraction_bits;
-  return {with_top_word(normal[0], top - bitcast(exponent, Type::U32) * (1U << format.top_fraction_bits)), exponent + normal[1]};
+  const Values normal = branch(magnitude_below(x, 1 - format.bias), rescaled,
+                               [&] { return Values{abs(x), constant(Type::I32, 0)}; });
+  const uint32_t threshold = format.wide ? std::bit_cast<uint64_t>(lowest) >> 32
+                                         : std::bit_cast<uint32_t>(static_cast<float>(lowest));
+  const Value top = top_word(normal[0]),
+              exponent = bitcast(top - threshold, Type::I32) >> format.top_fraction_bits;
+  return {with_top_word(normal[0], top - bitcast(exponent, Type::U32) * (1U << format.top_fraction_bits)),
+          exponent + normal[1]};
 }
 
 Value integer_mantissa(Value x) {
@@ -144,7 +156,8 @@ Value integer_mantissa(Value x) {
 
 Value power_of_two(Value exponent, Type type) {
   const Format format(type);
-  return with_top_word(constant(type, 0), bitcast(exponent + format.bias, Type::U32) << format.top_fraction_bits);
+  return with_top_word(constant(type, 0), bitcast(exponent + format.bias, Type::U32)
+                                              << format.top_fraction_bits);
 }
 
 Value scale(Value x, Value exponent) {

@@ -48,8 +48,8 @@ Value maximum(Value a, Value b);
 Value minimum(Value a, Value b);
 Value next_after(Value from, Value towards);
 
-// |x| = mantissa * 2^exponent with the mantissa in about [lowest, 2 * lowest), for finite non-zero x, subnormals
-// included.
+// |x| = mantissa * 2^exponent with the mantissa in about [lowest, 2 * lowest), for finite non-zero x,
+// subnormals included.
 struct Decomposed {
   Value mantissa, exponent;
 };

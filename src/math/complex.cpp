@@ -14,12 +14,15 @@ using std::numbers::ln2;
 using std::numbers::pi;
 
 // A product in which zero beats infinity and NaN.
-Value times_or_zero(Value size, Value direction) { return select(is_zero(direction), negate_if(sign_bit(size), direction), size * direction); }
+Value times_or_zero(Value size, Value direction) {
+  return select(is_zero(direction), negate_if(sign_bit(size), direction), size * direction);
+}
 
 // size * direction, where size = exp(x) * 2^exponent may overflow although the product does not.
 Value grow(Value x, int exponent, Value size, Value direction) {
   const Value rescued = scaled_exp(x, exponent - 20) * direction * 0x1p20;
-  return select(is_inf(size) && is_finite(x) && !is_zero(direction), negate_if(sign_bit(size), rescued), times_or_zero(size, direction));
+  return select(is_inf(size) && is_finite(x) && !is_zero(direction), negate_if(sign_bit(size), rescued),
+                times_or_zero(size, direction));
 }
 
 // Whether squaring a part could overflow. Infinity and NaN count.
@@ -29,7 +32,8 @@ Value log_magnitude(Value z) {
   const Value larger = maximum(abs(real(z)), abs(imag(z))), smaller = minimum(abs(real(z)), abs(imag(z)));
   const Value huge = !magnitude_below(larger, 100), factor = select(huge, like(larger, 0.5), 1);
   const Value far = log(select(huge, abs(z * factor), abs(z))) + select(huge, like(larger, ln2), 0);
-  return select(magnitude_within(larger, -1, 1), 0.5 * log1p(fma(larger - 1, larger + 1, smaller * smaller)), far);
+  return select(magnitude_within(larger, -1, 1), 0.5 * log1p(fma(larger - 1, larger + 1, smaller * smaller)),
+                far);
 }
 
 }  // namespace
@@ -45,7 +49,8 @@ Value complex_divide(Value a, Value b) {
   const Value larger = select(flat, real(b), imag(b)), smaller = select(flat, imag(b), real(b));
   const Value first = select(flat, real(a), imag(a)), second = select(flat, imag(a), real(a));
   const Value ratio = divide(smaller, larger), factor = reciprocal(larger + smaller * ratio);
-  const Value quotient = complex(first + second * ratio, select(flat, second - first * ratio, first * ratio - second)) * factor;
+  const Value quotient =
+      complex(first + second * ratio, select(flat, second - first * ratio, first * ratio - second)) * factor;
   return select(is_zero(b), a * infinity_like(ratio), quotient);
 }
 
@@ -54,7 +59,8 @@ Value complex_sqrt(Value z) {
   const Value huge = is_huge(z), factor = select(huge, like(x, 0.125), 2);
   const Value larger = sqrt(abs(x) * factor + abs(z * factor)) * select(huge, like(x, 2), 0.5);
   const Value smaller = select(is_zero(z), 0, divide(abs(y), 2 * larger));
-  const Value root = complex(select(sign_bit(x), smaller, larger), copysign(select(sign_bit(x), larger, smaller), y));
+  const Value root =
+      complex(select(sign_bit(x), smaller, larger), copysign(select(sign_bit(x), larger, smaller), y));
   return select(is_inf(y), complex(abs(y), y), root);
 }
 
@@ -62,7 +68,8 @@ Value complex_exp(Value z) {
   const Value x = real(z), size = exp(x);
   const auto [sine, cosine] = sincos(imag(z));
   const Value of_infinity = select(sign_bit(x), like(z, 0), complex(x, nan_like(x)));
-  return select(is_inf(x) && !is_finite(imag(z)), of_infinity, complex(grow(x, 0, size, cosine), grow(x, 0, size, sine)));
+  return select(is_inf(x) && !is_finite(imag(z)), of_infinity,
+                complex(grow(x, 0, size, cosine), grow(x, 0, size, sine)));
 }
 
 Value complex_expm1(Value z) {
@@ -86,7 +93,8 @@ Value complex_pow(Value base, Value exponent) {
 Value complex_sinh(Value z) {
   const Value x = real(z);
   const auto [sine, cosine] = sincos(imag(z));
-  const Value along = select(is_nan(cosine) && (is_zero(x) || is_inf(x)), x, grow(abs(x), -1, sinh(x), cosine));
+  const Value along =
+      select(is_nan(cosine) && (is_zero(x) || is_inf(x)), x, grow(abs(x), -1, sinh(x), cosine));
   return complex(along, grow(abs(x), -1, cosh(x), sine));
 }
 
@@ -117,9 +125,12 @@ Value complex_asinh(Value z) {
 }
 
 Value complex_acosh(Value z) {
-  const Value below = complex_sqrt(complex(real(z) - 1, imag(z))), above = complex_sqrt(complex(real(z) + 1, imag(z)));
-  const Value near = complex(asinh(real(below) * real(above) + imag(below) * imag(above)), 2 * atan2(imag(below), real(above)));
-  const Value far = complex(log_magnitude(z) + ln2, select(is_zero(real(z)), copysign(pi / 2, imag(z)), angle(z)));
+  const Value below = complex_sqrt(complex(real(z) - 1, imag(z))),
+              above = complex_sqrt(complex(real(z) + 1, imag(z)));
+  const Value near = complex(asinh(real(below) * real(above) + imag(below) * imag(above)),
+                             2 * atan2(imag(below), real(above)));
+  const Value far =
+      complex(log_magnitude(z) + ln2, select(is_zero(real(z)), copysign(pi / 2, imag(z)), angle(z)));
   return select(is_huge(z), far, near);
 }
 
@@ -130,7 +141,8 @@ Value complex_acos(Value z) {
 
 Value complex_atanh(Value z) {
   const Value x = abs(real(z)), y = imag(z), gap = hypot(1 - x, y), length = abs(z);
-  const Value near = complex(0.25 * log1p(divide(4 * x, gap * gap)), 0.5 * atan2(2 * y, (1 - x) * (1 + x) - y * y));
+  const Value near =
+      complex(0.25 * log1p(divide(4 * x, gap * gap)), 0.5 * atan2(2 * y, (1 - x) * (1 + x) - y * y));
   const Value far = complex(select(is_inf(z) || is_zero(x), 0, divide(divide(x, length), length)),
                             select(is_nan(y) || (is_nan(x) && !is_inf(y)), nan_like(y), copysign(pi / 2, y)));
   const Value result = select(is_huge(z), far, near);

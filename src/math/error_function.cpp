@@ -37,7 +37,8 @@ Value erfinv(Value x) {
   const Value w = -log((1 - x) * (1 + x)), root = sqrt(w);
   Value ratio = select(w < 6.25, evaluate(kErfinvCentre, w - 3), evaluate(kErfinvTail, root - 3.25));
   if (Format(x).wide) ratio = select(w < 16, ratio, evaluate(kErfinvFarTail, root - 5));
-  return select(magnitude_below(x, 0), x * ratio, select(equal(abs(x), 1), copysign(infinity_like(x), x), nan_like(x)));
+  return select(magnitude_below(x, 0), x * ratio,
+                select(equal(abs(x), 1), copysign(infinity_like(x), x), nan_like(x)));
 }
 
 }  // namespace anygpu::math

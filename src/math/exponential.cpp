@@ -54,7 +54,10 @@ struct LogReduction {
 };
 
 Value with_log_specials(Value x, Value logarithm) {
-  const auto unusual = [&] { return select(is_zero(x), -infinity_like(x), select(sign_bit(x), nan_like(x), select(is_finite(x), logarithm, x))); };
+  const auto unusual = [&] {
+    return select(is_zero(x), -infinity_like(x),
+                  select(sign_bit(x), nan_like(x), select(is_finite(x), logarithm, x)));
+  };
   return choose(is_positive_normal(x), [&] { return logarithm; }, unusual);
 }
 
@@ -68,7 +71,8 @@ Extended extended_log(Value x) {
   const Extended cube = exact_product(square.high, s);
   const Value cube_low = fma(square.low, s, fma(3 * square.high, s_low, cube.low));
   const Extended factor = extended_constant(type, 0x1.5555555555555p-1, 0x1.5555555555555p-55);
-  const Extended tail = multiply({cube.high, cube_low}, {factor.high, fma(square.high, evaluate(kAtanh, square.high), factor.low)});
+  const Extended tail = multiply({cube.high, cube_low},
+                                 {factor.high, fma(square.high, evaluate(kAtanh, square.high), factor.low)});
   const Extended series = exact_sum(2 * s, tail.high), unit = split_ln2(type);
   const Extended total = exact_sum(exponent * unit.high, series.high);
   return exact_sum(total.high, total.low + fma(exponent, unit.low, series.low + fma(2, s_low, tail.low)));
@@ -76,7 +80,8 @@ Extended extended_log(Value x) {
 
 Value log_times(Value x, double factor, double factor_low) {
   if (is_complex(x.type())) return complex_log(x) * factor;
-  return with_log_specials(x, rounded(multiply(extended_log(x), extended_constant(x.type(), factor, factor_low))));
+  return with_log_specials(
+      x, rounded(multiply(extended_log(x), extended_constant(x.type(), factor, factor_low))));
 }
 
 Value integer_pow(Value base, Value exponent) {
@@ -131,8 +136,9 @@ Value expm1(Value x) {
   const ExpReduction reduced(x);
   const Value small = expm1_reduced(rounded(reduced.rest));
   const Value power = power_of_two(reduced.exponent, x.type());
-  return choose(magnitude_within(x, -60, 6), [&] { return fma(power, small, power - 1); },
-                [&] { return select(magnitude_below(x, 0), x, assemble_exp(x, 1 + small, reduced.exponent) - 1); });
+  return choose(
+      magnitude_within(x, -60, 6), [&] { return fma(power, small, power - 1); },
+      [&] { return select(magnitude_below(x, 0), x, assemble_exp(x, 1 + small, reduced.exponent) - 1); });
 }
 
 Value log(Value x) {
@@ -156,7 +162,8 @@ Value log1p(Value x) {
 Value xlogy(Value x, Value y) { return select(is_nan(y), y, select(is_zero(x), 0, x * log(y))); }
 
 Value logaddexp(Value a, Value b) {
-  const Value ascending = less(real(a), real(b)), larger = select(ascending, b, a), smaller = select(ascending, a, b);
+  const Value ascending = less(real(a), real(b)), larger = select(ascending, b, a),
+              smaller = select(ascending, a, b);
   return select(is_inf(real(a)) && equal(real(a), real(b)), a, larger + log1p(exp(smaller - larger)));
 }
 

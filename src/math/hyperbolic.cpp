@@ -8,7 +8,9 @@
 namespace anygpu::math {
 namespace {
 
-Value odd(Value x, Value of_magnitude) { return select(magnitude_below(x, -30) || is_nan(x), x, copysign(of_magnitude, x)); }
+Value odd(Value x, Value of_magnitude) {
+  return select(magnitude_below(x, -30) || is_nan(x), x, copysign(of_magnitude, x));
+}
 
 // asinh and acosh are log(2 x) where x^2 would swallow the 1, and log1p of `excess` below that.
 Value inverse_of(Value x, Value excess) {
@@ -21,7 +23,8 @@ Value inverse_of(Value x, Value excess) {
 Value sinh(Value x) {
   if (is_complex(x.type())) return complex_sinh(x);
   const Value grown = expm1(abs(x));
-  return odd(x, select(magnitude_below(x, 5), (grown + divide(grown, grown + 1)) * 0.5, scaled_exp(abs(x), -1)));
+  return odd(x,
+             select(magnitude_below(x, 5), (grown + divide(grown, grown + 1)) * 0.5, scaled_exp(abs(x), -1)));
 }
 
 Value cosh(Value x) {

@@ -22,11 +22,14 @@ RandomBits philox(RandomBits counter, Value key_low, Value key_high) {
 
 Value uniform(const RandomBits& bits, Type type, int digits, int draw) {
   const size_t word = draw == 0 ? 0 : 2;
-  const Value whole = digits <= 32 ? bits[word] >> (32 - digits) : join(Type::U64, bits[word + 1], bits[word]) >> (64 - digits);
+  const Value whole = digits <= 32 ? bits[word] >> (32 - digits)
+                                   : join(Type::U64, bits[word + 1], bits[word]) >> (64 - digits);
   return convert(whole, type) * std::ldexp(1.0, -digits);
 }
 
-Value uniform(const RandomBits& bits, Type type) { return uniform(bits, type, Format(type).fraction_bits + 1); }
+Value uniform(const RandomBits& bits, Type type) {
+  return uniform(bits, type, Format(type).fraction_bits + 1);
+}
 
 // Box and Muller's transform.
 Value standard_normal(const RandomBits& bits, Type type) {

@@ -14,7 +14,12 @@ namespace {
 using std::numbers::pi;
 
 // The bits of 2 / pi, after two words of zeros.
-constexpr std::array<uint32_t, 40> kTwoOverPi = {0, 0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e, 0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41, 0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b, 0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7, 0x4f463f66, 0x9e5fea2d, 0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046, 0xfc7b6bab};
+constexpr std::array<uint32_t, 40> kTwoOverPi = {
+    0,          0,          0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041,
+    0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e,
+    0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41, 0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b,
+    0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7, 0x4f463f66, 0x9e5fea2d,
+    0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046, 0xfc7b6bab};
 
 Extended half_pi(Type type) { return extended_constant(type, pi / 2, 0x1.1a62633145c07p-54); }
 
@@ -48,8 +53,10 @@ Values table_window(Value position, size_t count, int word_index_bits) {
 void multiply_add(Values& sum, const Values& words, Value factor, size_t places) {
   Value carry = u32(0);
   for (size_t i = words.size(); i-- > places;) {
-    const Value product = words[i] * factor, with_carry = product + carry, total = with_carry + sum[i - places];
-    carry = mul_high(words[i], factor) + convert(with_carry < product, Type::U32) + convert(total < with_carry, Type::U32);
+    const Value product = words[i] * factor, with_carry = product + carry,
+                total = with_carry + sum[i - places];
+    carry = mul_high(words[i], factor) + convert(with_carry < product, Type::U32) +
+            convert(total < with_carry, Type::U32);
     sum[i - places] = total;
   }
 }
@@ -71,7 +78,8 @@ Values reduce_large(Value x) {
   for (size_t half = 0; half < 2 * count; ++half) {
     const Value word = select(negative, ~product[half / 2], product[half / 2]);
     const Value piece = (half % 2 == 0 ? word >> 16 : word) & (half == 0 ? 0x3fff : 0xffff);
-    const Extended sum = exact_sum(fraction.high, convert(piece, type) * std::ldexp(1.0, -14 - 16 * static_cast<int>(half)));
+    const Extended sum =
+        exact_sum(fraction.high, convert(piece, type) * std::ldexp(1.0, -14 - 16 * static_cast<int>(half)));
     fraction = {sum.high, fraction.low + sum.low};
   }
   return {negate_if(negative, rounded(multiply(fraction, half_pi(type)))), quadrant};
@@ -92,18 +100,24 @@ Value complement(int turns, Value angle) {
 }
 
 // asin |x| below one half; above it, half of acos |x|.
-Value asin_reduced(Value x) { return odd_series(kAsin, select(magnitude_below(x, -1), abs(x), sqrt((1 - abs(x)) * 0.5))); }
+Value asin_reduced(Value x) {
+  return odd_series(kAsin, select(magnitude_below(x, -1), abs(x), sqrt((1 - abs(x)) * 0.5)));
+}
 
 }  // namespace
 
 SinCos sincos(Value x) {
-  const Values reduced = branch(magnitude_below(x, Format(x).wide ? 20 : 8), [&] { return reduce_small(abs(x)); }, [&] { return reduce_large(abs(x)); });
+  const Values reduced = branch(
+      magnitude_below(x, Format(x).wide ? 20 : 8), [&] { return reduce_small(abs(x)); },
+      [&] { return reduce_large(abs(x)); });
   const Value rest = reduced[0], quadrant = reduced[1], square = rest * rest;
-  const Value sine = odd_series(kSin, rest), cosine = fma(square, fma(square, evaluate(kCos, square), -0.5), 1);
+  const Value sine = odd_series(kSin, rest),
+              cosine = fma(square, fma(square, evaluate(kCos, square), -0.5), 1);
   const Value swapped = (quadrant & 1) != 0;
   const auto defined = [&](Value result) { return select(is_finite(x), result, nan_like(x)); };
-  return {defined(unless_tiny(x, negate_if(((quadrant & 2) != 0) ^ sign_bit(x), select(swapped, cosine, sine)))),
-          defined(negate_if(((quadrant + 1) & 2) != 0, select(swapped, sine, cosine)))};
+  return {
+      defined(unless_tiny(x, negate_if(((quadrant & 2) != 0) ^ sign_bit(x), select(swapped, cosine, sine)))),
+      defined(negate_if(((quadrant + 1) & 2) != 0, select(swapped, sine, cosine)))};
 }
 
 Value sin(Value x) { return is_complex(x.type()) ? over_i(sinh(times_i(x))) : sincos(x).sin; }
@@ -128,7 +142,9 @@ Value acos(Value x) {
   return select(magnitude_below(x, -1), complement(1, copysign(angle, x)), outer);
 }
 
-Value atan(Value x) { return is_complex(x.type()) ? over_i(atanh(times_i(x))) : unless_tiny(x, atan2(x, like(x, 1))); }
+Value atan(Value x) {
+  return is_complex(x.type()) ? over_i(atanh(times_i(x))) : unless_tiny(x, atan2(x, like(x, 1)));
+}
 
 Value atan2(Value y, Value x) {
   const Value steep = less(abs(x), abs(y));

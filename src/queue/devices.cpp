@@ -25,7 +25,8 @@ Registry*& registry() {
     // A driver's threads do not survive a fork. A child can start afresh only if no GPU was in use.
     pthread_atfork(nullptr, nullptr, [] {
       forked |= !open_queues().empty();
-      registry() = new Registry{.searched = registry()->searched && forked, .adapters = forked ? registry()->adapters : std::vector<vulkan::Adapter>()};
+      registry() = new Registry{.searched = registry()->searched && forked,
+                                .adapters = forked ? registry()->adapters : std::vector<vulkan::Adapter>()};
     });
     return new Registry;
   }();
@@ -51,21 +52,32 @@ int device_count() noexcept { return static_cast<int>(adapters().size()); }
 
 const vulkan::Adapter& adapter(int index) {
   const int count = device_count();
-  if (count == 0) throw std::runtime_error("anygpu found no GPU: " + registry()->why_none + ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU.");
-  if (index < 0 || index >= count) throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " + std::to_string(count));
+  if (count == 0)
+    throw std::runtime_error("anygpu found no GPU: " + registry()->why_none +
+                             ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU.");
+  if (index < 0 || index >= count)
+    throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " +
+                             std::to_string(count));
   return adapters()[index];
 }
 
-Queue* if_open(int index) noexcept { return index >= 0 && index < kMaxDevices ? registry()->queues[index].load() : nullptr; }
+Queue* if_open(int index) noexcept {
+  return index >= 0 && index < kMaxDevices ? registry()->queues[index].load() : nullptr;
+}
 
 Queue& open(int index) {
   if (Queue* queue = if_open(index)) return *queue;
-  if (forked) throw std::runtime_error("anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
+  if (forked)
+    throw std::runtime_error(
+        "anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
   const vulkan::Adapter& gpu = adapter(index);
   const std::scoped_lock lock(registry()->mutex);
   if (Queue* queue = if_open(index)) return *queue;
   auto* queue = new Queue(gpu, lang::parse_features(setting("ANYGPU_DISABLE")));
-  if (index == 0 && gpu.is_software()) std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or another software driver: " << gpu.name << '\n';
+  if (index == 0 && gpu.is_software())
+    std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or "
+                 "another software driver: "
+              << gpu.name << '\n';
   registry()->queues[index] = queue;
   return *queue;
 }

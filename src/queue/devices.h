@@ -2,7 +2,8 @@
 
 #include "queue/queue.h"
 
-// The GPUs of this process. Vulkan starts at the first question about them, and a GPU is opened at its first use.
+// The GPUs of this process. Vulkan starts at the first question about them, and a GPU is opened at its first
+// use.
 namespace anygpu::queue {
 
 constexpr int kMaxDevices = 16;

@@ -22,7 +22,9 @@ void Hazards::Ranges::add(const Access& access) {
 }
 
 bool Hazards::needs_barrier(std::span<const Access> accesses) {
-  const bool conflicts = std::ranges::any_of(accesses, [&](const Access& access) { return written_.overlaps(access) || (access.writes && read_.overlaps(access)); });
+  const bool conflicts = std::ranges::any_of(accesses, [&](const Access& access) {
+    return written_.overlaps(access) || (access.writes && read_.overlaps(access));
+  });
   if (conflicts) {
     read_.clear();
     written_.clear();

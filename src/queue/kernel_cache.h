@@ -7,8 +7,8 @@
 
 namespace anygpu::queue {
 
-// The kernels built so far, by key. With ANYGPU_CHECK_KEYS=1 every launch is traced again and compared with the
-// kernel that its key found, which exposes a choice that a skeleton forgot to specialise on.
+// The kernels built so far, by key. With ANYGPU_CHECK_KEYS=1 every launch is traced again and compared with
+// the kernel that its key found, which exposes a choice that a skeleton forgot to specialise on.
 class KernelCache {
  public:
   explicit KernelCache(const vulkan::Device& device);

@@ -20,8 +20,10 @@ std::string mebibytes(uint64_t bytes) {
 Pool::Source Queue::source(vulkan::Placement placement) {
   return [this, placement](uint64_t bytes) {
     // Software drivers promise any amount, and the process is killed when it uses too much.
-    const uint64_t reserved = placement == vulkan::Placement::Device ? device_pool_.figures().reserved_bytes.current : 0;
-    if (reserved + bytes > adapter().memory.memoryHeaps[adapter().heap].size) throw vulkan::OutOfMemory("the heap is full");
+    const uint64_t reserved =
+        placement == vulkan::Placement::Device ? device_pool_.figures().reserved_bytes.current : 0;
+    if (reserved + bytes > adapter().memory.memoryHeaps[adapter().heap].size)
+      throw vulkan::OutOfMemory("the heap is full");
     auto memory = std::make_shared<vulkan::Memory>(device_, bytes, placement);
     return std::pair(memory, memory->address());
   };
@@ -31,7 +33,8 @@ Block* Queue::allocate_from(Pool& pool, uint64_t bytes) {
   MemoryFigures& figures = pool.figures();
   const auto failure = [&](const std::string& reason) {
     ++figures.failures;
-    return vulkan::OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " + adapter().name + ", " + reason + ".");
+    return vulkan::OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " +
+                               adapter().name + ", " + reason + ".");
   };
   const uint64_t limit = adapter().max_allocation >> 21 << 21;
   if (bytes > limit) throw failure("where one tensor can have at most " + mebibytes(limit));
@@ -44,7 +47,8 @@ Block* Queue::allocate_from(Pool& pool, uint64_t bytes) {
   try {
     return pool.allocate(bytes);
   } catch (const vulkan::OutOfMemory&) {
-    throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " + mebibytes(adapter().memory_budget(0).second));
+    throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
+                  mebibytes(adapter().memory_budget(0).second));
   }
 }
 

@@ -36,9 +36,16 @@ Block* Pool::allocate(uint64_t bytes) {
   const bool small = size <= kLargestSmall;
   FreeBlocks& candidates = free_blocks(small);
   const auto fit = candidates.lower_bound(&wanted);
-  Block* block = fit == candidates.end() ? new_segment(segment_size(size), small) : candidates.extract(fit).value();
+  Block* block =
+      fit == candidates.end() ? new_segment(segment_size(size), small) : candidates.extract(fit).value();
   if (block->size - size >= (small ? kAlignment : kLargestSmall)) {
-    auto* rest = new Block{{owner_, block->address + size}, block->memory, block->offset + size, block->size - size, block, block->after, small};
+    auto* rest = new Block{{owner_, block->address + size},
+                           block->memory,
+                           block->offset + size,
+                           block->size - size,
+                           block,
+                           block->after,
+                           small};
     if (rest->after != nullptr) rest->after->before = rest;
     block->after = rest;
     block->size = size;

@@ -49,7 +49,9 @@ class Pool {
 
  private:
   struct BySize {
-    bool operator()(const Block* a, const Block* b) const { return std::pair(a->size, a->address) < std::pair(b->size, b->address); }
+    bool operator()(const Block* a, const Block* b) const {
+      return std::pair(a->size, a->address) < std::pair(b->size, b->address);
+    }
   };
   using FreeBlocks = std::set<Block*, BySize>;
 

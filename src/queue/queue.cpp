@@ -33,7 +33,8 @@ bool Queue::fma_is_fused() {
   const auto rounding_error = [](lang::Value x) { return fma(x, x, -(x * x)) != 0; };
   const float third = 1.0F / 3;
   Block* answer = host_pool_.allocate(sizeof(uint32_t));
-  kernels::map(*this, {}, {{.storage = answer, .end = 1}}, {rounding_error, {Operand::constant(lang::DType::F32, &third)}});
+  kernels::map(*this, {}, {{.storage = answer, .end = 1}},
+               {rounding_error, {Operand::constant(lang::DType::F32, &third)}});
   synchronize();
   const bool fused = word_at(*answer) != 0;
   host_pool_.free(answer);
@@ -42,13 +43,16 @@ bool Queue::fma_is_fused() {
 
 void Queue::launch(kernels::Launch& launch) {
   SmallVector<Access, 8> accesses;
-  for (const auto& [storage, begin, end, writes] : launch.uses()) accesses.push_back({storage->address + begin, storage->address + end, writes});
+  for (const auto& [storage, begin, end, writes] : launch.uses())
+    accesses.push_back({storage->address + begin, storage->address + end, writes});
   const Lock lock(mutex_);
   VkPipeline pipeline = kernels_.find(launch);
   order(accesses);
   // Long launches are cut up, so that no batch outlasts the watchdog.
   const int64_t groups = launch.groups();
-  const int64_t slice = std::min<int64_t>(target_.max_groups, std::max<int64_t>(32 * int64_t{target_.cores}, groups / (launch.work() / kMostWork + 1) + 1));
+  const int64_t slice = std::min<int64_t>(
+      target_.max_groups,
+      std::max<int64_t>(32 * int64_t{target_.cores}, groups / (launch.work() / kMostWork + 1) + 1));
   for (int64_t first = 0; first < groups; first += slice) {
     const int64_t count = std::min(slice, groups - first);
     launch.parameters()[0] = first;
@@ -69,7 +73,9 @@ void Queue::recorded(int64_t work) {
   ++batch_commands_;
   const bool worth_it = batch_work_ >= kEarlyWork || batch_commands_ % kEarlyCommands == 0;
   const Serial submitted = commands_.submitted();
-  if (batch_work_ >= kMostWork || batch_commands_ >= kMostCommands || (worth_it && commands_.is_done(std::max<Serial>(submitted, 1) - 1))) submit();
+  if (batch_work_ >= kMostWork || batch_commands_ >= kMostCommands ||
+      (worth_it && commands_.is_done(std::max<Serial>(submitted, 1) - 1)))
+    submit();
 }
 
 void Queue::submit() {
@@ -86,7 +92,9 @@ void Queue::wait(Lock& lock, Serial serial) {
 
 Operand Queue::fault(const std::string& message, bool is_index) {
   const Lock lock(mutex_);
-  const size_t index = std::ranges::find_if(faults_, [&](const Fault& known) { return message == known.what(); }) - faults_.begin();
+  const size_t index =
+      std::ranges::find_if(faults_, [&](const Fault& known) { return message == known.what(); }) -
+      faults_.begin();
   if (index == faults_.size()) faults_.emplace_back(message, is_index);
   return Operand::fault({.storage = status_}, index + 1);
 }
@@ -107,7 +115,8 @@ void Queue::synchronize() {
 
 Counts Queue::counts() {
   const Lock lock(mutex_);
-  return {counts_.launches, counts_.barriers, static_cast<int64_t>(commands_.submitted()), kernels_.compiles(), kernels_.disk_hits()};
+  return {counts_.launches, counts_.barriers, static_cast<int64_t>(commands_.submitted()),
+          kernels_.compiles(), kernels_.disk_hits()};
 }
 
 void Queue::record(Event& event, bool timed) {

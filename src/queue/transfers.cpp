@@ -12,7 +12,8 @@ constexpr int64_t kBusCost = 32;
 
 }  // namespace
 
-void Queue::copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset, uint64_t bytes) {
+void Queue::copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset,
+                 uint64_t bytes) {
   const uint64_t target = to.address + to_offset, source = from.address + from_offset;
   order(std::array{Access{target, target + bytes, true}, Access{source, source + bytes, false}});
   commands_.copy(to.at(to_offset), from.at(from_offset), bytes);

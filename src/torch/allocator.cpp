@@ -29,7 +29,8 @@ class Slots {
   queue::Block* find(const void* pointer) {
     const std::scoped_lock lock(mutex_);
     const uint64_t slot = slot_of(pointer);
-    TORCH_CHECK(slot < blocks_.size() && blocks_[slot] != nullptr, "the tensor's memory was not allocated by anygpu, or has been freed");
+    TORCH_CHECK(slot < blocks_.size() && blocks_[slot] != nullptr,
+                "the tensor's memory was not allocated by anygpu, or has been freed");
     return blocks_[slot];
   }
 
@@ -39,7 +40,9 @@ class Slots {
   }
 
  private:
-  static uint64_t slot_of(const void* pointer) { return (std::bit_cast<uint64_t>(pointer) ^ kTag) >> kSlotShift; }
+  static uint64_t slot_of(const void* pointer) {
+    return (std::bit_cast<uint64_t>(pointer) ^ kTag) >> kSlotShift;
+  }
 
   std::mutex mutex_;
   std::vector<queue::Block*> blocks_;
@@ -64,7 +67,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     const c10::DeviceIndex device = current_device();
     queue::Queue& queue = queue::open(device);
-    void* pointer = bytes == 0 ? nullptr : slots().add(with_torch_errors([&] { return queue.allocate(bytes); }));
+    void* pointer =
+        bytes == 0 ? nullptr : slots().add(with_torch_errors([&] { return queue.allocate(bytes); }));
     return {pointer, pointer, free_device, {kDeviceType, device}};
   }
 
@@ -85,7 +89,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
     with_figures(device, [&](const queue::MemoryFigures& figures) {
-      const auto stat = [](const queue::Gauge& gauge) { return c10::CachingAllocator::Stat{gauge.current, gauge.peak, gauge.added, gauge.removed}; };
+      const auto stat = [](const queue::Gauge& gauge) {
+        return c10::CachingAllocator::Stat{gauge.current, gauge.peak, gauge.added, gauge.removed};
+      };
       stats.allocation[0] = stats.active[0] = stat(figures.allocations);
       stats.allocated_bytes[0] = stats.active_bytes[0] = stat(figures.allocated_bytes);
       stats.segment[0] = stat(figures.segments);
@@ -114,7 +120,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
  private:
-  static std::array<queue::Gauge*, 4> gauges(queue::MemoryFigures& all) { return {&all.allocations, &all.allocated_bytes, &all.segments, &all.reserved_bytes}; }
+  static std::array<queue::Gauge*, 4> gauges(queue::MemoryFigures& all) {
+    return {&all.allocations, &all.allocated_bytes, &all.segments, &all.reserved_bytes};
+  }
 
   static void with_figures(c10::DeviceIndex device, const std::function<void(queue::MemoryFigures&)>& visit) {
     if (queue::Queue* queue = queue::if_open(resolve(device))) queue->with_figures(visit);
@@ -135,11 +143,15 @@ class PinnedAllocator final : public at::HostAllocator {
     return {pointer, pointer, free_pinned, c10::kCPU};
   }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
   // The queue itself keeps a block until the copies that use it are done.
   bool record_event(void*, void*, c10::Stream) override { return true; }
   void empty_cache() override { static_cast<DeviceAllocator&>(device_allocator()).emptyCache({}); }
-  at::HostStats get_stats() override { TORCH_CHECK_NOT_IMPLEMENTED(false, "anygpu keeps no figures on pinned memory"); }
+  at::HostStats get_stats() override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "anygpu keeps no figures on pinned memory");
+  }
   void reset_accumulated_stats() override { get_stats(); }
   void reset_peak_stats() override { get_stats(); }
 };

@@ -12,7 +12,8 @@ std::atomic<int64_t> fallbacks = 0;
 bool on_device(const at::Tensor& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
 
 // `value` with `change` applied to each tensor in it.
-c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor()) return change(value.toTensor());
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   c10::impl::GenericList list = value.toList().copy();
@@ -40,7 +41,10 @@ class Mirror {
       if (device.is_same(tensor)) return host;
     }
     Span* span = find(&Span::device, tensor.storage());
-    if (span == nullptr) span = &spans_.emplace_back(tensor.storage(), at::empty({static_cast<int64_t>(tensor.storage().nbytes())}, at::kByte).storage());
+    if (span == nullptr)
+      span = &spans_.emplace_back(
+          tensor.storage(),
+          at::empty({static_cast<int64_t>(tensor.storage().nbytes())}, at::kByte).storage());
     span->cover(tensor);
     return tensors_.emplace_back(tensor, view_like(tensor, span->host)).second;
   }
@@ -49,7 +53,8 @@ class Mirror {
     for (Span& span : spans_) {
       if (span.begin >= span.end) continue;
       const Place from = locate(span.device.data(), span.device.device().index());
-      from.queue.download(span.bytes() + span.begin, from.block, from.offset + span.begin, span.end - span.begin, true);
+      from.queue.download(span.bytes() + span.begin, from.block, from.offset + span.begin,
+                          span.end - span.begin, true);
       span.original.assign(span.bytes() + span.begin, span.end - span.begin);
     }
   }
@@ -63,26 +68,33 @@ class Mirror {
         continue;
       }
       if (span->host.nbytes() > span->device.nbytes()) resize_storage(span->device, span->host.nbytes());
-      device.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+      device.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
+                                                          host.storage_offset());
       device._set_conj(host.is_conj());
       span->cover(host);
     }
     for (Span& span : spans_) {
-      if (span.begin >= span.end || span.original == std::string_view(span.bytes() + span.begin, span.end - span.begin)) continue;
+      if (span.begin >= span.end ||
+          span.original == std::string_view(span.bytes() + span.begin, span.end - span.begin))
+        continue;
       const Place to = locate(span.device.mutable_data(), span.device.device().index());
-      to.queue.upload(to.block, to.offset + span.begin, span.bytes() + span.begin, span.end - span.begin, true);
+      to.queue.upload(to.block, to.offset + span.begin, span.bytes() + span.begin, span.end - span.begin,
+                      true);
     }
   }
 
   at::Tensor to_device(const at::Tensor& tensor, c10::Device target) {
     if (!tensor.defined() || !tensor.is_cpu()) return tensor;
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_quantized(), "anygpu has no sparse or quantized tensors");
+    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_quantized(),
+                                "anygpu has no sparse or quantized tensors");
     if (const Span* span = find(&Span::host, tensor.storage())) {
-      const auto same = std::ranges::find_if(tensors_, [&](const auto& pair) { return pair.second.is_same(tensor); });
+      const auto same =
+          std::ranges::find_if(tensors_, [&](const auto& pair) { return pair.second.is_same(tensor); });
       return same != tensors_.end() ? same->first : view_like(tensor, span->device);
     }
     const size_t bytes = tensor.storage().nbytes();
-    const c10::Storage storage = at::empty({static_cast<int64_t>(bytes)}, at::device(target).dtype(at::kByte)).storage();
+    const c10::Storage storage =
+        at::empty({static_cast<int64_t>(bytes)}, at::device(target).dtype(at::kByte)).storage();
     const Place to = locate(storage.data(), storage.device().index());
     to.queue.upload(to.block, to.offset, tensor.storage().data(), bytes, true);
     return view_like(tensor, storage);
@@ -97,7 +109,8 @@ class Mirror {
     void cover(const at::Tensor& tensor) {
       if (tensor.numel() == 0) return;
       begin = std::min(begin, tensor.storage_offset() * tensor.itemsize());
-      end = std::max(end, at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset()));
+      end = std::max(end, at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                           tensor.itemsize(), tensor.storage_offset()));
       TORCH_CHECK(end <= host.nbytes(), "the tensor reaches beyond its storage");
     }
 
@@ -106,8 +119,9 @@ class Mirror {
     std::string original;
   };
 
-  Span* find(c10::Storage Span::*side, const c10::Storage& storage) {
-    const auto found = std::ranges::find_if(spans_, [&](const Span& span) { return (span.*side).is_alias_of(storage); });
+  Span* find(c10::Storage Span::* side, const c10::Storage& storage) {
+    const auto found =
+        std::ranges::find_if(spans_, [&](const Span& span) { return (span.*side).is_alias_of(storage); });
     return found == spans_.end() ? nullptr : &*found;
   }
 
@@ -119,16 +133,21 @@ class Mirror {
 c10::Device common_device(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
   std::optional<c10::Device> device;
   const auto meet = [&](c10::Device other) {
-    TORCH_CHECK(other.is_privateuseone() && device.value_or(other) == other, "Expected all tensors to be on the same device, but ", schema.name(), " got one on anygpu and one on ", other);
+    TORCH_CHECK(other.is_privateuseone() && device.value_or(other) == other,
+                "Expected all tensors to be on the same device, but ", schema.name(),
+                " got one on anygpu and one on ", other);
     device = other;
   };
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& parameter = schema.arguments()[i];
-    const bool may_be_host = arguments[i].isOptionalTensorList() || parameter.name().ends_with("lengths") || parameter.name() == "batch_sizes" || schema.name() == "aten::_copy_from";
+    const bool may_be_host = arguments[i].isOptionalTensorList() || parameter.name().ends_with("lengths") ||
+                             parameter.name() == "batch_sizes" || schema.name() == "aten::_copy_from";
     const bool written = parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
-    if (arguments[i].isDevice() && arguments[i].toDevice().is_privateuseone()) meet({kDeviceType, resolve(arguments[i].toDevice().index())});
+    if (arguments[i].isDevice() && arguments[i].toDevice().is_privateuseone())
+      meet({kDeviceType, resolve(arguments[i].toDevice().index())});
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      if (tensor.defined() && !(tensor.is_cpu() && (may_be_host || (tensor.dim() == 0 && !written)))) meet(tensor.device());
+      if (tensor.defined() && !(tensor.is_cpu() && (may_be_host || (tensor.dim() == 0 && !written))))
+        meet(tensor.device());
       return tensor;
     });
   }
@@ -144,12 +163,16 @@ at::Generator host_generator(const c10::IValue& given, c10::DeviceIndex device) 
 
 void report(const c10::OperatorName& op) {
   const std::string name = c10::toString(op);
-  TORCH_CHECK_NOT_IMPLEMENTED(!queue::is_on("ANYGPU_STRICT"), "anygpu has no kernel for ", name, " with these arguments, and ANYGPU_STRICT forbids running it on the CPU");
+  TORCH_CHECK_NOT_IMPLEMENTED(!queue::is_on("ANYGPU_STRICT"), "anygpu has no kernel for ", name,
+                              " with these arguments, and ANYGPU_STRICT forbids running it on the CPU");
   ++fallbacks;
   static std::mutex mutex;
   static std::set<std::string> reported;
   const std::scoped_lock lock(mutex);
-  if (reported.insert(op.name).second) TORCH_WARN("anygpu has no kernel for ", name, " with these arguments, so it runs on the CPU, slowly. ANYGPU_STRICT=1 makes this an error.");
+  if (reported.insert(op.name).second) {
+    TORCH_WARN("anygpu has no kernel for ", name,
+               " with these arguments, so it runs on the CPU, slowly. ANYGPU_STRICT=1 makes this an error.");
+  }
 }
 
 }  // namespace
@@ -173,10 +196,14 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     report(op.operator_name());
     mirror.write_back();
-    for (size_t i = first; i < stack->size(); ++i) (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& tensor) { return mirror.to_device(tensor, device); });
+    for (size_t i = first; i < stack->size(); ++i)
+      (*stack)[i] = map_tensors((*stack)[i],
+                                [&](const at::Tensor& tensor) { return mirror.to_device(tensor, device); });
   });
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+}
 
 }  // namespace anygpu::backend

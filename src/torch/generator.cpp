@@ -8,7 +8,8 @@ namespace {
 // The state is the seed and the offset, eight bytes each, as CUDA's is.
 class Generator final : public c10::GeneratorImpl {
  public:
-  explicit Generator(c10::DeviceIndex device) : GeneratorImpl({kDeviceType, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  explicit Generator(c10::DeviceIndex device)
+      : GeneratorImpl({kDeviceType, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   static c10::DeviceType device_type() { return kDeviceType; }
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
@@ -23,7 +24,8 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof state_, "RNG state is wrong size: an anygpu generator's has ", sizeof state_, " bytes");
+    TORCH_CHECK(state.numel() == sizeof state_, "RNG state is wrong size: an anygpu generator's has ",
+                sizeof state_, " bytes");
     std::memcpy(state_.data(), state.data(), sizeof state_);
   }
 
@@ -45,20 +47,24 @@ class Generator final : public c10::GeneratorImpl {
 
 }  // namespace
 
-at::Generator new_generator(c10::DeviceIndex device) { return at::make_generator<Generator>(resolve(device)); }
+at::Generator new_generator(c10::DeviceIndex device) {
+  return at::make_generator<Generator>(resolve(device));
+}
 
 const at::Generator& default_generator(c10::DeviceIndex device) {
   // One for every possible device, so that seeding need not start Vulkan.
   static const auto* const generators = [] {
     auto* all = new std::vector<at::Generator>;
-    for (c10::DeviceIndex index = 0; index < queue::kMaxDevices; ++index) all->emplace_back(new_generator(index)).seed();
+    for (c10::DeviceIndex index = 0; index < queue::kMaxDevices; ++index)
+      all->emplace_back(new_generator(index)).seed();
     return all;
   }();
   TORCH_CHECK(resolve(device) < queue::kMaxDevices, "there is no device anygpu:", static_cast<int>(device));
   return (*generators)[resolve(device)];
 }
 
-std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
+std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator,
+                                          c10::DeviceIndex device) {
   auto* state = at::get_generator_or_default<Generator>(generator, default_generator(device));
   const std::scoped_lock lock(state->mutex_);
   const uint64_t offset = state->get_offset();

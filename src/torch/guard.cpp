@@ -13,10 +13,13 @@ struct Event {
   queue::Event mark;
 };
 
-// Streams can be made and switched, but all of a device's share its one queue, which orders more than they ask.
+// Streams can be made and switched, but all of a device's share its one queue, which orders more than they
+// ask.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return static_cast<c10::DeviceIndex>(queue::device_count()); }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(queue::device_count());
+  }
   c10::Device getDevice() const override { return {kDeviceType, current}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current = resolve(device.index()); }
 
@@ -31,17 +34,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return before;
   }
 
-  static c10::Stream stream(c10::Device device, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, {kDeviceType, resolve(device.index())}, id); }
-  c10::Stream getStream(c10::Device device) const override { return stream(device, current_streams[resolve(device.index())]); }
+  static c10::Stream stream(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kDeviceType, resolve(device.index())}, id);
+  }
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, current_streams[resolve(device.index())]);
+  }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
 
   c10::Stream getNewStream(c10::Device device, int) const override {
     static std::atomic<c10::StreamId> last = 0;
     return stream(device, ++last);
   }
 
-  c10::Stream exchangeStream(c10::Stream next) const override { return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id())); }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
+  }
 
   bool queryStream(const c10::Stream& stream) const override {
     queue::Queue& queue = queue::open(stream.device_index());
@@ -50,13 +61,16 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return queue.is_done(now);
   }
 
-  void synchronizeStream(const c10::Stream& stream) const override { synchronizeDevice(stream.device_index()); }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
     with_torch_errors([&] { queue::open(resolve(device)).synchronize(); });
   }
 
-  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
+  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex,
+              c10::EventFlag flag) const override {
     queue::Queue& queue = queue::open(stream.device_index());
     if (*handle == nullptr) *handle = new Event{queue, {}};
     Event& event = *static_cast<Event*>(*handle);
@@ -70,7 +84,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void block(void* handle, const c10::Stream& stream) const override {
-    if (handle != nullptr && &static_cast<Event*>(handle)->queue != queue::if_open(stream.device_index())) synchronizeEvent(handle);
+    if (handle != nullptr && &static_cast<Event*>(handle)->queue != queue::if_open(stream.device_index()))
+      synchronizeEvent(handle);
   }
 
   bool queryEvent(void* handle) const override {
@@ -79,12 +94,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeEvent(void* handle) const override {
-    if (const auto* event = static_cast<Event*>(handle)) with_torch_errors([&] { event->queue.wait(event->mark); });
+    if (const auto* event = static_cast<Event*>(handle))
+      with_torch_errors([&] { event->queue.wait(event->mark); });
   }
 
   double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
     const auto *start = static_cast<Event*>(first), *end = static_cast<Event*>(second);
-    TORCH_CHECK_VALUE(start && end && start->mark.timer && end->mark.timer, "both events must be made with enable_timing=True, and recorded");
+    TORCH_CHECK_VALUE(start && end && start->mark.timer && end->mark.timer,
+                      "both events must be made with enable_timing=True, and recorded");
     TORCH_CHECK_VALUE(&start->queue == &end->queue, "both events must be on the same device");
     return with_torch_errors([&] { return start->queue.milliseconds_between(start->mark, end->mark); });
   }

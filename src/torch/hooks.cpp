@@ -8,16 +8,23 @@ namespace {
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return queue::device_count() > 0; }
-  c10::DeviceIndex deviceCount() const override { return static_cast<c10::DeviceIndex>(queue::device_count()); }
+  c10::DeviceIndex deviceCount() const override {
+    return static_cast<c10::DeviceIndex>(queue::device_count());
+  }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
   bool hasPrimaryContext(c10::DeviceIndex device) const override { return queue::if_open(device) != nullptr; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override { return default_generator(device); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return default_generator(device);
+  }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override { return new_generator(device); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override { resize_storage(storage, bytes); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(storage, bytes);
+  }
 
   bool isPinnedPtr(const void* data) const override {
-    return std::ranges::any_of(queue::open_queues(), [&](queue::Queue* queue) { return queue->is_pinned(data); });
+    return std::ranges::any_of(queue::open_queues(),
+                               [&](queue::Queue* queue) { return queue->is_pinned(data); });
   }
 
   c10::Device getDeviceFromPtr(void* data) const override {

@@ -15,18 +15,22 @@ Operand make_constant(ScalarType dtype, const Make& make) {
                           const scalar_t value = make(scalar_t{});
                           return Operand::constant(stored, &value);
                         }),
-                        AT_EXPAND(AT_ALL_TYPES_AND_COMPLEX), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES), at::kBool, at::kHalf, at::kBFloat16, at::kComplexHalf);
+                        AT_EXPAND(AT_ALL_TYPES_AND_COMPLEX), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES),
+                        at::kBool, at::kHalf, at::kBFloat16, at::kComplexHalf);
 }
 
 // Unlike a Scalar, a tensor is cast without a check for overflow.
 Operand host_scalar(const at::TensorBase& tensor, ScalarType as) {
-  return make_constant(as, [&]<class T>(T) { return c10::fetch_and_cast<T>(tensor.scalar_type(), tensor.const_data_ptr()); });
+  return make_constant(
+      as, [&]<class T>(T) { return c10::fetch_and_cast<T>(tensor.scalar_type(), tensor.const_data_ptr()); });
 }
 
 bool is_host_scalar(const at::TensorBase& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
 
 void check_device(c10::Device device) {
-  TORCH_CHECK(device.is_privateuseone(), "Expected all tensors to be on the same device, but found at least two devices, anygpu and ", device, "!");
+  TORCH_CHECK(device.is_privateuseone(),
+              "Expected all tensors to be on the same device, but found at least two devices, anygpu and ",
+              device, "!");
 }
 
 View resolved_view(const at::TensorBase& tensor, bool writes) {
@@ -91,13 +95,15 @@ queue::Queue& queue_of(const at::TensorBase& tensor) {
 Tensor empty(IntArrayRef sizes, const at::TensorOptions& options) {
   check_device(options.device());
   const c10::DeviceGuard guard(options.device());
-  return at::detail::empty_generic(sizes, &device_allocator(), kKeys, options.dtype().toScalarType(), options.memory_format_opt());
+  return at::detail::empty_generic(sizes, &device_allocator(), kKeys, options.dtype().toScalarType(),
+                                   options.memory_format_opt());
 }
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options) {
   check_device(options.device());
   const c10::DeviceGuard guard(options.device());
-  return at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kKeys, options.dtype().toScalarType());
+  return at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kKeys,
+                                           options.dtype().toScalarType());
 }
 
 View raw_view(const at::TensorBase& tensor, DType dtype, bool writes) {
@@ -110,7 +116,8 @@ View raw_view(const at::TensorBase& tensor, DType dtype, bool writes) {
   for (size_t axis = 0; axis < sizes.size(); ++axis) span += (sizes[axis] - 1) * strides[axis];
   if (tensor.numel() == 0) span = 0;
   // Device addresses have no bounds checks.
-  TORCH_CHECK(span == 0 || (first + span) * size <= static_cast<int64_t>(storage.nbytes()), "the tensor reaches beyond its storage");
+  TORCH_CHECK(span == 0 || (first + span) * size <= static_cast<int64_t>(storage.nbytes()),
+              "the tensor reaches beyond its storage");
   expect(place.offset % size == 0 && sizes.size() <= 64);
   const int64_t offset = static_cast<int64_t>(place.offset) / size + first;
   return {&place.block, dtype, offset, to_dims(strides), offset, offset + span};
@@ -121,7 +128,8 @@ View output_of(const at::TensorBase& tensor) { return resolved_view(tensor, true
 
 View broadcast(View view, IntArrayRef sizes, size_t rank) {
   Dims strides(rank - sizes.size(), 0);
-  for (size_t axis = 0; axis < sizes.size(); ++axis) strides.push_back(sizes[axis] == 1 ? 0 : view.strides[axis]);
+  for (size_t axis = 0; axis < sizes.size(); ++axis)
+    strides.push_back(sizes[axis] == 1 ? 0 : view.strides[axis]);
   view.strides = strides;
   return view;
 }
@@ -158,7 +166,8 @@ void map_into(const at::TensorBase& output, Function function, Operands operands
 }
 
 // TensorIterator lists the fastest axis first.
-Iteration::Iteration(const at::TensorIteratorBase& iter) : iter(iter), shape(iter.shape().rbegin(), iter.shape().rend()) {}
+Iteration::Iteration(const at::TensorIteratorBase& iter)
+    : iter(iter), shape(iter.shape().rbegin(), iter.shape().rend()) {}
 
 Dims Iteration::strides(int operand) const {
   Dims elements(iter.strides(operand).rbegin(), iter.strides(operand).rend());
@@ -183,23 +192,29 @@ Operands Iteration::inputs() const {
 
 Views Iteration::outputs() const {
   Views views;
-  for (int i = 0; i < iter.noutputs(); ++i) views.push_back(output_of(iter.output_base(i))).strides = strides(i);
+  for (int i = 0; i < iter.noutputs(); ++i)
+    views.push_back(output_of(iter.output_base(i))).strides = strides(i);
   return views;
 }
 
-void Iteration::store(Function function, Operands operands) const { map(queue_of(iter.output_base()), shape, outputs(), {function, std::move(operands)}); }
+void Iteration::store(Function function, Operands operands) const {
+  map(queue_of(iter.output_base()), shape, outputs(), {function, std::move(operands)});
+}
 
 void Iteration::run(Function function, Operands operands) const {
   const DType common = to_dtype(iter.common_dtype());
   const bool is_narrow = common != storage_type(value_type(common));
-  if (!is_narrow || iter.dtype() == iter.common_dtype() || iter.dtype() == at::kBool || iter.dtype() == at::kComplexHalf) return store(function, std::move(operands));
+  if (!is_narrow || iter.dtype() == iter.common_dtype() || iter.dtype() == at::kBool ||
+      iter.dtype() == at::kComplexHalf)
+    return store(function, std::move(operands));
   queue::Queue& queue = queue_of(iter.output_base());
   const Scratch rounded(queue, common, product(shape), row_major_strides(shape));
   map(queue, shape, {rounded.view}, {function, std::move(operands)});
   store({}, {Operand::element(rounded.view)});
 }
 
-void pointwise(const at::TensorIteratorBase& iter, Types types, Function function, std::initializer_list<Operand> extra) {
+void pointwise(const at::TensorIteratorBase& iter, Types types, Function function,
+               std::initializer_list<Operand> extra) {
   expect(is_in(types, iter.common_dtype()));
   const Iteration iteration(iter);
   Operands operands = iteration.inputs();
@@ -207,7 +222,8 @@ void pointwise(const at::TensorIteratorBase& iter, Types types, Function functio
   iteration.run(function, std::move(operands));
 }
 
-Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function, std::initializer_list<Operand> extra) {
+Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function,
+                  std::initializer_list<Operand> extra) {
   at::TensorIteratorConfig config;
   config.add_output(out);
   for (const Tensor& input : inputs) config.add_const_input(input);

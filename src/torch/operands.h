@@ -12,7 +12,8 @@ using at::ScalarType;
 using at::Tensor;
 using c10::IntArrayRef;
 
-// Hands the call to the CPU unless `condition` holds. The CPU then raises its own error if the arguments are bad.
+// Hands the call to the CPU unless `condition` holds. The CPU then raises its own error if the arguments are
+// bad.
 inline void expect(bool condition) {
   if (!condition) throw lang::Unsupported("no kernel takes these arguments");
 }
@@ -56,14 +57,18 @@ View spread(View view, AxisSet reduced, size_t rank);
 
 // A tensor broadcast to `rank` axes, and cast to `as`. A CPU scalar becomes a constant.
 Operand element(const at::TensorBase& tensor, size_t rank, ScalarType as);
-inline Operand element(const at::TensorBase& tensor, size_t rank) { return element(tensor, rank, tensor.scalar_type()); }
+inline Operand element(const at::TensorBase& tensor, size_t rank) {
+  return element(tensor, rank, tensor.scalar_type());
+}
 inline Operand element(const at::TensorBase& tensor) { return element(tensor, tensor.dim()); }
 // Raises the CPU's error if the value does not fit.
 Operand scalar(const Scalar& value, ScalarType dtype);
 inline Operand math_scalar(const Scalar& value, ScalarType dtype) { return scalar(value, math_dtype(dtype)); }
 // The place along one axis, or in row-major order.
 Operand coordinate(size_t rank, size_t axis);
-inline Operand flat_position(IntArrayRef sizes) { return Operand::position(row_major_strides(to_dims(sizes))); }
+inline Operand flat_position(IntArrayRef sizes) {
+  return Operand::position(row_major_strides(to_dims(sizes)));
+}
 
 void map_into(const at::TensorBase& output, Function function, Operands operands);
 
@@ -86,8 +91,11 @@ struct Iteration {
 };
 
 // Applies `function` to the inputs, in their common dtype, and then to `extra`.
-void pointwise(const at::TensorIteratorBase& iter, Types types, Function function, std::initializer_list<Operand> extra = {});
-// The same for an operator with no meta function, whose tensors share one floating dtype. `out` may be undefined.
-Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function, std::initializer_list<Operand> extra = {});
+void pointwise(const at::TensorIteratorBase& iter, Types types, Function function,
+               std::initializer_list<Operand> extra = {});
+// The same for an operator with no meta function, whose tensors share one floating dtype. `out` may be
+// undefined.
+Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function,
+                  std::initializer_list<Operand> extra = {});
 
 }  // namespace anygpu::backend

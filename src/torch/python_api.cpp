@@ -8,7 +8,9 @@ c10::Dict<std::string, int64_t> stats() {
   queue::Counts total;
   for (queue::Queue* queue : queue::open_queues()) {
     const queue::Counts counts = queue->counts();
-    total = {total.launches + counts.launches, total.barriers + counts.barriers, total.batches + counts.batches, total.compiles + counts.compiles, total.disk_hits + counts.disk_hits};
+    total = {total.launches + counts.launches, total.barriers + counts.barriers,
+             total.batches + counts.batches, total.compiles + counts.compiles,
+             total.disk_hits + counts.disk_hits};
   }
   c10::Dict<std::string, int64_t> all;
   all.insert("launches", total.launches);
@@ -21,9 +23,17 @@ c10::Dict<std::string, int64_t> stats() {
 }
 
 // In the order of DeviceProperties in Python.
-std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int64_t> properties(int64_t device) {
+std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int64_t> properties(
+    int64_t device) {
   const vulkan::Adapter& gpu = queue::adapter(static_cast<int>(device));
-  return {gpu.name, gpu.driver, gpu.is_software(), gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU, gpu.memory_budget(0).second, gpu.max_allocation, gpu.target.cores, gpu.target.subgroup_size};
+  return {gpu.name,
+          gpu.driver,
+          gpu.is_software(),
+          gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+          gpu.memory_budget(0).second,
+          gpu.max_allocation,
+          gpu.target.cores,
+          gpu.target.subgroup_size};
 }
 
 // Waits without raising a fault, which nobody is left to handle.

@@ -5,13 +5,15 @@ namespace {
 
 std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
   const size_t dot = std::min(name.find('.'), name.size());
-  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
+  return c10::Dispatcher::singleton().findSchema(
+      {"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
 }
 
 }  // namespace
 
 torch::Library& aten_library() {
-  static auto* const library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   return *library;
 }
 
@@ -21,7 +23,8 @@ c10::OperatorHandle aten_operator(const std::string& name) {
   return *op;
 }
 
-Names::Names(const char* functional_name, const char* out_name) : functional(functional_name), in_place(functional) {
+Names::Names(const char* functional_name, const char* out_name)
+    : functional(functional_name), in_place(functional) {
   const size_t dot = std::min(functional.find('.'), functional.size());
   const std::string base = functional.substr(0, dot);
   if (!find_operator(in_place.insert(dot, "_"))) in_place.clear();
@@ -34,18 +37,23 @@ Names::Names(const char* functional_name, const char* out_name) : functional(fun
   }
 }
 
-void Outputs::prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options) {
+void Outputs::prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides,
+                      const at::TensorOptions& options) {
   Tensor& tensor = tensors[index];
   if (form == Form::Functional) {
     tensor = strides.empty() ? empty(sizes, options) : empty_strided(sizes, strides, options);
     return;
   }
   if (form == Form::InPlace) {
-    TORCH_CHECK(options.dtype() == tensor.dtype(), "Bad in-place call: input tensor dtype ", tensor.dtype(), " and output tensor dtype ", options.dtype(), " should match");
-    TORCH_CHECK(sizes == tensor.sizes(), "Bad in-place call: input tensor size ", tensor.sizes(), " and output tensor size ", sizes, " should match");
+    TORCH_CHECK(options.dtype() == tensor.dtype(), "Bad in-place call: input tensor dtype ", tensor.dtype(),
+                " and output tensor dtype ", options.dtype(), " should match");
+    TORCH_CHECK(sizes == tensor.sizes(), "Bad in-place call: input tensor size ", tensor.sizes(),
+                " and output tensor size ", sizes, " should match");
   }
-  TORCH_CHECK(options.dtype() == tensor.dtype(), "Expected out tensor to have dtype ", options.dtype(), ", but got ", tensor.dtype(), " instead");
-  TORCH_CHECK(options.device() == tensor.device(), "Expected out tensor to have device ", options.device(), ", but got ", tensor.device(), " instead");
+  TORCH_CHECK(options.dtype() == tensor.dtype(), "Expected out tensor to have dtype ", options.dtype(),
+              ", but got ", tensor.dtype(), " instead");
+  TORCH_CHECK(options.device() == tensor.device(), "Expected out tensor to have device ", options.device(),
+              ", but got ", tensor.device(), " instead");
   if (!at::native::resize_output(tensor, sizes)) return;
   if (!strides.empty()) {
     tensor.as_strided_(sizes, strides);

@@ -6,9 +6,10 @@
 namespace anygpu::backend {
 
 // Runs a block when the library loads.
-#define ANYGPU_OPERATORS \
-  static void C10_CONCATENATE(register_, __LINE__)(); \
-  [[maybe_unused]] static const bool C10_CONCATENATE(kRegistered, __LINE__) = (C10_CONCATENATE(register_, __LINE__)(), true); \
+#define ANYGPU_OPERATORS                                                      \
+  static void C10_CONCATENATE(register_, __LINE__)();                         \
+  [[maybe_unused]] static const bool C10_CONCATENATE(kRegistered, __LINE__) = \
+      (C10_CONCATENATE(register_, __LINE__)(), true);                         \
   static void C10_CONCATENATE(register_, __LINE__)()
 
 torch::Library& aten_library();
@@ -21,7 +22,8 @@ void implement(const std::string& name, Result (*kernel)(Parameters...)) {
     try {
       return with_torch_errors([&]() -> Result { return kernel(arguments...); });
     } catch (const lang::Unsupported&) {
-      return c10::impl::BoxedKernelWrapper<Result(Parameters...)>::call(c10::BoxedKernel::makeFromFunction<&fall_back>(), op, {}, std::forward<Parameters>(arguments)...);
+      return c10::impl::BoxedKernelWrapper<Result(Parameters...)>::call(
+          c10::BoxedKernel::makeFromFunction<&fall_back>(), op, {}, std::forward<Parameters>(arguments)...);
     }
   });
 }
@@ -32,7 +34,8 @@ void implement(const std::string& name, Lambda kernel) {
   implement(name, +kernel);
 }
 
-// Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around the stub can be registered.
+// Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around the stub can be
+// registered.
 template <class Stub>
 void implement_stub(Stub& stub, typename Stub::FnPtr kernel) {
   stub.set_privateuse1_dispatch_ptr(kernel);
@@ -59,12 +62,15 @@ struct Outputs {
 // PyTorch's checks and shape logic for one operator. Kernels take any strides, so no output needs a proxy.
 template <class Meta>
 struct Structured final : Meta {
-  void set_output_raw_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides, at::TensorOptions options ANYGPU_NAMES_PARAMETER) override {
+  void set_output_raw_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides,
+                              at::TensorOptions options ANYGPU_NAMES_PARAMETER) override {
     outputs.prepare(index, sizes, strides, options);
-    if constexpr (std::is_base_of_v<at::TensorIteratorBase, Meta>) Meta::set_output_raw_strided(index, sizes, strides, options ANYGPU_NAMES);
+    if constexpr (std::is_base_of_v<at::TensorIteratorBase, Meta>)
+      Meta::set_output_raw_strided(index, sizes, strides, options ANYGPU_NAMES);
   }
 
-  void set_output_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides, at::TensorOptions options ANYGPU_NAMES_PARAMETER) override {
+  void set_output_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides,
+                          at::TensorOptions options ANYGPU_NAMES_PARAMETER) override {
     set_output_raw_strided(index, sizes, strides, options ANYGPU_NAMES);
   }
 
@@ -78,22 +84,27 @@ struct Structured final : Meta {
 template <class T>
 struct Dispatched {
   using Type = T;
-  static T to_meta(T argument) { return argument; }
+  static T to_meta(T argument) { return argument; }  // NOLINT(bugprone-return-const-ref-from-parameter)
 };
 
 template <>
 struct Dispatched<at::OptionalScalarRef> {
   using Type = const std::optional<Scalar>&;
-  static at::OptionalScalarRef to_meta(Type value) { return value ? at::OptionalScalarRef(*value) : at::OptionalScalarRef(); }
+  static at::OptionalScalarRef to_meta(Type value) {
+    return value ? at::OptionalScalarRef(*value) : at::OptionalScalarRef();
+  }
 };
 
 template <>
 struct Dispatched<at::OptionalTensorRef> {
   using Type = const std::optional<Tensor>&;
-  static at::OptionalTensorRef to_meta(Type tensor) { return tensor && tensor->defined() ? at::OptionalTensorRef(*tensor) : at::OptionalTensorRef(); }
+  static at::OptionalTensorRef to_meta(Type tensor) {
+    return tensor && tensor->defined() ? at::OptionalTensorRef(*tensor) : at::OptionalTensorRef();
+  }
 };
 
-// An operator's name, such as "add.Tensor". The names of its other forms follow from it, unless `out` is given.
+// An operator's name, such as "add.Tensor". The names of its other forms follow from it, unless `out` is
+// given.
 struct Names {
   Names(const char* functional, const char* out = nullptr);
 
@@ -122,18 +133,25 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
   template <class First, class... Rest>
   static void add_in_place(const std::string& name) {
     if constexpr (std::is_same_v<First, const Tensor&>) {
-      implement(name, [](Tensor& self, In<Rest>... arguments) -> Tensor& { return run({Form::InPlace, {self}}, self, arguments...), self; });
+      implement(name, [](Tensor& self, In<Rest>... arguments) -> Tensor& {
+        return run({Form::InPlace, {self}}, self, arguments...), self;
+      });
     }
   }
 
   static void add(const Names& names) {
-    implement(names.functional, [](In<Parameters>... arguments) -> Tensor { return std::move(run({}, arguments...)[0]); });
-    implement(names.out, [](In<Parameters>... arguments, Tensor& out) -> Tensor& { return run({Form::Out, {out}}, arguments...), out; });
+    implement(names.functional,
+              [](In<Parameters>... arguments) -> Tensor { return std::move(run({}, arguments...)[0]); });
+    implement(names.out, [](In<Parameters>... arguments, Tensor& out) -> Tensor& {
+      return run({Form::Out, {out}}, arguments...), out;
+    });
     if (!names.in_place.empty()) add_in_place<Parameters...>(names.in_place);
   }
 
   static void add_pair(const Names& names) {
-    implement(names.functional, [](In<Parameters>... arguments) -> std::tuple<Tensor, Tensor> { return std::tuple_cat(run({}, arguments...)); });
+    implement(names.functional, [](In<Parameters>... arguments) -> std::tuple<Tensor, Tensor> {
+      return std::tuple_cat(run({}, arguments...));
+    });
     implement(names.out, [](In<Parameters>... arguments, Tensor& first, Tensor& second) {
       run({Form::Out, {first, second}}, arguments...);
       return std::tie(first, second);
@@ -141,7 +159,8 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
   }
 };
 
-// Registers every form of a structured operator. After its meta function, `kernel(op, arguments...)` fills op.out().
+// Registers every form of a structured operator. After its meta function, `kernel(op, arguments...)` fills
+// op.out().
 template <class Meta, class Kernel>
 void structured(const Names& names, Kernel) {
   Forms<Meta, Kernel>::add(names);
@@ -154,8 +173,12 @@ void structured_pair(const Names& names, Kernel) {
 }
 
 inline void append_argument(Operands&, ScalarType, const Tensor&) {}
-inline void append_argument(Operands& operands, ScalarType, bool flag) { operands.push_back(Operand::option(flag ? 1 : 0)); }
-inline void append_argument(Operands& operands, ScalarType dtype, const Scalar& value) { operands.push_back(math_scalar(value, dtype)); }
+inline void append_argument(Operands& operands, ScalarType, bool flag) {
+  operands.push_back(Operand::option(flag ? 1 : 0));
+}
+inline void append_argument(Operands& operands, ScalarType dtype, const Scalar& value) {
+  operands.push_back(math_scalar(value, dtype));
+}
 
 // A pointwise operator in one row. `function` gets the tensors, then the operator's scalars and flags.
 template <class Meta>

@@ -10,7 +10,9 @@ constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
 c10::DeviceIndex current_device();
 // A negative index stands for the current device.
-inline c10::DeviceIndex resolve(int64_t index) { return index < 0 ? current_device() : static_cast<c10::DeviceIndex>(index); }
+inline c10::DeviceIndex resolve(int64_t index) {
+  return index < 0 ? current_device() : static_cast<c10::DeviceIndex>(index);
+}
 
 // Runs `action`, and turns the lower layers' errors into PyTorch's.
 template <class Action>
@@ -41,7 +43,8 @@ void copy_bytes(const Place& to, const Place& from, uint64_t bytes);
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
 // Takes the generator's next Philox stream, which is long enough for any tensor: {seed, offset}.
-std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
+std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator,
+                                          c10::DeviceIndex device);
 
 // Runs an operator on the CPU, with the same strides, offsets and aliasing.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);

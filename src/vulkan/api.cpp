@@ -51,31 +51,38 @@ std::string describe(VkResult result) {
 void check(VkResult result, const char* action) {
   if (result >= VK_SUCCESS) return;
   const std::string message = std::string("Vulkan could not ") + action + ": " + describe(result);
-  if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY) throw OutOfMemory(message);
+  if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY)
+    throw OutOfMemory(message);
   throw std::runtime_error(message);
 }
 
 bool lists(const std::vector<VkExtensionProperties>& extensions, const char* name) {
-  return std::ranges::any_of(extensions, [&](const auto& extension) { return std::strcmp(extension.extensionName, name) == 0; });
+  return std::ranges::any_of(
+      extensions, [&](const auto& extension) { return std::strcmp(extension.extensionName, name) == 0; });
 }
 
 Instance::Instance() {
   void* library = dlopen(kLoader, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw std::runtime_error(std::string("the Vulkan loader (") + kLoader + ") is not installed");
+  if (library == nullptr)
+    throw std::runtime_error(std::string("the Vulkan loader (") + kLoader + ") is not installed");
   void* entry = dlsym(library, "vkGetInstanceProcAddr");
   lookup = reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
   const PrefixDrivers drivers(entry);
 
-  const auto list_extensions = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(lookup(nullptr, "vkEnumerateInstanceExtensionProperties"));
+  const auto list_extensions = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+      lookup(nullptr, "vkEnumerateInstanceExtensionProperties"));
   const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;  // reveals MoltenVK
   const bool portable = lists(enumerate<VkExtensionProperties>(list_extensions, nullptr), portability);
-  const VkApplicationInfo application = {.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "anygpu", .apiVersion = VK_API_VERSION_1_2};
-  const VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
-                                     .flags = portable ? VkInstanceCreateFlags{VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR} : 0,
-                                     .pApplicationInfo = &application,
-                                     .enabledExtensionCount = portable ? 1U : 0U,
-                                     .ppEnabledExtensionNames = &portability};
-  check(reinterpret_cast<PFN_vkCreateInstance>(lookup(nullptr, "vkCreateInstance"))(&info, nullptr, &handle), "start");
+  const VkApplicationInfo application = {
+      .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "anygpu", .apiVersion = VK_API_VERSION_1_2};
+  const VkInstanceCreateInfo info = {
+      .sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+      .flags = portable ? VkInstanceCreateFlags{VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR} : 0,
+      .pApplicationInfo = &application,
+      .enabledExtensionCount = portable ? 1U : 0U,
+      .ppEnabledExtensionNames = &portability};
+  check(reinterpret_cast<PFN_vkCreateInstance>(lookup(nullptr, "vkCreateInstance"))(&info, nullptr, &handle),
+        "start");
 #define ANYGPU_LOAD(name) vk.name = reinterpret_cast<PFN_vk##name>(lookup(handle, "vk" #name));
   ANYGPU_INSTANCE_FUNCTIONS(ANYGPU_LOAD)
 #undef ANYGPU_LOAD

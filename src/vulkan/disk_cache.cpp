@@ -12,7 +12,8 @@ std::string digest(std::string_view bytes) { return std::to_string(std::hash<std
 }  // namespace
 
 std::filesystem::path DiskCache::default_directory() {
-  for (const auto& [variable, folder] : {std::pair{"ANYGPU_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "anygpu"}, {"HOME", ".cache/anygpu"}}) {
+  for (const auto& [variable, folder] :
+       {std::pair{"ANYGPU_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "anygpu"}, {"HOME", ".cache/anygpu"}}) {
     const char* root = std::getenv(variable);
     if (root != nullptr && *root != '\0') return std::filesystem::path(root) / folder;
   }

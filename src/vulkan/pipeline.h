@@ -12,6 +12,7 @@ struct Pipeline {
   bool was_on_disk;
 };
 
-Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv, bool full_subgroups);
+Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv,
+                        bool full_subgroups);
 
 }  // namespace anygpu::vulkan

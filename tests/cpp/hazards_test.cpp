@@ -31,8 +31,10 @@ TEST(Hazards, AgreesWithTrackingEveryByte) {
     std::bitset<512> reads, writes;
     for (size_t count = 1 + random() % 3; count > 0; --count) {
       const uint64_t begin = random() % 490;
-      const Access& access = accesses.emplace_back(Access{begin, begin + 1 + random() % 20, random() % 6 == 0});
-      for (uint64_t byte = access.begin; byte < access.end; ++byte) (access.writes ? writes : reads).set(byte);
+      const Access& access =
+          accesses.emplace_back(Access{begin, begin + 1 + random() % 20, random() % 6 == 0});
+      for (uint64_t byte = access.begin; byte < access.end; ++byte)
+        (access.writes ? writes : reads).set(byte);
     }
     const bool conflicts = ((reads | writes) & written).any() || (writes & read).any();
     ASSERT_EQ(hazards.needs_barrier(accesses), conflicts) << "at command " << command;

@@ -9,7 +9,9 @@ namespace anygpu::queue {
 namespace {
 
 Pool imaginary_pool() {
-  return {nullptr, [next = uint64_t{0}](uint64_t bytes) mutable { return std::pair(std::shared_ptr<vulkan::Memory>(), std::exchange(next, next + bytes)); }};
+  return {nullptr, [next = uint64_t{0}](uint64_t bytes) mutable {
+            return std::pair(std::shared_ptr<vulkan::Memory>(), std::exchange(next, next + bytes));
+          }};
 }
 
 TEST(Pool, ReusesAFreedBlock) {

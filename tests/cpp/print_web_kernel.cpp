@@ -1,5 +1,5 @@
-// Prints a kernel for test_webgpu.py, on a 7 x 11 float16 matrix x: first a line with the number of groups and the
-// parameters, then the WGSL.
+// Prints a kernel for test_webgpu.py, on a 7 x 11 float16 matrix x: first a line with the number of groups
+// and the parameters, then the WGSL.
 #include <iostream>
 
 #include "kernels/map.h"

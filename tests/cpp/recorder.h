@@ -18,10 +18,16 @@ class Recorder final : public kernels::Launcher {
   explicit Recorder(const lang::Target& target = {}) : target_(target) {}
 
   const lang::Target& target() const override { return target_; }
-  std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return std::make_shared<kernels::Storage>(kernels::Storage{this}); }
+  std::shared_ptr<kernels::Storage> scratch(uint64_t) override {
+    return std::make_shared<kernels::Storage>(kernels::Storage{this});
+  }
 
   void launch(kernels::Launch& launch) override {
-    records.push_back({std::string(launch.key()), launch.trace(), {launch.parameters().begin(), launch.parameters().end()}, launch.groups(), launch.bindings().size()});
+    records.push_back({std::string(launch.key()),
+                       launch.trace(),
+                       {launch.parameters().begin(), launch.parameters().end()},
+                       launch.groups(),
+                       launch.bindings().size()});
   }
 
   std::vector<Record> records;

@@ -24,7 +24,8 @@ TEST_F(Skeleton, SizesOffsetsAndScalarsShareOneKernel) {
   int64_t offset = 0;
   for (const Dims& shape : {Dims{}, Dims{7}, Dims{1024}, Dims{3, 5, 11}, Dims{4097, 513}}) {
     const auto factor = static_cast<float>(++offset);
-    map(recorder_, shape, {dense(first_, shape)}, {scaled, {Operand::element(dense(second_, shape, offset)), Operand::constant(DType::F32, &factor)}});
+    map(recorder_, shape, {dense(first_, shape)},
+        {scaled, {Operand::element(dense(second_, shape, offset)), Operand::constant(DType::F32, &factor)}});
     EXPECT_EQ(recorder_.records.back().key, recorder_.records[0].key);
     EXPECT_EQ(recorder_.records.back().program, recorder_.records[0].program);
   }
@@ -45,12 +46,18 @@ TEST_F(Skeleton, NarrowStoresAreAtomicInWgsl) {
 
 TEST_F(Skeleton, Float64IsRefusedWhereTheTargetLacksIt) {
   const View view = dense(first_, {5}, 0, DType::F64);
-  EXPECT_THROW(map(recorder_, {5}, {view}, {scaled, {Operand::element(view), Operand::element(view)}}), Unsupported);
+  EXPECT_THROW(map(recorder_, {5}, {view}, {scaled, {Operand::element(view), Operand::element(view)}}),
+               Unsupported);
 }
 
 TEST_F(Skeleton, ALongReductionIsSplitOverManyGroups) {
   const Dims shape = {1 << 24};
-  reduce(recorder_, {shape, kAllAxes, {{}, {Operand::element(dense(first_, shape))}}, {}, {}, {{&second_, DType::F32, 0, {0}, 0, 1}}});
+  reduce(recorder_, {shape,
+                     kAllAxes,
+                     {{}, {Operand::element(dense(first_, shape))}},
+                     {},
+                     {},
+                     {{&second_, DType::F32, 0, {0}, 0, 1}}});
   ASSERT_EQ(recorder_.records.size(), 2);
   EXPECT_GT(recorder_.records[0].groups, 100);
   EXPECT_EQ(recorder_.records[1].groups, 1);

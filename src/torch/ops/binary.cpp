@@ -54,7 +54,9 @@ void add(const Iter& iter, const Scalar& alpha, bool subtracts) {
 // The CPU multiplies and divides 16-bit floats by a scalar that it has not rounded to 16 bits.
 Operands with_exact_scalar(const Iteration& iteration) {
   const Iter& iter = iteration.iter;
-  return {iteration.input(0, iter.common_dtype()), iteration.input(1, iter.input_base(1).numel() == 1 ? math_dtype(iter.common_dtype()) : iter.common_dtype())};
+  return {iteration.input(0, iter.common_dtype()),
+          iteration.input(
+              1, iter.input_base(1).numel() == 1 ? math_dtype(iter.common_dtype()) : iter.common_dtype())};
 }
 
 void scale(const Iter& iter, Types types, Function function) {
@@ -71,9 +73,12 @@ Value unless_by_zero(Value a, Value b, const Argument& fault) {
 
 template <Value (*function)(Value, Value)>
 void divide(const Iter& iter, bool exact_scalar) {
-  if (!is_in(kInteger, iter.common_dtype())) return exact_scalar ? scale(iter, kFloat, function) : pointwise(iter, kFloat, function);
-  TORCH_CHECK(iter.numel() == 0 || !iter.input(1).is_cpu() || iter.input(1).is_nonzero(), "ZeroDivisionError");
-  pointwise(iter, kInteger, unless_by_zero<function>, {queue_of(iter.output()).fault("ZeroDivisionError", false)});
+  if (!is_in(kInteger, iter.common_dtype()))
+    return exact_scalar ? scale(iter, kFloat, function) : pointwise(iter, kFloat, function);
+  TORCH_CHECK(iter.numel() == 0 || !iter.input(1).is_cpu() || iter.input(1).is_nonzero(),
+              "ZeroDivisionError");
+  pointwise(iter, kInteger, unless_by_zero<function>,
+            {queue_of(iter.output()).fault("ZeroDivisionError", false)});
 }
 
 void divide_rounding(const Iter& iter, std::optional<std::string_view> mode) {
@@ -84,7 +89,8 @@ void divide_rounding(const Iter& iter, std::optional<std::string_view> mode) {
 // The exponents that the CPU treats apart, with their own special values.
 void power_of_tensor(const Iter& iter, const Scalar& exponent) {
   const ScalarType dtype = iter.common_dtype();
-  if (exponent.equal(0.0) || exponent.equal(false)) return pointwise(iter, kAll, [](Value x) { return like(x, 1); });
+  if (exponent.equal(0.0) || exponent.equal(false))
+    return pointwise(iter, kAll, [](Value x) { return like(x, 1); });
   if (exponent.equal(1.0) || exponent.equal(true)) return pointwise(iter, kAll, [](Value x) { return x; });
   if (exponent.equal(2.0)) return pointwise(iter, kNumber, [](Value x) { return x * x; });
   if (is_in(kFloating, dtype) && dtype != at::kHalf) {
@@ -92,7 +98,8 @@ void power_of_tensor(const Iter& iter, const Scalar& exponent) {
     if (exponent.equal(0.5)) return pointwise(iter, kFloating, math::sqrt);
     if (exponent.equal(-0.5)) return pointwise(iter, kFloating, math::rsqrt);
     if (exponent.equal(-1.0)) return pointwise(iter, kFloating, math::reciprocal);
-    if (exponent.equal(-2.0)) return pointwise(iter, kFloating, [](Value x) { return math::reciprocal(x * x); });
+    if (exponent.equal(-2.0))
+      return pointwise(iter, kFloating, [](Value x) { return math::reciprocal(x * x); });
   }
   pointwise(iter, kNumber, math::pow, {scalar(exponent, dtype)});
 }
@@ -106,7 +113,8 @@ void power_of_scalar(const Tensor& out, const Scalar& base, const Tensor& expone
   at::assert_no_partial_overlap(out, exponent);
   expect(is_in(kNumber, out.scalar_type()));
   const Tensor host = at::native::wrapped_scalar_tensor(base);
-  map_into(out, math::pow, {element(host, 0, out.scalar_type()), element(exponent, out.dim(), out.scalar_type())});
+  map_into(out, math::pow,
+           {element(host, 0, out.scalar_type()), element(exponent, out.dim(), out.scalar_type())});
 }
 
 // From whichever end is nearer, so that both ends are exact.
@@ -115,10 +123,13 @@ Value lerp(Value start, Value end, Value weight) {
   return fma(select(near_start, weight, weight - 1), end - start, select(near_start, start, end));
 }
 
-Value xlog1py(Value x, Value y) { return select(math::is_nan(y), y, select(math::is_zero(x), 0, x * math::log1p(y))); }
+Value xlog1py(Value x, Value y) {
+  return select(math::is_nan(y), y, select(math::is_zero(x), 0, x * math::log1p(y)));
+}
 
 Value logaddexp2(Value a, Value b) {
-  return select(math::is_inf(a) && math::equal(a, b), a, math::maximum(a, b) + math::log1p(math::exp2(-math::abs(a - b))) * std::numbers::log2e);
+  return select(math::is_inf(a) && math::equal(a, b), a,
+                math::maximum(a, b) + math::log1p(math::exp2(-math::abs(a - b))) * std::numbers::log2e);
 }
 
 Value lcm(Value a, Value b) {
@@ -133,7 +144,8 @@ void next_after(const Iter& iter) {
     const Value bits = encode(dtype, from)[0], away = math::less(from, towards) ^ math::sign_bit(from);
     const Value first = (encode(dtype, towards)[0] & 0x8000) | 1;
     const Value next = decode(dtype, {select(math::is_zero(from), first, select(away, bits + 1, bits - 1))});
-    return select(math::is_nan(from) || math::is_nan(towards), math::nan_like(from), select(math::equal(from, towards), towards, next));
+    return select(math::is_nan(from) || math::is_nan(towards), math::nan_like(from),
+                  select(math::equal(from, towards), towards, next));
   };
   if (!at::isReducedFloatingType(iter.common_dtype())) return pointwise(iter, kFloat, math::next_after);
   pointwise(iter, kFloat, narrow, {Operand::option(static_cast<int>(to_dtype(iter.common_dtype())))});
@@ -143,22 +155,38 @@ void next_after(const Iter& iter) {
 
 ANYGPU_OPERATORS {
   using T = const Tensor&;
-  structured<structured_add_Tensor>("add.Tensor", [](const Iter& iter, T, T, const Scalar& alpha) { add(iter, alpha, false); });
-  structured<structured_sub_Tensor>("sub.Tensor", [](const Iter& iter, T, T, const Scalar& alpha) { add(iter, alpha, true); });
+  structured<structured_add_Tensor>(
+      "add.Tensor", [](const Iter& iter, T, T, const Scalar& alpha) { add(iter, alpha, false); });
+  structured<structured_sub_Tensor>(
+      "sub.Tensor", [](const Iter& iter, T, T, const Scalar& alpha) { add(iter, alpha, true); });
   implement("rsub.Tensor", [](T self, T other, const Scalar& alpha) { return other.sub(self, alpha); });
-  structured<structured_mul_Tensor>("mul.Tensor", [](const Iter& iter, T, T) { scale(iter, kAll, [](Value a, Value b) { return a * b; }); });
+  structured<structured_mul_Tensor>("mul.Tensor", [](const Iter& iter, T, T) {
+    scale(iter, kAll, [](Value a, Value b) { return a * b; });
+  });
   structured<structured_div_Tensor>("div.Tensor", [](const Iter& iter, T, T) { divide_rounding(iter, {}); });
-  structured<structured_div_Tensor_mode>({"div.Tensor_mode", "out_mode"}, [](const Iter& iter, T, T, std::optional<std::string_view> mode) { divide_rounding(iter, mode); });
+  structured<structured_div_Tensor_mode>(
+      {"div.Tensor_mode", "out_mode"},
+      [](const Iter& iter, T, T, std::optional<std::string_view> mode) { divide_rounding(iter, mode); });
   implement("floor_divide", [](T self, T other) { return self.div(other, "floor"); });
-  implement("floor_divide_.Tensor", [](Tensor& self, T other) -> Tensor& { return self.div_(other, "floor"); });
-  implement("floor_divide.out", [](T self, T other, Tensor& out) -> Tensor& { return at::div_out(out, self, other, "floor"); });
-  structured<structured_fmod_Tensor>("fmod.Tensor", [](const Iter& iter, T, T) { divide<math::fmod>(iter, false); });
-  structured<structured_remainder_Tensor>("remainder.Tensor", [](const Iter& iter, T, T) { divide<math::remainder>(iter, false); });
-  implement("remainder.Scalar_Tensor", [](const Scalar& self, T other) { return at::native::wrapped_scalar_tensor(self).remainder(other); });
+  implement("floor_divide_.Tensor",
+            [](Tensor& self, T other) -> Tensor& { return self.div_(other, "floor"); });
+  implement("floor_divide.out",
+            [](T self, T other, Tensor& out) -> Tensor& { return at::div_out(out, self, other, "floor"); });
+  structured<structured_fmod_Tensor>("fmod.Tensor",
+                                     [](const Iter& iter, T, T) { divide<math::fmod>(iter, false); });
+  structured<structured_remainder_Tensor>(
+      "remainder.Tensor", [](const Iter& iter, T, T) { divide<math::remainder>(iter, false); });
+  implement("remainder.Scalar_Tensor", [](const Scalar& self, T other) {
+    return at::native::wrapped_scalar_tensor(self).remainder(other);
+  });
 
   pointwise<structured_pow_Tensor_Tensor>("pow.Tensor_Tensor", kNumber, math::pow);
-  structured<structured_pow_Tensor_Scalar>("pow.Tensor_Scalar", [](const Iter& iter, T, const Scalar& exponent) { power_of_tensor(iter, exponent); });
-  structured<structured_pow_Scalar>("pow.Scalar", [](auto& op, const Scalar& base, T exponent) { power_of_scalar(op.out(), base, exponent); });
+  structured<structured_pow_Tensor_Scalar>(
+      "pow.Tensor_Scalar",
+      [](const Iter& iter, T, const Scalar& exponent) { power_of_tensor(iter, exponent); });
+  structured<structured_pow_Scalar>("pow.Scalar", [](auto& op, const Scalar& base, T exponent) {
+    power_of_scalar(op.out(), base, exponent);
+  });
   pointwise<structured_xlogy_Tensor>({"xlogy.Tensor", "OutTensor"}, kFloat, math::xlogy);
   pointwise<structured_special_xlog1py>("special_xlog1py", kFloat, xlog1py);
   pointwise<structured_logaddexp>("logaddexp", kFloating, math::logaddexp);
@@ -170,30 +198,43 @@ ANYGPU_OPERATORS {
   pointwise<structured_gcd>("gcd", kInteger, math::gcd);
   pointwise<structured_lcm>("lcm", kInteger, lcm);
 
-  pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", kIntegral, [](Value a, Value b) { return a & b; });
-  pointwise<structured_bitwise_or_Tensor>("bitwise_or.Tensor", kIntegral, [](Value a, Value b) { return a | b; });
-  pointwise<structured_bitwise_xor_Tensor>("bitwise_xor.Tensor", kIntegral, [](Value a, Value b) { return a ^ b; });
+  pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", kIntegral,
+                                           [](Value a, Value b) { return a & b; });
+  pointwise<structured_bitwise_or_Tensor>("bitwise_or.Tensor", kIntegral,
+                                          [](Value a, Value b) { return a | b; });
+  pointwise<structured_bitwise_xor_Tensor>("bitwise_xor.Tensor", kIntegral,
+                                           [](Value a, Value b) { return a ^ b; });
   pointwise<structured_bitwise_left_shift_Tensor>("bitwise_left_shift.Tensor", kInteger, math::shift_left);
   pointwise<structured_bitwise_right_shift_Tensor>("bitwise_right_shift.Tensor", kInteger, math::shift_right);
   implement("__lshift__.Tensor", [](T self, T other) { return self.bitwise_left_shift(other); });
   implement("__rshift__.Tensor", [](T self, T other) { return self.bitwise_right_shift(other); });
   implement("__lshift__.Scalar", [](T self, const Scalar& other) { return self.bitwise_left_shift(other); });
   implement("__rshift__.Scalar", [](T self, const Scalar& other) { return self.bitwise_right_shift(other); });
-  implement("__ilshift__.Tensor", [](Tensor& self, T other) -> Tensor& { return self.bitwise_left_shift_(other); });
-  implement("__irshift__.Tensor", [](Tensor& self, T other) -> Tensor& { return self.bitwise_right_shift_(other); });
-  implement("__ilshift__.Scalar", [](Tensor& self, const Scalar& other) -> Tensor& { return self.bitwise_left_shift_(other); });
-  implement("__irshift__.Scalar", [](Tensor& self, const Scalar& other) -> Tensor& { return self.bitwise_right_shift_(other); });
+  implement("__ilshift__.Tensor",
+            [](Tensor& self, T other) -> Tensor& { return self.bitwise_left_shift_(other); });
+  implement("__irshift__.Tensor",
+            [](Tensor& self, T other) -> Tensor& { return self.bitwise_right_shift_(other); });
+  implement("__ilshift__.Scalar",
+            [](Tensor& self, const Scalar& other) -> Tensor& { return self.bitwise_left_shift_(other); });
+  implement("__irshift__.Scalar",
+            [](Tensor& self, const Scalar& other) -> Tensor& { return self.bitwise_right_shift_(other); });
 
-  pointwise<structured_addcmul>("addcmul", kNumber, [](Value x, Value a, Value b, Value factor) { return x + factor * a * b; });
-  pointwise<structured_addcdiv>("addcdiv", kFloating, [](Value x, Value a, Value b, Value factor) { return x + math::divide(factor * a, b); });
+  pointwise<structured_addcmul>("addcmul", kNumber,
+                                [](Value x, Value a, Value b, Value factor) { return x + factor * a * b; });
+  pointwise<structured_addcdiv>("addcdiv", kFloating, [](Value x, Value a, Value b, Value factor) {
+    return x + math::divide(factor * a, b);
+  });
   pointwise<structured_lerp_Scalar>("lerp.Scalar", kFloating, lerp);
   pointwise<structured_lerp_Tensor>("lerp.Tensor", kFloating, lerp);
 
-  implement_stub(at::native::complex_stub, [](at::TensorIterator& iter) { pointwise(iter, kFloat, lang::complex); });
+  implement_stub(at::native::complex_stub,
+                 [](at::TensorIterator& iter) { pointwise(iter, kFloat, lang::complex); });
   implement("complex.out", at::native::complex_out);
   implement_stub(at::native::polar_stub, [](at::TensorIterator& iter) {
     expect(iter.input_dtype() != at::kHalf);
-    pointwise(iter, kFloat, [](Value length, Value angle) { return complex(length * math::cos(angle), length * math::sin(angle)); });
+    pointwise(iter, kFloat, [](Value length, Value angle) {
+      return complex(length * math::cos(angle), length * math::sin(angle));
+    });
   });
   implement("polar.out", at::native::polar_out);
 }

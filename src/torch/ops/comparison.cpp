@@ -38,7 +38,8 @@ Value clamp(Value x, Value lowest, Value highest) { return math::minimum(math::m
 // The scalar is already among the iterator's inputs.
 template <class Meta, Value (*function)(Value, Value), Types types>
 void compare_with_scalar(const char* name) {
-  structured<Meta>(name, [](const Iter& iter, const Tensor&, const Scalar&) { pointwise(iter, types, function); });
+  structured<Meta>(name,
+                   [](const Iter& iter, const Tensor&, const Scalar&) { pointwise(iter, types, function); });
 }
 
 void clamp_by_scalars(const Iter& iter, at::OptionalScalarRef lowest, at::OptionalScalarRef highest) {
@@ -49,7 +50,8 @@ void clamp_by_scalars(const Iter& iter, at::OptionalScalarRef lowest, at::Option
 
 void where(at::TensorIterator& iter) {
   const Iteration iteration(iter);
-  const Operands operands = {iteration.input(0, at::kBool), iteration.input(1, iter.dtype()), iteration.input(2, iter.dtype())};
+  const Operands operands = {iteration.input(0, at::kBool), iteration.input(1, iter.dtype()),
+                             iteration.input(2, iter.dtype())};
   iteration.store(lang::select, operands);
 }
 
@@ -76,36 +78,59 @@ ANYGPU_OPERATORS {
   compare_with_scalar<structured_le_Scalar, math::less_equal, kReal>("le.Scalar");
   compare_with_scalar<structured_gt_Scalar, greater, kReal>("gt.Scalar");
   compare_with_scalar<structured_ge_Scalar, greater_equal, kReal>("ge.Scalar");
-  implement("equal", [](T self, T other) { return self.sizes() == other.sizes() && self.eq(other).all().item<bool>(); });
+  implement("equal", [](T self, T other) {
+    return self.sizes() == other.sizes() && self.eq(other).all().item<bool>();
+  });
 
-  implement_stub(at::native::logical_and_stub, [](at::TensorIterator& iter) { pointwise(iter, kAll, [](Value a, Value b) { return truth(a) && truth(b); }); });
-  implement_stub(at::native::logical_or_stub, [](at::TensorIterator& iter) { pointwise(iter, kAll, [](Value a, Value b) { return truth(a) || truth(b); }); });
-  implement_stub(at::native::logical_xor_stub, [](at::TensorIterator& iter) { pointwise(iter, kAll, [](Value a, Value b) { return truth(a) ^ truth(b); }); });
+  implement_stub(at::native::logical_and_stub, [](at::TensorIterator& iter) {
+    pointwise(iter, kAll, [](Value a, Value b) { return truth(a) && truth(b); });
+  });
+  implement_stub(at::native::logical_or_stub, [](at::TensorIterator& iter) {
+    pointwise(iter, kAll, [](Value a, Value b) { return truth(a) || truth(b); });
+  });
+  implement_stub(at::native::logical_xor_stub, [](at::TensorIterator& iter) {
+    pointwise(iter, kAll, [](Value a, Value b) { return truth(a) ^ truth(b); });
+  });
   implement("logical_and.out", at::native::logical_and_out);
   implement("logical_or.out", at::native::logical_or_out);
   implement("logical_xor.out", at::native::logical_xor_out);
 
   pointwise<structured_maximum>("maximum", kReal, math::maximum);
   pointwise<structured_minimum>("minimum", kReal, math::minimum);
-  pointwise<structured_fmax>("fmax", kReal, [](Value a, Value b) { return select(math::less(a, b) || math::is_nan(a), b, a); });
-  pointwise<structured_fmin>("fmin", kReal, [](Value a, Value b) { return select(math::less(b, a) || math::is_nan(a), b, a); });
-  pointwise<structured_heaviside>("heaviside", kReal, [](Value x, Value at_zero) { return select(math::is_zero(x), at_zero, convert(math::less(0, x), x.type())); });
-  structured<structured_clamp>("clamp", [](const Iter& iter, T, at::OptionalScalarRef lowest, at::OptionalScalarRef highest) { clamp_by_scalars(iter, lowest, highest); });
-  structured<structured_clamp_min>("clamp_min", [](const Iter& iter, T, const Scalar& lowest) { clamp_by_scalars(iter, lowest, {}); });
-  structured<structured_clamp_max>("clamp_max", [](const Iter& iter, T, const Scalar& highest) { clamp_by_scalars(iter, {}, highest); });
+  pointwise<structured_fmax>(
+      "fmax", kReal, [](Value a, Value b) { return select(math::less(a, b) || math::is_nan(a), b, a); });
+  pointwise<structured_fmin>(
+      "fmin", kReal, [](Value a, Value b) { return select(math::less(b, a) || math::is_nan(a), b, a); });
+  pointwise<structured_heaviside>("heaviside", kReal, [](Value x, Value at_zero) {
+    return select(math::is_zero(x), at_zero, convert(math::less(0, x), x.type()));
+  });
+  structured<structured_clamp>(
+      "clamp", [](const Iter& iter, T, at::OptionalScalarRef lowest, at::OptionalScalarRef highest) {
+        clamp_by_scalars(iter, lowest, highest);
+      });
+  structured<structured_clamp_min>(
+      "clamp_min", [](const Iter& iter, T, const Scalar& lowest) { clamp_by_scalars(iter, lowest, {}); });
+  structured<structured_clamp_max>(
+      "clamp_max", [](const Iter& iter, T, const Scalar& highest) { clamp_by_scalars(iter, {}, highest); });
   pointwise<structured_clamp_min_Tensor>("clamp_min.Tensor", kReal, math::maximum);
   pointwise<structured_clamp_max_Tensor>("clamp_max.Tensor", kReal, math::minimum);
-  structured<structured_clamp_Tensor>("clamp.Tensor", [](const Iter& iter, T, at::OptionalTensorRef lowest, at::OptionalTensorRef highest) {
-    lowest && highest ? pointwise(iter, kSigned, clamp) : pointwise(iter, kReal, lowest ? math::maximum : math::minimum);
-  });
+  structured<structured_clamp_Tensor>(
+      "clamp.Tensor", [](const Iter& iter, T, at::OptionalTensorRef lowest, at::OptionalTensorRef highest) {
+        lowest&& highest ? pointwise(iter, kSigned, clamp)
+                         : pointwise(iter, kReal, lowest ? math::maximum : math::minimum);
+      });
 
   implement_stub(at::native::where_kernel, where);
-  implement("where.self", [](T condition, T self, T other) { return at::native::where(condition, self, other); });
+  implement("where.self",
+            [](T condition, T self, T other) { return at::native::where(condition, self, other); });
   implement("where.self_out", at::native::where_self_out);
-  implement("masked_fill_.Scalar", [](Tensor& self, T mask, const Scalar& value) -> Tensor& { return masked_fill(self, mask, scalar(value, self.scalar_type())); });
+  implement("masked_fill_.Scalar", [](Tensor& self, T mask, const Scalar& value) -> Tensor& {
+    return masked_fill(self, mask, scalar(value, self.scalar_type()));
+  });
   implement("masked_fill_.Tensor", [](Tensor& self, T mask, T value) -> Tensor& {
     expect(value.dim() == 0);
-    return masked_fill(self, mask, element(self.is_alias_of(value) ? value.clone() : value, self.dim(), self.scalar_type()));
+    return masked_fill(
+        self, mask, element(self.is_alias_of(value) ? value.clone() : value, self.dim(), self.scalar_type()));
   });
 }
 

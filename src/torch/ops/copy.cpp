@@ -13,7 +13,9 @@ Place place_of(const Tensor& tensor, bool writes) {
   return {queue_of(tensor), static_cast<const queue::Block&>(*view.storage), view.offset * tensor.itemsize()};
 }
 
-bool same_representation(const Tensor& a, const Tensor& b) { return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg(); }
+bool same_representation(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
 
 // Whether one block of bytes carries `from` to `to`.
 bool same_bytes(const Tensor& to, const Tensor& from) {
@@ -22,7 +24,9 @@ bool same_bytes(const Tensor& to, const Tensor& from) {
 }
 
 // A dense tensor of `model`'s shape and dtype, with its order of axes.
-Tensor dense_like(const Tensor& model, c10::Device device) { return at::empty_like(model, model.options().device(device)); }
+Tensor dense_like(const Tensor& model, c10::Device device) {
+  return at::empty_like(model, model.options().device(device));
+}
 
 Value resolve_flags(Value x, const Argument& conjugate, const Argument& negate) {
   if (conjugate.option != 0) x = math::conj(x);
@@ -31,11 +35,16 @@ Value resolve_flags(Value x, const Argument& conjugate, const Argument& negate) 
 
 void copy_on_device(const Tensor& to, const Tensor& from) {
   const bool raw = same_representation(to, from);
-  const auto view = [&](const Tensor& tensor, bool writes) { return raw_view(tensor, raw ? bits_dtype(tensor) : to_dtype(tensor.scalar_type()), writes); };
+  const auto view = [&](const Tensor& tensor, bool writes) {
+    return raw_view(tensor, raw ? bits_dtype(tensor) : to_dtype(tensor.scalar_type()), writes);
+  };
   const View output = view(to, true);
   const Operand input = Operand::element(broadcast(view(from, false), from.sizes(), to.dim()));
   const bool conjugate = to.is_conj() != from.is_conj(), negate = to.is_neg() != from.is_neg();
-  const Expression expression = conjugate || negate ? Expression{resolve_flags, {input, Operand::option(conjugate), Operand::option(negate)}} : Expression{{}, {input}};
+  const Expression expression =
+      conjugate || negate
+          ? Expression{resolve_flags, {input, Operand::option(conjugate), Operand::option(negate)}}
+          : Expression{{}, {input}};
   map(queue_of(to), to_dims(to.sizes()), {output}, expression);
 }
 
@@ -44,7 +53,8 @@ void upload(const Tensor& to, const Tensor& from, bool blocking) {
     const Place place = place_of(to, true);
     return place.queue.upload(place.block, place.offset, from.const_data_ptr(), to.nbytes(), blocking);
   }
-  if (to.is_non_overlapping_and_dense() && !to.is_conj() && !to.is_neg() && to.numel() == from.numel()) return upload(to, dense_like(to, at::kCPU).copy_(from), true);
+  if (to.is_non_overlapping_and_dense() && !to.is_conj() && !to.is_neg() && to.numel() == from.numel())
+    return upload(to, dense_like(to, at::kCPU).copy_(from), true);
   const Tensor staged = at::empty_like(from, to.options());
   upload(staged, from, blocking);
   copy_on_device(to, staged);
@@ -55,7 +65,8 @@ void download(const Tensor& to, const Tensor& from, bool blocking) {
     const Place place = place_of(from, false);
     return place.queue.download(to.mutable_data_ptr(), place.block, place.offset, to.nbytes(), blocking);
   }
-  const bool direct = to.is_non_overlapping_and_dense() && same_representation(to, from) && !to.is_conj() && !to.is_neg();
+  const bool direct =
+      to.is_non_overlapping_and_dense() && same_representation(to, from) && !to.is_conj() && !to.is_neg();
   const Tensor host = direct ? to : dense_like(from, at::kCPU);
   Tensor source = from;
   if (!same_bytes(host, from)) copy_on_device(source = dense_like(host, from.device()), from);
@@ -67,14 +78,15 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   if (to.is_alias_of(from) && to.is_set_to(from) && same_representation(to, from)) return to;
   if (to.sizes() != from.sizes()) {
     const at::DimVector shape = at::infer_size_dimvector(to.sizes(), from.sizes());
-    TORCH_CHECK(to.sizes() == IntArrayRef(shape), "output with shape ", to.sizes(), " doesn't match the broadcast shape ", IntArrayRef(shape));
+    TORCH_CHECK(to.sizes() == IntArrayRef(shape), "output with shape ", to.sizes(),
+                " doesn't match the broadcast shape ", IntArrayRef(shape));
   }
   at::assert_no_internal_overlap(to);
   at::assert_no_partial_overlap(to, from);
   if (to.numel() == 0) return to;
   if (from.is_complex() && !to.is_complex() && to.scalar_type() != at::kBool) {
- TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
-}
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
   if (to.device() == from.device()) {
     copy_on_device(to, from);
   } else if (from.is_cpu()) {
@@ -103,7 +115,11 @@ ANYGPU_OPERATORS {
 }
 
 // The copy resolves lazy conjugation and negation itself. PyTorch's handlers would do it by copying.
-TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
-TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
 
 }  // namespace anygpu::backend

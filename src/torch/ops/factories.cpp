@@ -18,7 +18,8 @@ Tensor& fill(Tensor& self, const Scalar& value) {
 }
 
 Tensor& fill_from(Tensor& self, const Tensor& value) {
-  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ", value.dim(), " dimensions.");
+  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ",
+              value.dim(), " dimensions.");
   if (value.device() != self.device()) return fill(self, value.item());
   const Tensor source = self.is_alias_of(value) ? value.clone() : value;
   map_into(self, {}, {element(source, self.dim())});
@@ -33,10 +34,15 @@ ScalarType step_dtype(const Tensor& out) {
 
 Tensor& arange(const Scalar& start, const Scalar& end, const Scalar& step, Tensor& out) {
   expect(is_in(kSigned, out.scalar_type()));
-  const int64_t size = out.scalar_type() == at::kLong ? at::native::compute_arange_size<int64_t>(start, end, step) : at::native::compute_arange_size<float>(start, end, step);
+  const int64_t size = out.scalar_type() == at::kLong
+                           ? at::native::compute_arange_size<int64_t>(start, end, step)
+                           : at::native::compute_arange_size<float>(start, end, step);
   if (out.numel() != size) out.resize_({size});
-  const auto term = [](Value first, Value increment, Value index) { return first + increment * convert(index, first.type()); };
-  map_into(out, term, {scalar(start, step_dtype(out)), scalar(step, step_dtype(out)), flat_position(out.sizes())});
+  const auto term = [](Value first, Value increment, Value index) {
+    return first + increment * convert(index, first.type());
+  };
+  map_into(out, term,
+           {scalar(start, step_dtype(out)), scalar(step, step_dtype(out)), flat_position(out.sizes())});
   return out;
 }
 
@@ -53,7 +59,8 @@ Tensor& linspace(const Scalar& start, const Scalar& end, int64_t steps, Tensor& 
   if (steps < 2) return fill(out, start);
   const auto rounded = [&](const Scalar& value) { return at::scalar_tensor(value, dtype).to(exact); };
   const Tensor first = rounded(start), last = rounded(end), step = last.sub(first).div(steps - 1);
-  map_into(out, linspace_term, {element(first), element(last), element(step), Operand::word(steps), flat_position(out.sizes())});
+  map_into(out, linspace_term,
+           {element(first), element(last), element(step), Operand::word(steps), flat_position(out.sizes())});
   return out;
 }
 
@@ -70,12 +77,14 @@ ANYGPU_OPERATORS {
   implement("fill_.Scalar", fill);
   implement("fill_.Tensor", fill_from);
   implement("zero_", [](Tensor& self) -> Tensor& {
-    map(queue_of(self), to_dims(self.sizes()), {raw_view(self, bits_dtype(self), true)}, {{}, {{.kind = Operand::Kind::Constant, .as = bits_dtype(self)}}});
+    map(queue_of(self), to_dims(self.sizes()), {raw_view(self, bits_dtype(self), true)},
+        {{}, {{.kind = Operand::Kind::Constant, .as = bits_dtype(self)}}});
     return self;
   });
-  implement("_efficientzerotensor", [](IntArrayRef sizes, std::optional<ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned) {
-    return at::zeros(sizes, dtype, layout, device, pinned);
-  });
+  implement("_efficientzerotensor",
+            [](IntArrayRef sizes, std::optional<ScalarType> dtype, std::optional<at::Layout> layout,
+               std::optional<at::Device> device,
+               std::optional<bool> pinned) { return at::zeros(sizes, dtype, layout, device, pinned); });
   implement("arange.start_out", arange);
   implement("linspace.out", linspace);
   implement("eye.m_out", eye);

@@ -45,11 +45,14 @@ struct Settings {
 
 // `Real` is the precision in which the CPU finds its places.
 template <class Real>
-void add_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, bool align_corners, std::optional<double> scale, int64_t to, int64_t from_size, int64_t to_size) {
+void add_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, bool align_corners, std::optional<double> scale,
+              int64_t to, int64_t from_size, int64_t to_size) {
   if (mode == Mode::Nearest) return taps.push_back({native::nearest_idx(to, from_size, to_size, scale)});
-  if (mode == Mode::NearestExact) return taps.push_back({native::nearest_exact_idx(to, from_size, to_size, scale)});
+  if (mode == Mode::NearestExact)
+    return taps.push_back({native::nearest_exact_idx(to, from_size, to_size, scale)});
   const Real ratio = native::area_pixel_compute_scale<Real>(from_size, to_size, align_corners, scale);
-  const Real source = native::area_pixel_compute_source_index<Real>(ratio, to, align_corners, mode == Mode::Cubic);
+  const Real source =
+      native::area_pixel_compute_source_index<Real>(ratio, to, align_corners, mode == Mode::Cubic);
   int64_t whole = 0;
   Real fraction = 0;
   native::guard_index_and_lambda(source, from_size, whole, fraction);
@@ -59,23 +62,31 @@ void add_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, bool align_corners, std
   }
   std::array<Real, 4> weights = {};
   native::get_cubic_upsample_coefficients<Real>(weights.data(), fraction);
-  for (int64_t i = 0; i < 4; ++i) taps.push_back({std::clamp<int64_t>(whole + i - 1, 0, from_size - 1), weights[i]});
+  for (int64_t i = 0; i < 4; ++i)
+    taps.push_back({std::clamp<int64_t>(whole + i - 1, 0, from_size - 1), weights[i]});
 }
 
 Resampling interpolation(const Tensor& input, const Tensor& output, Mode mode, const auto&... arguments) {
-  expect(is_in(kFloat, input.scalar_type()) || (mode <= Mode::NearestExact && input.scalar_type() == at::kByte));
+  expect(is_in(kFloat, input.scalar_type()) ||
+         (mode <= Mode::NearestExact && input.scalar_type() == at::kByte));
   Settings settings;
   (settings.take(arguments), ...);
   const auto add = input.scalar_type() == at::kDouble ? add_taps<double> : add_taps<float>;
-  return {input, output, settings.scales.size(), [&](auto& taps, size_t axis, int64_t to, int64_t from_size, int64_t to_size) {
+  return {input, output, settings.scales.size(),
+          [&](auto& taps, size_t axis, int64_t to, int64_t from_size, int64_t to_size) {
             add(taps, mode, settings.align_corners, settings.scales[axis], to, from_size, to_size);
           }};
 }
 
 template <Mode mode, class Forward, class Backward>
 void add_interpolation(const std::string& name) {
-  structured<Forward>(name.c_str(), [](auto& op, const Tensor& self, const auto&... arguments) { interpolation(self, op.out(), mode, arguments...).apply(op.out(), self); });
-  structured<Backward>((name + "_backward").c_str(), [](auto& op, const Tensor& grad, const auto&... arguments) { interpolation(op.out(), grad, mode, arguments...).apply_transposed(op.out(), grad); });
+  structured<Forward>(name.c_str(), [](auto& op, const Tensor& self, const auto&... arguments) {
+    interpolation(self, op.out(), mode, arguments...).apply(op.out(), self);
+  });
+  structured<Backward>((name + "_backward").c_str(),
+                       [](auto& op, const Tensor& grad, const auto&... arguments) {
+                         interpolation(op.out(), grad, mode, arguments...).apply_transposed(op.out(), grad);
+                       });
 }
 
 // `padding` lists the last axis first.
@@ -89,14 +100,16 @@ TapRule padding_rule(IntArrayRef padding, bool reflects) {
 template <size_t axes, bool reflects>
 Tensor pad(const Tensor& self, IntArrayRef padding) {
   const size_t rank = self.dim();
-  expect(padding.size() == 2 * axes && (rank == axes + 1 || rank == axes + 2) && self.numel() > 0 && is_in(kNumber, self.scalar_type()));
+  expect(padding.size() == 2 * axes && (rank == axes + 1 || rank == axes + 2) && self.numel() > 0 &&
+         is_in(kNumber, self.scalar_type()));
   at::DimVector sizes(self.sizes());
   for (size_t i = 0; i < axes; ++i) {
     int64_t& size = sizes[rank - 1 - i];
     expect(!reflects || std::max(padding[2 * i], padding[2 * i + 1]) < size);
     expect((size += padding[2 * i] + padding[2 * i + 1]) > 0);
   }
-  Tensor out = empty(sizes, self.options().memory_format(rank == axes + 2 ? self.suggest_memory_format() : at::MemoryFormat::Contiguous));
+  Tensor out = empty(sizes, self.options().memory_format(rank == axes + 2 ? self.suggest_memory_format()
+                                                                          : at::MemoryFormat::Contiguous));
   Resampling(self, out, axes, padding_rule(padding, reflects)).apply(out, self);
   return out;
 }
@@ -116,16 +129,26 @@ void add_padding(const std::string& name) {
 
 ANYGPU_OPERATORS {
   using enum Mode;
-  add_interpolation<Nearest, structured_upsample_nearest1d, structured_upsample_nearest1d_backward>("upsample_nearest1d");
-  add_interpolation<Nearest, structured_upsample_nearest2d, structured_upsample_nearest2d_backward>("upsample_nearest2d");
-  add_interpolation<Nearest, structured_upsample_nearest3d, structured_upsample_nearest3d_backward>("upsample_nearest3d");
-  add_interpolation<NearestExact, structured__upsample_nearest_exact1d, structured__upsample_nearest_exact1d_backward>("_upsample_nearest_exact1d");
-  add_interpolation<NearestExact, structured__upsample_nearest_exact2d, structured__upsample_nearest_exact2d_backward>("_upsample_nearest_exact2d");
-  add_interpolation<NearestExact, structured__upsample_nearest_exact3d, structured__upsample_nearest_exact3d_backward>("_upsample_nearest_exact3d");
-  add_interpolation<Linear, structured_upsample_linear1d, structured_upsample_linear1d_backward>("upsample_linear1d");
-  add_interpolation<Linear, structured_upsample_bilinear2d, structured_upsample_bilinear2d_backward>("upsample_bilinear2d");
-  add_interpolation<Linear, structured_upsample_trilinear3d, structured_upsample_trilinear3d_backward>("upsample_trilinear3d");
-  add_interpolation<Cubic, structured_upsample_bicubic2d, structured_upsample_bicubic2d_backward>("upsample_bicubic2d");
+  add_interpolation<Nearest, structured_upsample_nearest1d, structured_upsample_nearest1d_backward>(
+      "upsample_nearest1d");
+  add_interpolation<Nearest, structured_upsample_nearest2d, structured_upsample_nearest2d_backward>(
+      "upsample_nearest2d");
+  add_interpolation<Nearest, structured_upsample_nearest3d, structured_upsample_nearest3d_backward>(
+      "upsample_nearest3d");
+  add_interpolation<NearestExact, structured__upsample_nearest_exact1d,
+                    structured__upsample_nearest_exact1d_backward>("_upsample_nearest_exact1d");
+  add_interpolation<NearestExact, structured__upsample_nearest_exact2d,
+                    structured__upsample_nearest_exact2d_backward>("_upsample_nearest_exact2d");
+  add_interpolation<NearestExact, structured__upsample_nearest_exact3d,
+                    structured__upsample_nearest_exact3d_backward>("_upsample_nearest_exact3d");
+  add_interpolation<Linear, structured_upsample_linear1d, structured_upsample_linear1d_backward>(
+      "upsample_linear1d");
+  add_interpolation<Linear, structured_upsample_bilinear2d, structured_upsample_bilinear2d_backward>(
+      "upsample_bilinear2d");
+  add_interpolation<Linear, structured_upsample_trilinear3d, structured_upsample_trilinear3d_backward>(
+      "upsample_trilinear3d");
+  add_interpolation<Cubic, structured_upsample_bicubic2d, structured_upsample_bicubic2d_backward>(
+      "upsample_bicubic2d");
   add_padding<1, true>("reflection_pad1d");
   add_padding<2, true>("reflection_pad2d");
   add_padding<3, true>("reflection_pad3d");

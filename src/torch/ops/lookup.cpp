@@ -46,10 +46,13 @@ void scatter_one(Arguments& arguments) {
 
 }  // namespace
 
-Lookup::Lookup(const char* op, Tensor table, Dims shape, Dims strides) : op_(op), table_(std::move(table)), shape_(std::move(shape)), strides_(std::move(strides)) {}
+Lookup::Lookup(const char* op, Tensor table, Dims shape, Dims strides)
+    : op_(op), table_(std::move(table)), shape_(std::move(shape)), strides_(std::move(strides)) {}
 
 Lookup& Lookup::by(const Operand& index, int64_t size, int64_t stride, bool wraps) {
-  for (const Operand& operand : {index, Operand::word(size), Operand::word(stride), Operand::option(wraps ? 1 : 0)}) indices_.push_back(operand);
+  for (const Operand& operand :
+       {index, Operand::word(size), Operand::word(stride), Operand::option(wraps ? 1 : 0)})
+    indices_.push_back(operand);
   return *this;
 }
 
@@ -60,12 +63,16 @@ Operands Lookup::operands(Operands first) const {
   return first;
 }
 
-void Lookup::gather(const View& output) const { map(queue_of(table_), shape_, {output}, {gather_one, operands({Operand::table(view_of(table_))})}); }
+void Lookup::gather(const View& output) const {
+  map(queue_of(table_), shape_, {output}, {gather_one, operands({Operand::table(view_of(table_))})});
+}
 
 void Lookup::scatter(const Operand& values, Combine combine) const {
   // Threads that meet at one element do so in any order.
   expect(!at::globalContext().deterministicAlgorithms());
-  map(queue_of(table_), shape_, {}, {scatter_one, operands({Operand::output_table(output_of(table_)), values, Operand::option(static_cast<int>(combine))})});
+  map(queue_of(table_), shape_, {},
+      {scatter_one, operands({Operand::output_table(output_of(table_)), values,
+                              Operand::option(static_cast<int>(combine))})});
 }
 
 Operand along_axis(const Tensor& vector, size_t rank, size_t axis) {

@@ -5,8 +5,8 @@
 namespace anygpu::backend {
 
 // Reads or writes `table` at offsets that come from data: at each place of `shape`, the offset is
-// sum(place * strides) plus each index times its stride. An index out of range touches nothing, and makes the next
-// synchronisation raise an error that names `op`.
+// sum(place * strides) plus each index times its stride. An index out of range touches nothing, and makes the
+// next synchronisation raise an error that names `op`.
 class Lookup {
  public:
   enum class Combine : uint8_t { Assign, Add, Multiply, Max, Min };

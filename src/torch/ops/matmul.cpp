@@ -13,10 +13,12 @@ namespace {
 
 using namespace at::meta;
 
-// A matrix's or a vector's strides, placed among (batch, row, column, depth). `roles` names the tensor's axes.
+// A matrix's or a vector's strides, placed among (batch, row, column, depth). `roles` names the tensor's
+// axes.
 View placed(View view, std::string_view roles) {
   Dims strides(4, 0);
-  for (size_t axis = 0; axis < roles.size(); ++axis) strides[std::string_view("brcd").find(roles[axis])] = view.strides[axis];
+  for (size_t axis = 0; axis < roles.size(); ++axis)
+    strides[std::string_view("brcd").find(roles[axis])] = view.strides[axis];
   view.strides = strides;
   return view;
 }
@@ -35,41 +37,52 @@ struct Addend {
 // out = alpha * left @ right + beta * addend, for matrices, batches of them, or a matrix and a vector.
 void multiply(const Tensor& out, const Tensor& left, const Tensor& right, const Addend& addend = {}) {
   const ScalarType dtype = out.scalar_type();
-  expect(is_in(kNumber, dtype) && left.dtype() == dtype && right.dtype() == dtype && (!addend.tensor.defined() || addend.tensor.dtype() == dtype));
+  expect(is_in(kNumber, dtype) && left.dtype() == dtype && right.dtype() == dtype &&
+         (!addend.tensor.defined() || addend.tensor.dtype() == dtype));
   at::assert_no_internal_overlap(out);
   const size_t rank = out.dim();
-  const std::string_view left_roles = rank == 3 ? "brd" : "rd", right_roles = std::array{"d", "dc", "bdc"}[rank - 1], out_roles = std::array{"r", "rc", "brc"}[rank - 1];
+  const std::string_view left_roles = rank == 3 ? "brd" : "rd",
+                         right_roles = std::array{"d", "dc", "bdc"}[rank - 1],
+                         out_roles = std::array{"r", "rc", "brc"}[rank - 1];
   const Tensor a = readable(left, out), b = readable(right, out);
-  Contraction contraction = {.shape = {rank == 3 ? out.size(0) : 1, left.size(-2), rank == 1 ? 1 : out.size(-1), left.size(-1)},
-                             .rows = 2,
-                             .columns = 4,
-                             .depth = 8,
-                             .left = {placed(view_of(a), left_roles)},
-                             .right = {placed(view_of(b), right_roles)},
-                             .output = placed(output_of(out), out_roles)};
+  Contraction contraction = {
+      .shape = {rank == 3 ? out.size(0) : 1, left.size(-2), rank == 1 ? 1 : out.size(-1), left.size(-1)},
+      .rows = 2,
+      .columns = 4,
+      .depth = 8,
+      .left = {placed(view_of(a), left_roles)},
+      .right = {placed(view_of(b), right_roles)},
+      .output = placed(output_of(out), out_roles)};
   Tensor added;
   // With beta = 0 the addend is ignored, even if it holds NaN.
   if (addend.beta.toComplexDouble() != 0.0) {
     expect(at::is_expandable_to(addend.tensor.sizes(), out.sizes()));
     added = addend.tensor.is_same(out) ? out : readable(addend.tensor, out);
     const View view = placed(broadcast(view_of(added), added.sizes(), rank), out_roles);
-    contraction.finish = {[](Value x, Value beta, Value alpha, Value sum) { return fma(beta, x, alpha * sum); }, {Operand::element(view), math_scalar(addend.beta, dtype), math_scalar(addend.alpha, dtype)}};
+    contraction.finish = {
+        [](Value x, Value beta, Value alpha, Value sum) { return fma(beta, x, alpha * sum); },
+        {Operand::element(view), math_scalar(addend.beta, dtype), math_scalar(addend.alpha, dtype)}};
   } else if (addend.alpha.toComplexDouble() != 1.0) {
-    contraction.finish = {[](Value alpha, Value sum) { return alpha * sum; }, {math_scalar(addend.alpha, dtype)}};
+    contraction.finish = {[](Value alpha, Value sum) { return alpha * sum; },
+                          {math_scalar(addend.alpha, dtype)}};
   }
   contract(queue_of(out), std::move(contraction));
 }
 
 Tensor dot(const Tensor& first, const Tensor& second) {
-  expect(first.dim() == 1 && first.sizes() == second.sizes() && first.dtype() == second.dtype() && is_in(kNumber, first.scalar_type()));
+  expect(first.dim() == 1 && first.sizes() == second.sizes() && first.dtype() == second.dtype() &&
+         is_in(kNumber, first.scalar_type()));
   Tensor out = empty({}, first.options());
   const Tensor a = readable(first, out), b = readable(second, out);
-  reduce_into(out, a, kAllAxes, {[](Value x, Value y) { return x * y; }, {element(a), element(b)}}, {.type = math_type(a.scalar_type())});
+  reduce_into(out, a, kAllAxes, {[](Value x, Value y) { return x * y; }, {element(a), element(b)}},
+              {.type = math_type(a.scalar_type())});
   return out;
 }
 
-Tensor addbmm(const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta, const Scalar& alpha) {
-  expect(left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0) && left.size(2) == right.size(1));
+Tensor addbmm(const Tensor& self, const Tensor& left, const Tensor& right, const Scalar& beta,
+              const Scalar& alpha) {
+  expect(left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0) &&
+         left.size(2) == right.size(1));
   return self.addmm(left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha);
 }
 
@@ -78,7 +91,9 @@ Tensor addbmm(const Tensor& self, const Tensor& left, const Tensor& right, const
 ANYGPU_OPERATORS {
   using T = const Tensor&;
   const auto plain = [](auto& op, T left, T right) { multiply(op.out(), left, right); };
-  const auto added = [](auto& op, T self, T left, T right, const Scalar& beta, const Scalar& alpha) { multiply(op.out(), left, right, {self, beta, alpha}); };
+  const auto added = [](auto& op, T self, T left, T right, const Scalar& beta, const Scalar& alpha) {
+    multiply(op.out(), left, right, {self, beta, alpha});
+  };
   structured<structured_mm>("mm", plain);
   structured<structured_bmm>("bmm", plain);
   structured<structured_addmm>("addmm", added);

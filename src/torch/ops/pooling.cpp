@@ -25,14 +25,17 @@ using List = IntArrayRef;
 int64_t along(List values, size_t axis) { return values[values.size() == 1 ? 0 : axis]; }
 
 struct Windows {
-  int64_t start(size_t axis, int64_t place) const { return place * along(stride.empty() ? size : stride, axis) - along(padding, axis); }
+  int64_t start(size_t axis, int64_t place) const {
+    return place * along(stride.empty() ? size : stride, axis) - along(padding, axis);
+  }
 
   List size, stride, padding;
 };
 
 TapRule max_rule(const Windows& windows, List dilation) {
   return [=](auto& taps, size_t axis, int64_t to, int64_t from_size, int64_t) {
-    for (int64_t i = 0, from = windows.start(axis, to); i < along(windows.size, axis); ++i, from += along(dilation, axis)) {
+    for (int64_t i = 0, from = windows.start(axis, to); i < along(windows.size, axis);
+         ++i, from += along(dilation, axis)) {
       if (from >= 0 && from < from_size) taps.push_back({from});
     }
   };
@@ -40,7 +43,8 @@ TapRule max_rule(const Windows& windows, List dilation) {
 
 TapRule average_rule(const Windows& windows, bool counts_padding, std::optional<int64_t> divisor) {
   return [=](auto& taps, size_t axis, int64_t to, int64_t from_size, int64_t) {
-    const int64_t start = windows.start(axis, to), end = std::min(start + along(windows.size, axis), from_size + along(windows.padding, axis));
+    const int64_t start = windows.start(axis, to),
+                  end = std::min(start + along(windows.size, axis), from_size + along(windows.padding, axis));
     const int64_t first = std::max<int64_t>(start, 0), last = std::min(end, from_size);
     int64_t count = counts_padding ? end - start : last - first;
     if (divisor) count = axis == 0 ? *divisor : 1;
@@ -50,33 +54,48 @@ TapRule average_rule(const Windows& windows, bool counts_padding, std::optional<
 
 TapRule adaptive_rule(bool averages) {
   return [=](auto& taps, size_t, int64_t to, int64_t from_size, int64_t to_size) {
-    const int64_t first = at::native::start_index(to, to_size, from_size), last = at::native::end_index(to, to_size, from_size);
-    for (int64_t from = first; from < last; ++from) taps.push_back({from, averages ? 1.0 / static_cast<double>(last - first) : 1});
+    const int64_t first = at::native::start_index(to, to_size, from_size),
+                  last = at::native::end_index(to, to_size, from_size);
+    for (int64_t from = first; from < last; ++from)
+      taps.push_back({from, averages ? 1.0 / static_cast<double>(last - first) : 1});
   };
 }
 
 Tensor shaped_like(const Tensor& self, List trailing) {
   const auto axes = static_cast<int64_t>(trailing.size());
-  expect((self.dim() == axes + 1 || self.dim() == axes + 2) && self.numel() > 0 && std::ranges::min(trailing) > 0);
+  expect((self.dim() == axes + 1 || self.dim() == axes + 2) && self.numel() > 0 &&
+         std::ranges::min(trailing) > 0);
   at::DimVector sizes(self.sizes());
   std::ranges::copy(trailing, sizes.end() - axes);
-  return empty(sizes, self.options().memory_format(self.dim() == axes + 2 ? self.suggest_memory_format() : at::MemoryFormat::Contiguous));
+  return empty(sizes, self.options().memory_format(self.dim() == axes + 2 ? self.suggest_memory_format()
+                                                                          : at::MemoryFormat::Contiguous));
 }
 
 template <size_t axes, class Average, class AverageBackward, class Adaptive, class AdaptiveBackward>
 void add_pools(const std::string& rank) {
   using T = const Tensor&;
   using Divisor = std::optional<int64_t>;
-  structured<Average>(("avg_pool" + rank).c_str(), [](auto& op, T self, List size, List stride, List padding, bool, bool counts_padding, Divisor divisor) {
+  structured<Average>(("avg_pool" + rank).c_str(), [](auto& op, T self, List size, List stride, List padding,
+                                                      bool, bool counts_padding, Divisor divisor) {
     expect(is_in(kFloat, self.scalar_type()));
-    Resampling(self, op.out(), axes, average_rule({size, stride, padding}, counts_padding, divisor)).apply(op.out(), self);
+    Resampling(self, op.out(), axes, average_rule({size, stride, padding}, counts_padding, divisor))
+        .apply(op.out(), self);
   });
-  structured<AverageBackward>(("avg_pool" + rank + "_backward").c_str(), [](auto& op, T grad, T self, List size, List stride, List padding, bool, bool counts_padding, Divisor divisor) {
-    expect(is_in(kFloat, self.scalar_type()));
-    Resampling(self, grad, axes, average_rule({size, stride, padding}, counts_padding, divisor)).apply_transposed(op.out(), grad);
+  structured<AverageBackward>(("avg_pool" + rank + "_backward").c_str(),
+                              [](auto& op, T grad, T self, List size, List stride, List padding, bool,
+                                 bool counts_padding, Divisor divisor) {
+                                expect(is_in(kFloat, self.scalar_type()));
+                                Resampling(self, grad, axes,
+                                           average_rule({size, stride, padding}, counts_padding, divisor))
+                                    .apply_transposed(op.out(), grad);
+                              });
+  structured_pair<Adaptive>(("adaptive_max_pool" + rank).c_str(), [](auto& op, T self, List) {
+    Resampling(self, op.out(), axes, adaptive_rule(false)).maximum(op.out(0), op.out(1), self);
   });
-  structured_pair<Adaptive>(("adaptive_max_pool" + rank).c_str(), [](auto& op, T self, List) { Resampling(self, op.out(), axes, adaptive_rule(false)).maximum(op.out(0), op.out(1), self); });
-  structured<AdaptiveBackward>(("adaptive_max_pool" + rank + "_backward").c_str(), [](auto& op, T grad, T self, T indices) { Resampling(self, grad, axes, adaptive_rule(false)).maximum_backward(op.out(), grad, indices); });
+  structured<AdaptiveBackward>(
+      ("adaptive_max_pool" + rank + "_backward").c_str(), [](auto& op, T grad, T self, T indices) {
+        Resampling(self, grad, axes, adaptive_rule(false)).maximum_backward(op.out(), grad, indices);
+      });
   implement("_adaptive_avg_pool" + rank, [](T self, List sizes) {
     expect(sizes.size() == axes && is_in(kFloat, self.scalar_type()));
     Tensor out = shaped_like(self, sizes);
@@ -90,13 +109,18 @@ void add_pools(const std::string& rank) {
   });
 }
 
-std::tuple<Tensor, Tensor> max_pool3d(const Tensor& self, List size, List stride, List padding, List dilation, bool ceil_mode) {
+std::tuple<Tensor, Tensor> max_pool3d(const Tensor& self, List size, List stride, List padding, List dilation,
+                                      bool ceil_mode) {
   if (stride.empty()) stride = size;
-  for (const List values : {size, stride, padding, dilation}) expect(self.dim() >= 4 && (values.size() == 1 || values.size() == 3));
+  for (const List values : {size, stride, padding, dilation})
+    expect(self.dim() >= 4 && (values.size() == 1 || values.size() == 3));
   at::DimVector sizes;
   for (size_t axis = 0; axis < 3; ++axis) {
-    expect(std::min({along(size, axis), along(stride, axis), along(dilation, axis)}) > 0 && 2 * along(padding, axis) <= along(size, axis));
-    sizes.push_back(at::native::pooling_output_shape(self.size(self.dim() - 3 + axis), along(size, axis), along(padding, axis), along(stride, axis), along(dilation, axis), ceil_mode));
+    expect(std::min({along(size, axis), along(stride, axis), along(dilation, axis)}) > 0 &&
+           2 * along(padding, axis) <= along(size, axis));
+    sizes.push_back(at::native::pooling_output_shape(self.size(self.dim() - 3 + axis), along(size, axis),
+                                                     along(padding, axis), along(stride, axis),
+                                                     along(dilation, axis), ceil_mode));
   }
   const Tensor out = shaped_like(self, sizes), indices = at::empty_like(out, at::kLong);
   Resampling(self, out, 3, max_rule({size, stride, padding}, dilation)).maximum(out, indices, self);
@@ -107,20 +131,30 @@ std::tuple<Tensor, Tensor> max_pool3d(const Tensor& self, List size, List stride
 
 ANYGPU_OPERATORS {
   using T = const Tensor&;
-  add_pools<2, structured_avg_pool2d, structured_avg_pool2d_backward, structured_adaptive_max_pool2d, structured_adaptive_max_pool2d_backward>("2d");
-  add_pools<3, structured_avg_pool3d, structured_avg_pool3d_backward, structured_adaptive_max_pool3d, structured_adaptive_max_pool3d_backward>("3d");
-  structured_pair<structured_max_pool2d_with_indices>("max_pool2d_with_indices", [](auto& op, T self, List size, List stride, List padding, List dilation, bool) {
-    Resampling(self, op.out(), 2, max_rule({size, stride, padding}, dilation)).maximum(op.out(0), op.out(1), self);
-  });
-  structured<structured_max_pool2d_with_indices_backward>("max_pool2d_with_indices_backward", [](auto& op, T grad, T self, List size, List stride, List padding, List dilation, bool, T indices) {
-    Resampling(self, grad, 2, max_rule({size, stride, padding}, dilation)).maximum_backward(op.out(), grad, indices);
-  });
+  add_pools<2, structured_avg_pool2d, structured_avg_pool2d_backward, structured_adaptive_max_pool2d,
+            structured_adaptive_max_pool2d_backward>("2d");
+  add_pools<3, structured_avg_pool3d, structured_avg_pool3d_backward, structured_adaptive_max_pool3d,
+            structured_adaptive_max_pool3d_backward>("3d");
+  structured_pair<structured_max_pool2d_with_indices>(
+      "max_pool2d_with_indices",
+      [](auto& op, T self, List size, List stride, List padding, List dilation, bool) {
+        Resampling(self, op.out(), 2, max_rule({size, stride, padding}, dilation))
+            .maximum(op.out(0), op.out(1), self);
+      });
+  structured<structured_max_pool2d_with_indices_backward>(
+      "max_pool2d_with_indices_backward",
+      [](auto& op, T grad, T self, List size, List stride, List padding, List dilation, bool, T indices) {
+        Resampling(self, grad, 2, max_rule({size, stride, padding}, dilation))
+            .maximum_backward(op.out(), grad, indices);
+      });
   implement("max_pool3d_with_indices", max_pool3d);
-  implement("max_pool3d_with_indices_backward", [](T grad, T self, List size, List stride, List padding, List dilation, bool, T indices) {
-    Tensor out = at::empty_like(self);
-    Resampling(self, grad, 3, max_rule({size, stride, padding}, dilation)).maximum_backward(out, grad, indices);
-    return out;
-  });
+  implement("max_pool3d_with_indices_backward",
+            [](T grad, T self, List size, List stride, List padding, List dilation, bool, T indices) {
+              Tensor out = at::empty_like(self);
+              Resampling(self, grad, 3, max_rule({size, stride, padding}, dilation))
+                  .maximum_backward(out, grad, indices);
+              return out;
+            });
 }
 
 }  // namespace anygpu::backend

@@ -24,7 +24,8 @@ namespace anygpu::backend {
 
 Operands random_operands(const at::TensorBase& tensor, const std::optional<at::Generator>& generator) {
   const auto [seed, offset] = next_stream(generator, tensor.device().index());
-  return {flat_position(tensor.sizes()), Operand::constant(DType::U64, &seed), Operand::constant(DType::U64, &offset)};
+  return {flat_position(tensor.sizes()), Operand::constant(DType::U64, &seed),
+          Operand::constant(DType::U64, &offset)};
 }
 
 math::RandomBits draw(Arguments& arguments) {
@@ -37,7 +38,8 @@ namespace {
 using Iter = at::TensorIteratorBase;
 using Source = std::optional<at::Generator>;
 
-void fill_random(const at::TensorBase& self, Types types, const Source& generator, Function function, std::initializer_list<Operand> parameters) {
+void fill_random(const at::TensorBase& self, Types types, const Source& generator, Function function,
+                 std::initializer_list<Operand> parameters) {
   expect(is_in(types, self.scalar_type()));
   at::assert_no_internal_overlap(self);
   Operands operands = random_operands(self, generator);
@@ -47,7 +49,8 @@ void fill_random(const at::TensorBase& self, Types types, const Source& generato
 
 // A distribution with two real parameters.
 template <Value (*sample)(const math::RandomBits&, Value, Value)>
-void fill_real(const at::TensorBase& self, double first, double second, const Source& generator, Types types = kFloat) {
+void fill_real(const at::TensorBase& self, double first, double second, const Source& generator,
+               Types types = kFloat) {
   const ScalarType dtype = self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   const auto function = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
@@ -63,21 +66,34 @@ Value open_uniform(const math::RandomBits& bits, Type type) {
   return math::uniform(bits, type, digits) + std::ldexp(1.0, -digits - 1);
 }
 
-Value normal(const math::RandomBits& bits, Value mean, Value deviation) { return math::standard_normal(bits, mean.type()) * deviation + mean; }
-Value log_normal(const math::RandomBits& bits, Value mean, Value deviation) { return math::exp(normal(bits, mean, deviation)); }
-Value exponential(const math::RandomBits& bits, Value rate, Value) { return math::divide(-math::log(open_uniform(bits, rate.type())), rate); }
-Value geometric(const math::RandomBits& bits, Value rate, Value unused) { return math::ceil(exponential(bits, rate, unused)); }
-Value cauchy(const math::RandomBits& bits, Value median, Value sigma) { return median + sigma * math::tan(std::numbers::pi * (open_uniform(bits, median.type()) - 0.5)); }
+Value normal(const math::RandomBits& bits, Value mean, Value deviation) {
+  return math::standard_normal(bits, mean.type()) * deviation + mean;
+}
+Value log_normal(const math::RandomBits& bits, Value mean, Value deviation) {
+  return math::exp(normal(bits, mean, deviation));
+}
+Value exponential(const math::RandomBits& bits, Value rate, Value) {
+  return math::divide(-math::log(open_uniform(bits, rate.type())), rate);
+}
+Value geometric(const math::RandomBits& bits, Value rate, Value unused) {
+  return math::ceil(exponential(bits, rate, unused));
+}
+Value cauchy(const math::RandomBits& bits, Value median, Value sigma) {
+  return median + sigma * math::tan(std::numbers::pi * (open_uniform(bits, median.type()) - 0.5));
+}
 Value bernoulli(const math::RandomBits& bits, Value p, Value) { return math::uniform(bits, p.type()) < p; }
 
 void uniform(Iter& iter, double from, double to, Source generator) {
   const auto function = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
     const Value lowest = arguments.next(), highest = arguments.next();
-    const Value x = round_to(static_cast<DType>(arguments.next().option), math::uniform(bits, lowest.type()) * (highest - lowest) + lowest);
+    const Value x = round_to(static_cast<DType>(arguments.next().option),
+                             math::uniform(bits, lowest.type()) * (highest - lowest) + lowest);
     return select(x == highest, lowest, x);  // rounding can reach the open end
   };
-  fill_random(iter.output_base(), kFloat, generator, function, {scalar(from, iter.dtype()), scalar(to, iter.dtype()), Operand::option(static_cast<int>(to_dtype(iter.dtype())))});
+  fill_random(iter.output_base(), kFloat, generator, function,
+              {scalar(from, iter.dtype()), scalar(to, iter.dtype()),
+               Operand::option(static_cast<int>(to_dtype(iter.dtype())))});
 }
 
 // A range of 0 stands for 2^64.
@@ -87,16 +103,18 @@ void integers(Iter& iter, uint64_t range, int64_t base, Source generator) {
     const Value whole = join(Type::U64, bits[0], bits[1]), size = arguments.next();
     return bitcast(select(size == 0, whole, whole % max(size, 1)), Type::I64) + arguments.next();
   };
-  fill_random(iter.output_base(), kReal, generator, function, {Operand::constant(DType::U64, &range), scalar(base, at::kLong)});
+  fill_random(iter.output_base(), kReal, generator, function,
+              {Operand::constant(DType::U64, &range), scalar(base, at::kLong)});
 }
 
 // From zero to the largest integer below which the dtype has no gaps.
 void natural_integers(Iter& iter, Source generator) {
   expect(is_in(kReal, iter.dtype()));
-  const uint64_t range = AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, iter.dtype(), "random_", [] {
-    using Limits = std::numeric_limits<scalar_t>;
-    return (uint64_t{1} << Limits::digits) + (Limits::is_integer ? 0 : 1);
-  });
+  const uint64_t range =
+      AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, iter.dtype(), "random_", [] {
+        using Limits = std::numeric_limits<scalar_t>;
+        return (uint64_t{1} << Limits::digits) + (Limits::is_integer ? 0 : 1);
+      });
   integers(iter, range, 0, std::move(generator));
 }
 
@@ -109,7 +127,9 @@ void bernoulli_by_tensor(const at::TensorBase& self, const at::TensorBase& p, So
     return bernoulli(bits, chance, chance);
   };
   const Tensor chances = Tensor(p).to(self.device());
-  fill_random(self, kReal, generator, function, {element(chances, self.dim()), queue_of(self).fault("bernoulli: expected every probability to be in [0, 1]", false)});
+  fill_random(self, kReal, generator, function,
+              {element(chances, self.dim()),
+               queue_of(self).fault("bernoulli: expected every probability to be in [0, 1]", false)});
 }
 
 std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<bool> train) {
@@ -117,7 +137,9 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   const double keep = train.value_or(true) ? 1 - p : 1;
   const Tensor out = at::empty_like(input), mask = at::empty_like(input, at::kBool);
   Operands operands = random_operands(input, {});
-  for (const Operand& operand : {element(input), scalar(keep, at::kFloat), math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())}) operands.push_back(operand);
+  for (const Operand& operand :
+       {element(input), scalar(keep, at::kFloat), math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())})
+    operands.push_back(operand);
   const auto function = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
     const Value x = arguments.next(), chance = arguments.next(), kept = bernoulli(bits, chance, chance);
@@ -130,7 +152,9 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
 Tensor dropout_backward(const Tensor& grad, const Tensor& mask, double scale) {
   expect(is_in(kFloat, grad.scalar_type()) && grad.sizes() == mask.sizes());
   Tensor out = at::empty_like(grad);
-  map_into(out, [](Value upstream, Value kept, Value factor) { return upstream * kept * factor; }, {element(grad), element(mask, mask.dim(), grad.scalar_type()), math_scalar(scale, grad.scalar_type())});
+  map_into(
+      out, [](Value upstream, Value kept, Value factor) { return upstream * kept * factor; },
+      {element(grad), element(mask, mask.dim(), grad.scalar_type()), math_scalar(scale, grad.scalar_type())});
   return out;
 }
 
@@ -140,15 +164,27 @@ ANYGPU_OPERATORS {
   namespace native = at::native;
   using Base = const at::TensorBase&;
   implement_stub(native::uniform_stub, uniform);
-  implement_stub(native::normal_stub, [](Base self, double mean, double deviation, Source source) { fill_real<normal>(self, mean, deviation, source); });
-  implement_stub(native::log_normal_stub, [](Iter& iter, double mean, double deviation, Source source) { fill_real<log_normal>(iter.output_base(), mean, deviation, source); });
-  implement_stub(native::cauchy_stub, [](Iter& iter, double median, double sigma, Source source) { fill_real<cauchy>(iter.output_base(), median, sigma, source); });
-  implement_stub(native::exponential_stub, [](Iter& iter, double rate, Source source) { fill_real<exponential>(iter.output_base(), rate, 0, source); });
-  implement_stub(native::geometric_stub, [](Iter& iter, double p, Source source) { fill_real<geometric>(iter.output_base(), -std::log1p(-p), 0, source, kSigned); });
-  implement_stub(native::bernoulli_scalar_stub, [](Base self, double p, Source source) { fill_real<bernoulli>(self, p, 0, source, kReal); });
+  implement_stub(native::normal_stub, [](Base self, double mean, double deviation, Source source) {
+    fill_real<normal>(self, mean, deviation, source);
+  });
+  implement_stub(native::log_normal_stub, [](Iter& iter, double mean, double deviation, Source source) {
+    fill_real<log_normal>(iter.output_base(), mean, deviation, source);
+  });
+  implement_stub(native::cauchy_stub, [](Iter& iter, double median, double sigma, Source source) {
+    fill_real<cauchy>(iter.output_base(), median, sigma, source);
+  });
+  implement_stub(native::exponential_stub, [](Iter& iter, double rate, Source source) {
+    fill_real<exponential>(iter.output_base(), rate, 0, source);
+  });
+  implement_stub(native::geometric_stub, [](Iter& iter, double p, Source source) {
+    fill_real<geometric>(iter.output_base(), -std::log1p(-p), 0, source, kSigned);
+  });
+  implement_stub(native::bernoulli_scalar_stub,
+                 [](Base self, double p, Source source) { fill_real<bernoulli>(self, p, 0, source, kReal); });
   implement_stub(native::bernoulli_tensor_stub, bernoulli_by_tensor);
   implement_stub(native::random_from_to_stub, integers);
-  implement_stub(native::random_full_64_bits_range_stub, [](Iter& iter, Source source) { integers(iter, 0, 0, std::move(source)); });
+  implement_stub(native::random_full_64_bits_range_stub,
+                 [](Iter& iter, Source source) { integers(iter, 0, 0, std::move(source)); });
   implement_stub(native::random_stub, natural_integers);
 
   using T = const Tensor&;
@@ -163,10 +199,17 @@ ANYGPU_OPERATORS {
   implement("bernoulli.out", at::native::bernoulli_out);
   implement("random_", static_cast<Tensor& (*)(Tensor&, Source)>(at::native::random_));
   implement("random_.to", static_cast<Tensor& (*)(Tensor&, int64_t, Source)>(at::native::random_));
-  implement("random_.from", static_cast<Tensor& (*)(Tensor&, int64_t, std::optional<int64_t>, Source)>(at::native::random_));
-  implement("normal.Tensor_float", [](T mean, double deviation, Source source) { return native::normal(mean, deviation, std::move(source)); });
-  implement("normal.float_Tensor", [](double mean, T deviation, Source source) { return native::normal(mean, deviation, std::move(source)); });
-  implement("normal.Tensor_Tensor", [](T mean, T deviation, Source source) { return native::normal(mean, deviation, std::move(source)); });
+  implement("random_.from",
+            static_cast<Tensor& (*)(Tensor&, int64_t, std::optional<int64_t>, Source)>(at::native::random_));
+  implement("normal.Tensor_float", [](T mean, double deviation, Source source) {
+    return native::normal(mean, deviation, std::move(source));
+  });
+  implement("normal.float_Tensor", [](double mean, T deviation, Source source) {
+    return native::normal(mean, deviation, std::move(source));
+  });
+  implement("normal.Tensor_Tensor", [](T mean, T deviation, Source source) {
+    return native::normal(mean, deviation, std::move(source));
+  });
   implement("native_dropout", dropout);
   implement("native_dropout_backward", dropout_backward);
 }

@@ -22,7 +22,8 @@ void cat(const Tensor& out, const at::ITensorListRef& tensors, int64_t dim) {
     if (tensor.numel() == 0) continue;
     // Each piece claims only its own range, so that pieces along the first axis need no barrier between them.
     slot.begin = slot.offset;
-    slot.end = slot.offset + static_cast<int64_t>(at::detail::computeStorageNbytes(tensor.sizes(), out.strides(), 1));
+    slot.end = slot.offset +
+               static_cast<int64_t>(at::detail::computeStorageNbytes(tensor.sizes(), out.strides(), 1));
     map(queue_of(out), to_dims(tensor.sizes()), {slot}, {{}, {element(tensor)}});
     slot.offset += tensor.size(axis) * out.stride(axis);
   }
@@ -47,17 +48,22 @@ void triangle(const Tensor& out, const Tensor& self, int64_t diagonal, int sign)
   Dims strides(self.dim() - 2, 0);
   strides.push_back(-sign);
   strides.push_back(sign);
-  const Operand side = Operand::position(strides, -sign * std::clamp(diagonal, -self.size(-2), self.size(-1)));
-  map_into(out, [](Value x, Value distance) { return select(bitcast(distance, Type::I32) >= 0, x, 0); }, {element(self), side});
+  const Operand side =
+      Operand::position(strides, -sign * std::clamp(diagonal, -self.size(-2), self.size(-1)));
+  map_into(out, [](Value x, Value distance) { return select(bitcast(distance, Type::I32) >= 0, x, 0); },
+           {element(self), side});
 }
 
 }  // namespace
 
 ANYGPU_OPERATORS {
   using T = const Tensor&;
-  structured<structured_cat>("cat", [](auto& op, const at::ITensorListRef& tensors, int64_t dim) { cat(op.out(), tensors, dim); });
-  structured<structured_tril>("tril", [](auto& op, T self, int64_t diagonal) { triangle(op.out(), self, diagonal, -1); });
-  structured<structured_triu>("triu", [](auto& op, T self, int64_t diagonal) { triangle(op.out(), self, diagonal, 1); });
+  structured<structured_cat>(
+      "cat", [](auto& op, const at::ITensorListRef& tensors, int64_t dim) { cat(op.out(), tensors, dim); });
+  structured<structured_tril>(
+      "tril", [](auto& op, T self, int64_t diagonal) { triangle(op.out(), self, diagonal, -1); });
+  structured<structured_triu>(
+      "triu", [](auto& op, T self, int64_t diagonal) { triangle(op.out(), self, diagonal, 1); });
   implement("flip", flip);
   implement("roll", at::native::roll);
   implement("trace", [](T self) {

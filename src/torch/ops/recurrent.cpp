@@ -7,16 +7,22 @@ namespace {
 
 using Optional = const std::optional<Tensor>&;
 
-Tensor biased(const Tensor& gates, Optional bias) { return bias && bias->defined() ? gates.add(*bias) : gates; }
+Tensor biased(const Tensor& gates, Optional bias) {
+  return bias && bias->defined() ? gates.add(*bias) : gates;
+}
 
-std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden, const Tensor& cell, Optional input_bias, Optional hidden_bias) {
-  const std::vector<Tensor> gates = biased(from_input, input_bias).add(biased(from_hidden, hidden_bias)).chunk(4, 1);
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden,
+                                             const Tensor& cell, Optional input_bias, Optional hidden_bias) {
+  const std::vector<Tensor> gates =
+      biased(from_input, input_bias).add(biased(from_hidden, hidden_bias)).chunk(4, 1);
   const Tensor next = gates[1].sigmoid().mul(cell).addcmul(gates[0].sigmoid(), gates[2].tanh());
   return {gates[3].sigmoid().mul(next.tanh()), next, {}};
 }
 
-std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden, const Tensor& hidden, Optional input_bias, Optional hidden_bias) {
-  const std::vector<Tensor> x = biased(from_input, input_bias).chunk(3, 1), h = biased(from_hidden, hidden_bias).chunk(3, 1);
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden, const Tensor& hidden,
+                                    Optional input_bias, Optional hidden_bias) {
+  const std::vector<Tensor> x = biased(from_input, input_bias).chunk(3, 1),
+                            h = biased(from_hidden, hidden_bias).chunk(3, 1);
   const Tensor candidate = x[2].addcmul(x[0].add(h[0]).sigmoid(), h[2]).tanh();
   return {candidate.addcmul(x[1].add(h[1]).sigmoid(), hidden.sub(candidate)), {}};
 }

@@ -31,7 +31,9 @@ AxisSet axes_of(const Tensor& self, at::OptionalIntArrayRef dims) {
   return !dims || dims->empty() ? kAllAxes : at::dim_list_to_bitset(dims, self.dim()).to_ullong();
 }
 
-int64_t count_along(const Tensor& self, AxisSet axes) { return product(without_axes(to_dims(self.sizes()), ~axes)); }
+int64_t count_along(const Tensor& self, AxisSet axes) {
+  return product(without_axes(to_dims(self.sizes()), ~axes));
+}
 
 at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim) {
   at::DimVector shape;
@@ -42,7 +44,8 @@ at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim) {
   return shape;
 }
 
-void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expression element, Reducer reducer, Expression finish) {
+void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expression element,
+                 Reducer reducer, Expression finish) {
   Reduction reduction = {to_dims(self.sizes()), axes, std::move(element), reducer, std::move(finish), {}};
   for (const Tensor& output : outputs) {
     at::assert_no_internal_overlap(output);
@@ -52,11 +55,13 @@ void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expre
 }
 
 Value divide_parts(Value x, Value divisor) {
-  return is_complex(x.type()) ? complex(math::divide(real(x), divisor), math::divide(imag(x), divisor)) : math::divide(x, divisor);
+  return is_complex(x.type()) ? complex(math::divide(real(x), divisor), math::divide(imag(x), divisor))
+                              : math::divide(x, divisor);
 }
 
 Expression divided_by(double count, ScalarType dtype) {
-  return {[](Value divisor, Value total) { return divide_parts(total, divisor); }, {math_scalar(count, c10::toRealValueType(dtype))}};
+  return {[](Value divisor, Value total) { return divide_parts(total, divisor); },
+          {math_scalar(count, c10::toRealValueType(dtype))}};
 }
 
 namespace {
@@ -66,10 +71,12 @@ using Kind = Reducer::Kind;
 using OptionalDims = at::OptionalIntArrayRef;
 
 // Sums and products cast each element to the result's dtype first.
-void accumulate(const Tensor& out, const Tensor& self, AxisSet axes, Kind kind, Function function = {}, Expression finish = {}) {
+void accumulate(const Tensor& out, const Tensor& self, AxisSet axes, Kind kind, Function function = {},
+                Expression finish = {}) {
   const ScalarType dtype = out.scalar_type();
   expect(is_in(kAll, dtype));
-  reduce_into(out, self, axes, {function, {element(self, self.dim(), dtype)}}, {kind, math_type(dtype)}, std::move(finish));
+  reduce_into(out, self, axes, {function, {element(self, self.dim(), dtype)}}, {kind, math_type(dtype)},
+              std::move(finish));
 }
 
 Tensor accumulator_for(const Tensor& self, AxisSet axes, bool keepdim, std::optional<ScalarType> dtype) {
@@ -80,16 +87,24 @@ Tensor accumulator_for(const Tensor& self, AxisSet axes, bool keepdim, std::opti
 void mean(const Tensor& out, const Tensor& self, AxisSet axes) {
   const ScalarType dtype = out.scalar_type();
   expect(is_in(kFloating, dtype));
-  reduce_into(out, self, axes, {{}, {element(self, self.dim(), math_dtype(dtype))}}, {Kind::Sum, math_type(dtype)}, divided_by(static_cast<double>(count_along(self, axes)), dtype));
+  reduce_into(out, self, axes, {{}, {element(self, self.dim(), math_dtype(dtype))}},
+              {Kind::Sum, math_type(dtype)}, divided_by(static_cast<double>(count_along(self, axes)), dtype));
 }
 
-void test(const Tensor& out, const Tensor& self, AxisSet axes, Kind kind) { reduce_into(out, self, axes, {{}, {element(self, self.dim(), at::kBool)}}, {kind, Type::Bool}); }
+void test(const Tensor& out, const Tensor& self, AxisSet axes, Kind kind) {
+  reduce_into(out, self, axes, {{}, {element(self, self.dim(), at::kBool)}}, {kind, Type::Bool});
+}
 
 template <class Whole, class Along, class AlongMany, Kind kind>
 void add_test(const std::string& name) {
-  structured<Whole>({name.c_str(), "all_out"}, [](auto& op, const Tensor& self) { test(op.out(), self, kAllAxes, kind); });
-  structured<Along>((name + ".dim").c_str(), [](auto& op, const Tensor& self, int64_t dim, bool) { test(op.out(), self, axes_of(self, dim), kind); });
-  structured<AlongMany>((name + ".dims").c_str(), [](auto& op, const Tensor& self, OptionalDims dims, bool) { test(op.out(), self, dims && dims->empty() ? 0 : axes_of(self, dims), kind); });
+  structured<Whole>({name.c_str(), "all_out"},
+                    [](auto& op, const Tensor& self) { test(op.out(), self, kAllAxes, kind); });
+  structured<Along>((name + ".dim").c_str(), [](auto& op, const Tensor& self, int64_t dim, bool) {
+    test(op.out(), self, axes_of(self, dim), kind);
+  });
+  structured<AlongMany>((name + ".dims").c_str(), [](auto& op, const Tensor& self, OptionalDims dims, bool) {
+    test(op.out(), self, dims && dims->empty() ? 0 : axes_of(self, dims), kind);
+  });
 }
 
 void extreme(at::TensorList outputs, const Tensor& self, AxisSet axes, Kind kind) {
@@ -108,17 +123,26 @@ Tensor& whole_extreme(const Tensor& self, Tensor& out, Kind kind) {
 void arg_extreme(at::TensorList outputs, const Tensor& self, std::optional<int64_t> dim, Kind kind) {
   const bool index_only = outputs.size() == 1;
   expect(is_in(index_only ? kSigned : kReal, self.scalar_type()));
-  const Operand position = dim ? coordinate(self.dim(), at::maybe_wrap_dim(*dim, self.dim())) : flat_position(self.sizes());
+  const Operand position =
+      dim ? coordinate(self.dim(), at::maybe_wrap_dim(*dim, self.dim())) : flat_position(self.sizes());
   const Function finish = index_only ? Function([](Value, Value index) { return index; }) : Function();
-  reduce_into(outputs, self, dim ? axes_of(self, *dim) : kAllAxes, {{}, {element(self), position}}, {kind, math_type(self.scalar_type())}, {finish, {}});
+  reduce_into(outputs, self, dim ? axes_of(self, *dim) : kAllAxes, {{}, {element(self), position}},
+              {kind, math_type(self.scalar_type())}, {finish, {}});
 }
 
 template <Kind kind, Kind arg_kind, class Plain, class Index, class Both>
 void add_extreme(const std::string& name) {
-  structured<Plain>(("a" + name).c_str(), [](auto& op, const Tensor& self, IntArrayRef dims, bool) { extreme(op.out(), self, axes_of(self, dims), kind); });
-  structured<Index>(("arg" + name).c_str(), [](auto& op, const Tensor& self, std::optional<int64_t> dim, bool) { arg_extreme(op.out(), self, dim, arg_kind); });
-  structured_pair<Both>({(name + ".dim").c_str(), ("dim_" + name).c_str()}, [](auto& op, const Tensor& self, int64_t dim, bool) { arg_extreme(op.outputs.tensors, self, dim, arg_kind); });
-  implement(name + ".unary_out", [](const Tensor& self, Tensor& out) -> Tensor& { return whole_extreme(self, out, kind); });
+  structured<Plain>(("a" + name).c_str(), [](auto& op, const Tensor& self, IntArrayRef dims, bool) {
+    extreme(op.out(), self, axes_of(self, dims), kind);
+  });
+  structured<Index>(("arg" + name).c_str(), [](auto& op, const Tensor& self, std::optional<int64_t> dim,
+                                               bool) { arg_extreme(op.out(), self, dim, arg_kind); });
+  structured_pair<Both>({(name + ".dim").c_str(), ("dim_" + name).c_str()},
+                        [](auto& op, const Tensor& self, int64_t dim, bool) {
+                          arg_extreme(op.outputs.tensors, self, dim, arg_kind);
+                        });
+  implement(name + ".unary_out",
+            [](const Tensor& self, Tensor& out) -> Tensor& { return whole_extreme(self, out, kind); });
   implement(name, [](const Tensor& self) {
     Tensor out = empty({}, self.options());
     return whole_extreme(self, out, kind);
@@ -128,7 +152,9 @@ void add_extreme(const std::string& name) {
 Value squared_length(Value x) { return is_complex(x.type()) ? real(x) * real(x) + imag(x) * imag(x) : x * x; }
 
 // Two passes, since one loses precision when the mean is large.
-std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims, const std::optional<Scalar>& correction, bool keepdim, bool root, Tensor out = {}) {
+std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims,
+                                    const std::optional<Scalar>& correction, bool keepdim, bool root,
+                                    Tensor out = {}) {
   const ScalarType dtype = self.scalar_type(), real_dtype = c10::toRealValueType(dtype);
   expect(is_in(kFloating, dtype) && (!out.defined() || out.scalar_type() == real_dtype));
   const AxisSet axes = axes_of(self, dims);
@@ -140,41 +166,65 @@ std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims, const
   at::native::resize_output(out, shape);
   const Tensor average = empty(shape, self.options());
   const Type type = math_type(dtype);
-  const RowProgram::Stage centre = {[](Value x) { return x; }, {Kind::Sum, type}, [](Value, Value n, Value, Value, Value total) { return divide_parts(total, n); }};
+  const RowProgram::Stage centre = {
+      [](Value x) { return x; },
+      {Kind::Sum, type},
+      [](Value, Value n, Value, Value, Value total) { return divide_parts(total, n); }};
   // The deviations' own sum corrects for the rounding of the mean.
-  const auto deviations = [](Value x, Value, Value, Value, Value average) { return Values{convert(squared_length(x - average), x.type()), x - average}; };
-  const auto finish = [](Value, Value n, Value divisor, const Argument& take_root, Value, Value squares, Value drift) {
+  const auto deviations = [](Value x, Value, Value, Value, Value average) {
+    return Values{convert(squared_length(x - average), x.type()), x - average};
+  };
+  const auto finish = [](Value, Value n, Value divisor, const Argument& take_root, Value, Value squares,
+                         Value drift) {
     const Value correction = select(math::is_finite(squares), squared_length(drift) / n, 0);
-    const Value result = math::divide(math::maximum(real(squares) - select(n > 0, correction, 0), 0), divisor);
+    const Value result =
+        math::divide(math::maximum(real(squares) - select(n > 0, correction, 0), 0), divisor);
     return Values{take_root.option != 0 ? math::sqrt(result) : result, drift};
   };
   run_rows(queue_of(self), {.shape = to_dims(self.sizes()),
                             .axes = axes,
-                            .operands = {element(self), math_scalar(count, real_dtype), math_scalar(freedom, real_dtype), Operand::option(root ? 1 : 0)},
+                            .operands = {element(self), math_scalar(count, real_dtype),
+                                         math_scalar(freedom, real_dtype), Operand::option(root ? 1 : 0)},
                             .stages = {centre, {deviations, {Kind::Sum, type, 2}, finish}},
-                            .statistics = {{0, spread(output_of(average), axes, self.dim())}, {1, spread(output_of(out), axes, self.dim())}}});
+                            .statistics = {{0, spread(output_of(average), axes, self.dim())},
+                                           {1, spread(output_of(out), axes, self.dim())}}});
   return {out, average};
 }
 
 template <bool root>
 void add_variance(const std::string& name) {
   using Correction = const std::optional<Scalar>&;
-  implement(name + ".correction", [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) { return std::get<0>(variance(self, dims, correction, keepdim, root)); });
-  implement(name + ".correction_out", [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim, Tensor& out) -> Tensor& { return variance(self, dims, correction, keepdim, root, out), out; });
-  implement(name + "_mean.correction", [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) { return variance(self, dims, correction, keepdim, root); });
+  implement(name + ".correction",
+            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) {
+              return std::get<0>(variance(self, dims, correction, keepdim, root));
+            });
+  implement(name + ".correction_out",
+            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim,
+               Tensor& out) -> Tensor& { return variance(self, dims, correction, keepdim, root, out), out; });
+  implement(name + "_mean.correction",
+            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) {
+              return variance(self, dims, correction, keepdim, root);
+            });
 }
 
 void norm(const Tensor& out, const Tensor& self, double order, AxisSet axes) {
-  const ScalarType real_dtype = out.scalar_type(), dtype = self.is_complex() ? c10::toComplexType(real_dtype) : real_dtype;
-  expect(is_in(kFloat, real_dtype) && is_in(kFloating, self.scalar_type()) && (self.numel() > 0 || order >= 0));
+  const ScalarType real_dtype = out.scalar_type(),
+                   dtype = self.is_complex() ? c10::toComplexType(real_dtype) : real_dtype;
+  expect(is_in(kFloat, real_dtype) && is_in(kFloating, self.scalar_type()) &&
+         (self.numel() > 0 || order >= 0));
   const auto fold = [&](Kind kind, Function function, Expression finish = {}) {
-    reduce_into(out, self, axes, {function, {element(self, self.dim(), dtype), math_scalar(order, real_dtype)}}, {kind, math_type(real_dtype)}, std::move(finish));
+    reduce_into(out, self, axes,
+                {function, {element(self, self.dim(), dtype), math_scalar(order, real_dtype)}},
+                {kind, math_type(real_dtype)}, std::move(finish));
   };
-  if (order == 0) return fold(Kind::Sum, [](Value x, Value p) { return convert(!math::is_zero(x), p.type()); });
+  if (order == 0)
+    return fold(Kind::Sum, [](Value x, Value p) { return convert(!math::is_zero(x), p.type()); });
   if (order == 1 || count_along(self, axes) <= 1) return fold(Kind::Sum, math::abs);
   if (order == 2) return fold(Kind::Sum, squared_length, {math::sqrt, {}});
   if (std::isinf(order)) return fold(order > 0 ? Kind::Max : Kind::Min, math::abs);
-  fold(Kind::Sum, [](Value x, Value p) { return math::pow(math::abs(x), p); }, {[](Value inverse, Value total) { return math::pow(total, inverse); }, {math_scalar(1 / order, real_dtype)}});
+  fold(Kind::Sum, [](Value x, Value p) { return math::pow(math::abs(x), p); },
+       {[](Value inverse, Value total) { return math::pow(total, inverse); },
+        {math_scalar(1 / order, real_dtype)}});
 }
 
 void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
@@ -183,7 +233,8 @@ void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
   at::assert_no_internal_overlap(out);
   at::assert_no_partial_overlap(out, self);
   if (self.dim() == 0) return map_into(out, {}, {element(self)});
-  scan(queue_of(self), to_dims(self.sizes()), static_cast<int>(at::maybe_wrap_dim(dim, self.dim())), element(self, self.dim(), dtype), {kind, math_type(dtype)}, output_of(out));
+  scan(queue_of(self), to_dims(self.sizes()), static_cast<int>(at::maybe_wrap_dim(dim, self.dim())),
+       element(self, self.dim(), dtype), {kind, math_type(dtype)}, output_of(out));
 }
 
 }  // namespace
@@ -191,9 +242,17 @@ void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
 ANYGPU_OPERATORS {
   using T = const Tensor&;
   using Dtype = std::optional<ScalarType>;
-  structured<structured_sum_dim_IntList>({"sum.dim_IntList", "IntList_out"}, [](auto& op, T self, OptionalDims dims, bool, Dtype) { accumulate(op.out(), self, axes_of(self, dims), Kind::Sum); });
-  structured<structured_mean_dim>("mean.dim", [](auto& op, T self, OptionalDims dims, bool, Dtype) { mean(op.out(), self, axes_of(self, dims)); });
-  structured<structured_prod_dim_int>({"prod.dim_int", "int_out"}, [](auto& op, T self, int64_t dim, bool, Dtype) { accumulate(op.out(), self, axes_of(self, dim), Kind::Product); });
+  structured<structured_sum_dim_IntList>({"sum.dim_IntList", "IntList_out"},
+                                         [](auto& op, T self, OptionalDims dims, bool, Dtype) {
+                                           accumulate(op.out(), self, axes_of(self, dims), Kind::Sum);
+                                         });
+  structured<structured_mean_dim>("mean.dim", [](auto& op, T self, OptionalDims dims, bool, Dtype) {
+    mean(op.out(), self, axes_of(self, dims));
+  });
+  structured<structured_prod_dim_int>({"prod.dim_int", "int_out"},
+                                      [](auto& op, T self, int64_t dim, bool, Dtype) {
+                                        accumulate(op.out(), self, axes_of(self, dim), Kind::Product);
+                                      });
   implement("prod", [](T self, Dtype dtype) {
     Tensor out = accumulator_for(self, kAllAxes, false, dtype);
     accumulate(out, self, kAllAxes, Kind::Product);
@@ -202,7 +261,8 @@ ANYGPU_OPERATORS {
   implement("nansum", [](T self, OptionalDims dims, bool keepdim, Dtype dtype) {
     Tensor out = accumulator_for(self, axes_of(self, dims), keepdim, dtype);
     expect(!self.is_complex() && (out.is_floating_point() || !self.is_floating_point()));
-    accumulate(out, self, axes_of(self, dims), Kind::Sum, [](Value x) { return select(math::is_nan(x), 0, x); });
+    accumulate(out, self, axes_of(self, dims), Kind::Sum,
+               [](Value x) { return select(math::is_nan(x), 0, x); });
     return out;
   });
   implement("count_nonzero.dim_IntList", [](T self, IntArrayRef dims) { return self.ne(0).sum(dims); });
@@ -210,13 +270,23 @@ ANYGPU_OPERATORS {
   add_test<structured_any, structured_any_dim, structured_any_dims, Kind::Sum>("any");
   add_extreme<Kind::Max, Kind::ArgMax, structured_amax, structured_argmax, structured_max_dim>("max");
   add_extreme<Kind::Min, Kind::ArgMin, structured_amin, structured_argmin, structured_min_dim>("min");
-  structured_pair<structured_aminmax>("aminmax", [](auto& op, T self, std::optional<int64_t> dim, bool) { extreme(op.outputs.tensors, self, dim ? axes_of(self, *dim) : kAllAxes, Kind::MinMax); });
+  structured_pair<structured_aminmax>("aminmax", [](auto& op, T self, std::optional<int64_t> dim, bool) {
+    extreme(op.outputs.tensors, self, dim ? axes_of(self, *dim) : kAllAxes, Kind::MinMax);
+  });
   add_variance<false>("var");
   add_variance<true>("std");
-  structured<structured_linalg_vector_norm>("linalg_vector_norm", [](auto& op, T self, const Scalar& order, OptionalDims dims, bool, Dtype) { norm(op.out(), self, order.toDouble(), axes_of(self, dims)); });
-  structured<structured_norm_ScalarOpt_dim>("norm.ScalarOpt_dim", [](auto& op, T self, at::OptionalScalarRef order, IntArrayRef dims, bool) { norm(op.out(), self, order ? order.get().toDouble() : 2, axes_of(self, dims)); });
-  structured<structured_cumsum>("cumsum", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Sum); });
-  structured<structured_cumprod>("cumprod", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Product); });
+  structured<structured_linalg_vector_norm>(
+      "linalg_vector_norm", [](auto& op, T self, const Scalar& order, OptionalDims dims, bool, Dtype) {
+        norm(op.out(), self, order.toDouble(), axes_of(self, dims));
+      });
+  structured<structured_norm_ScalarOpt_dim>(
+      "norm.ScalarOpt_dim", [](auto& op, T self, at::OptionalScalarRef order, IntArrayRef dims, bool) {
+        norm(op.out(), self, order ? order.get().toDouble() : 2, axes_of(self, dims));
+      });
+  structured<structured_cumsum>(
+      "cumsum", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Sum); });
+  structured<structured_cumprod>(
+      "cumprod", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Product); });
 }
 
 }  // namespace anygpu::backend

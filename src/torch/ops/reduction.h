@@ -12,7 +12,8 @@ int64_t count_along(const Tensor& self, AxisSet axes);
 at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim);
 
 // Folds `element`, which is laid over the shape of `self`, into `outputs`.
-void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expression element, Reducer reducer, Expression finish = {});
+void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expression element,
+                 Reducer reducer, Expression finish = {});
 
 // A finish that divides by `count`.
 Expression divided_by(double count, ScalarType dtype);

@@ -33,10 +33,14 @@ Value partition_point(Value begin, Value end, const std::function<Value(Value)>&
   return first;
 }
 
-// One pass of a stable merge sort: an element finds its rank in the neighbouring run, and moves to their merger.
-void merge_runs(const Argument& from, const Argument& to, const Argument& to_indices, Value x, Value index, Value row, Value place, Value run, Value length, const Argument& descending) {
+// One pass of a stable merge sort: an element finds its rank in the neighbouring run, and moves to their
+// merger.
+void merge_runs(const Argument& from, const Argument& to, const Argument& to_indices, Value x, Value index,
+                Value row, Value place, Value run, Value length, const Argument& descending) {
   const Value is_second = (place & run) != 0, own = place & ~(run - 1), other = min(own ^ run, length);
-  const auto ordered = [&](Value a, Value b) { return descending.option != 0 ? precedes(b, a) : precedes(a, b); };
+  const auto ordered = [&](Value a, Value b) {
+    return descending.option != 0 ? precedes(b, a) : precedes(a, b);
+  };
   const Value rank = partition_point(other, other + min(run, length - other), [&](Value i) {
     const Value y = from.table.load(row + i);
     return select(is_second, !ordered(x, y), ordered(y, x));
@@ -57,8 +61,11 @@ std::pair<Tensor, Tensor> sort_rows(const Tensor& self, bool descending) {
   rows.back() = 0;
   for (int64_t run = 1; run < length; run *= 2) {
     map(queue_of(self), to_dims(self.sizes()), {},
-        {merge_runs, {Operand::table(view_of(values)), Operand::output_table(output_of(spare)), Operand::output_table(output_of(spare_indices)), element(values), element(indices), Operand::position(rows),
-                      coordinate(rank, rank - 1), Operand::word(run), Operand::word(length), Operand::option(descending ? 1 : 0)}});
+        {merge_runs,
+         {Operand::table(view_of(values)), Operand::output_table(output_of(spare)),
+          Operand::output_table(output_of(spare_indices)), element(values), element(indices),
+          Operand::position(rows), coordinate(rank, rank - 1), Operand::word(run), Operand::word(length),
+          Operand::option(descending ? 1 : 0)}});
     std::swap(values, spare);
     std::swap(indices, spare_indices);
   }
@@ -66,8 +73,11 @@ std::pair<Tensor, Tensor> sort_rows(const Tensor& self, bool descending) {
 }
 
 // The outputs may be shorter than the input along `dim`, and then get the first.
-void sort_into(const Tensor& values, const Tensor& indices, const Tensor& self, int64_t dim, bool descending) {
-  const auto last = [&](const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor.movedim(dim, -1); };
+void sort_into(const Tensor& values, const Tensor& indices, const Tensor& self, int64_t dim,
+               bool descending) {
+  const auto last = [&](const Tensor& tensor) {
+    return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor.movedim(dim, -1);
+  };
   const auto [sorted, order] = sort_rows(last(self), descending);
   const int64_t count = last(values).size(-1);
   last(values).copy_(sorted.narrow(-1, 0, count));
@@ -76,15 +86,23 @@ void sort_into(const Tensor& values, const Tensor& indices, const Tensor& self, 
 
 void assert_on_device(const Tensor& condition, const std::string& message) {
   expect(condition.numel() == 1);
-  map(queue_of(condition), {}, {}, {[](Value holds, const Argument& fault) { fault.fail_if(!holds); }, {element(condition.reshape({}), 0, at::kBool), queue_of(condition).fault(message, false)}});
+  map(queue_of(condition), {}, {},
+      {[](Value holds, const Argument& fault) { fault.fail_if(!holds); },
+       {element(condition.reshape({}), 0, at::kBool), queue_of(condition).fault(message, false)}});
 }
 
-void sample_with_replacement(Tensor& out, const Tensor& weights, int64_t, std::optional<at::Generator> generator) {
-  const Tensor totals = weights.cumsum(-1, math_dtype(weights.scalar_type())).contiguous(), total = totals.select(-1, -1);
-  assert_on_device(weights.ge(0).all().logical_and_(total.gt(0).logical_and_(total.isfinite()).all()), "multinomial: the probabilities must be finite, not negative, and not all zero");
+void sample_with_replacement(Tensor& out, const Tensor& weights, int64_t,
+                             std::optional<at::Generator> generator) {
+  const Tensor totals = weights.cumsum(-1, math_dtype(weights.scalar_type())).contiguous(),
+               total = totals.select(-1, -1);
+  assert_on_device(weights.ge(0).all().logical_and_(total.gt(0).logical_and_(total.isfinite()).all()),
+                   "multinomial: the probabilities must be finite, not negative, and not all zero");
   const int64_t classes = weights.size(-1);
   Operands operands = random_operands(out, generator);
-  for (const Operand& operand : {Operand::table(view_of(totals)), Operand::position(out.dim() == 2 ? Dims{classes, 0} : Dims{0}), Operand::word(classes)}) operands.push_back(operand);
+  for (const Operand& operand :
+       {Operand::table(view_of(totals)), Operand::position(out.dim() == 2 ? Dims{classes, 0} : Dims{0}),
+        Operand::word(classes)})
+    operands.push_back(operand);
   const auto pick = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
     const Table& sums = arguments.next().table;
@@ -107,34 +125,52 @@ void is_in_set(const Tensor& out, const Tensor& elements, const Tensor& members,
   const ScalarType dtype = at::result_type(elements, members);
   const Tensor column = elements.unsqueeze(-1), row = members.flatten();
   const auto [x, y] = at::expand_outplace(column, row);
-  reduce_into(out, *x, AxisSet{1} << elements.dim(), {math::equal, {element(*x, x->dim(), dtype), element(*y, x->dim(), dtype)}}, {.type = Type::Bool},
-              {invert ? Function([](Value found) { return !found; }) : Function(), {}});
+  reduce_into(out, *x, AxisSet{1} << elements.dim(),
+              {math::equal, {element(*x, x->dim(), dtype), element(*y, x->dim(), dtype)}},
+              {.type = Type::Bool}, {invert ? Function([](Value found) { return !found; }) : Function(), {}});
 }
 
 }  // namespace
 
 ANYGPU_OPERATORS {
   using T = const Tensor&;
-  structured_pair<structured_sort_stable>({"sort.stable", "values_stable"}, [](auto& op, T self, std::optional<bool>, int64_t dim, bool descending) { sort_into(op.out(0), op.out(1), self, dim, descending); });
-  structured_pair<structured_topk>({"topk", "values"}, [](auto& op, T self, int64_t, int64_t dim, bool largest, bool) {
-    expect(self.scalar_type() != at::kBool);
-    sort_into(op.out(0), op.out(1), self, dim, largest);
-  });
+  structured_pair<structured_sort_stable>(
+      {"sort.stable", "values_stable"},
+      [](auto& op, T self, std::optional<bool>, int64_t dim, bool descending) {
+        sort_into(op.out(0), op.out(1), self, dim, descending);
+      });
+  structured_pair<structured_topk>({"topk", "values"},
+                                   [](auto& op, T self, int64_t, int64_t dim, bool largest, bool) {
+                                     expect(self.scalar_type() != at::kBool);
+                                     sort_into(op.out(0), op.out(1), self, dim, largest);
+                                   });
   implement("randperm.generator_out", random_permutation);
   implement_stub(at::native::multinomial_with_replacement_stub, sample_with_replacement);
   implement("multinomial", at::native::multinomial);
   implement("multinomial.out", at::native::multinomial_out);
-  implement("_assert_async", [](T condition) { assert_on_device(condition, "Expected Tensor with single nonzero value, but got zero"); });
-  implement("_assert_async.msg", [](T condition, std::string_view message) { assert_on_device(condition, std::string(message)); });
-  structured<structured_isin_Tensor_Tensor>("isin.Tensor_Tensor", [](auto& op, T elements, T members, bool, bool invert) { is_in_set(op.out(), elements, members, invert); });
-  structured<structured_isin_Tensor_Scalar>("isin.Tensor_Scalar", [](auto& op, T elements, const Scalar& member, bool, bool invert) { op.out().copy_(invert ? elements.ne(member) : elements.eq(member)); });
+  implement("_assert_async", [](T condition) {
+    assert_on_device(condition, "Expected Tensor with single nonzero value, but got zero");
+  });
+  implement("_assert_async.msg",
+            [](T condition, std::string_view message) { assert_on_device(condition, std::string(message)); });
+  structured<structured_isin_Tensor_Tensor>("isin.Tensor_Tensor",
+                                            [](auto& op, T elements, T members, bool, bool invert) {
+                                              is_in_set(op.out(), elements, members, invert);
+                                            });
+  structured<structured_isin_Tensor_Scalar>(
+      "isin.Tensor_Scalar", [](auto& op, T elements, const Scalar& member, bool, bool invert) {
+        op.out().copy_(invert ? elements.ne(member) : elements.eq(member));
+      });
   implement("repeat_interleave.Tensor", [](T repeats, std::optional<int64_t> size) {
-    expect(repeats.dim() == 1 && repeats.numel() > 0 && (repeats.scalar_type() == at::kLong || repeats.scalar_type() == at::kInt));
+    expect(repeats.dim() == 1 && repeats.numel() > 0 &&
+           (repeats.scalar_type() == at::kLong || repeats.scalar_type() == at::kInt));
     const Tensor ends = repeats.cumsum(0);
     const auto total = ends[-1].item<int64_t>();
     expect(size.value_or(total) == total && repeats.min().item<int64_t>() >= 0);
     Tensor out = empty({total}, repeats.options());
-    const auto owner = [](const Argument& table, Value count, Value place) { return partition_point(u32(0), count, [&](Value i) { return low(table.table.load(i)) <= place; }); };
+    const auto owner = [](const Argument& table, Value count, Value place) {
+      return partition_point(u32(0), count, [&](Value i) { return low(table.table.load(i)) <= place; });
+    };
     map_into(out, owner, {Operand::table(view_of(ends)), Operand::word(repeats.numel()), coordinate(1, 0)});
     return out;
   });

@@ -13,14 +13,16 @@
 namespace anygpu::backend {
 namespace {
 
-at::TensorOptions options(std::optional<ScalarType> dtype, std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned) {
+at::TensorOptions options(std::optional<ScalarType> dtype, std::optional<at::Layout> layout,
+                          std::optional<at::Device> device, std::optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   return at::TensorOptions().dtype(dtype).layout(layout).device(device.value_or(kDeviceType));
 }
 
 void fit_storage(const Tensor& tensor) {
   if (tensor.numel() == 0) return;
-  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                        tensor.storage_offset());
   if (bytes > tensor.storage().nbytes()) resize_storage(tensor.storage(), bytes);
 }
 
@@ -29,8 +31,10 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, std::optional<at::Me
   if (self.sizes() != sizes) {
     // The storage grows first, so that a failure leaves the tensor as it was.
     at::detail::check_size_nonnegative(sizes);
-    const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), self.storage_offset());
-    if (c10::multiply_integers(sizes) > 0 && bytes > self.storage().nbytes()) resize_storage(self.storage(), bytes);
+    const size_t bytes =
+        at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), self.storage_offset());
+    if (c10::multiply_integers(sizes) > 0 && bytes > self.storage().nbytes())
+      resize_storage(self.storage(), bytes);
     self.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
@@ -38,7 +42,8 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, std::optional<at::Me
   return self;
 }
 
-Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {
+Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes,
+                    IntArrayRef strides) {
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   c10::TensorImpl& impl = *self.unsafeGetTensorImpl();
   impl.set_storage_offset(offset);
@@ -51,17 +56,25 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArray
 
 ANYGPU_OPERATORS {
   using std::optional;
-  implement("empty.memory_format", [](IntArrayRef sizes, optional<ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
-    return empty(sizes, options(dtype, layout, device, pinned).memory_format(format));
-  });
-  implement("empty_strided", [](IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
-    return empty_strided(sizes, strides, options(dtype, layout, device, pinned));
-  });
+  implement("empty.memory_format",
+            [](IntArrayRef sizes, optional<ScalarType> dtype, optional<at::Layout> layout,
+               optional<at::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
+              return empty(sizes, options(dtype, layout, device, pinned).memory_format(format));
+            });
+  implement("empty_strided",
+            [](IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype,
+               optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
+              return empty_strided(sizes, strides, options(dtype, layout, device, pinned));
+            });
   implement("resize_", resize);
   implement("set_.source_Storage_storage_offset", set_storage);
-  implement("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& { return at::native::set_(self, std::move(storage)); });
+  implement("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& {
+    return at::native::set_(self, std::move(storage));
+  });
   implement("set_.source_Tensor", at::native::set_tensor_);
-  implement("set_", [](Tensor& self) -> Tensor& { return set_storage(self, empty({0}, self.options()).storage(), 0, {0}, {}); });
+  implement("set_", [](Tensor& self) -> Tensor& {
+    return set_storage(self, empty({0}, self.options()).storage(), 0, {0}, {});
+  });
   implement("is_set_to", at::native::is_set_to);
   implement("record_stream", [](Tensor&, c10::Stream) {});  // all streams share one queue
 
@@ -74,7 +87,10 @@ ANYGPU_OPERATORS {
 
   // Module.to keeps a Parameter, and so the weights tied to it, only if its data can be swapped.
   implement("_has_compatible_shallow_copy_type", [](const Tensor& self, const Tensor& from) {
-    const auto is_plain = [](const Tensor& tensor) { return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python); };
+    const auto is_plain = [](const Tensor& tensor) {
+      return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == at::kStrided &&
+             !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python);
+    };
     return self.key_set() == from.key_set() || (is_plain(self) && is_plain(from));
   });
 }

@@ -8,10 +8,12 @@
 namespace anygpu::backend {
 namespace {
 
-// The lists of all axes, on the device: for each, where every place's taps start, and then what the taps take.
+// The lists of all axes, on the device: for each, where every place's taps start, and then what the taps
+// take.
 class Lists {
  public:
-  Lists(const std::vector<Taps>& axes, const Tensor& source, const Tensor& target) : axes_(axes.size()), rank_(target.dim()) {
+  Lists(const std::vector<Taps>& axes, const Tensor& source, const Tensor& target)
+      : axes_(axes.size()), rank_(target.dim()) {
     std::vector<int32_t> words;
     for (const Taps& axis : axes) {
       bases_.push_back(static_cast<int64_t>(words.size()));
@@ -32,12 +34,16 @@ class Lists {
     }
     const auto count = static_cast<int64_t>(words.size());
     words_ = at::from_blob(words.data(), {count}, at::kUInt32).to(source.device());
-    if (weighted_) weights_ = at::from_blob(weights.data(), {count}, at::kDouble).to(source.device(), math_dtype(source.scalar_type()));
+    if (weighted_)
+      weights_ = at::from_blob(weights.data(), {count}, at::kDouble)
+                     .to(source.device(), math_dtype(source.scalar_type()));
   }
 
   // What Walker takes.
   Operands operands(at::TensorList sources) const {
-    Operands all = {Operand::option(axes_), Operand::option(sources.size()), Operand::table(view_of(words_)), Operand::option(weighted_ ? 1 : 0), weighted_ ? Operand::table(view_of(weights_)) : Operand::option(0)};
+    Operands all = {Operand::option(axes_), Operand::option(sources.size()), Operand::table(view_of(words_)),
+                    Operand::option(weighted_ ? 1 : 0),
+                    weighted_ ? Operand::table(view_of(weights_)) : Operand::option(0)};
     for (size_t axis = 0; axis < axes_; ++axis) {
       all.push_back(coordinate(rank_, rank_ - axes_ + axis)).view.offset = bases_[axis];
       all.push_back(Operand::word(sources[0].size(rank_ - axes_ + axis)));
@@ -65,7 +71,12 @@ class Walker {
   // `weight` is a literal 1 if no tap has another.
   using Visit = std::function<void(const Values& elements, Value weight, Value flat_index)>;
 
-  explicit Walker(Arguments& arguments) : axes_(arguments.next().option), sources_(arguments.next().option), words_(arguments.next().table), weighted_(arguments.next().option != 0), weights_(arguments.next().table) {
+  explicit Walker(Arguments& arguments)
+      : axes_(arguments.next().option),
+        sources_(arguments.next().option),
+        words_(arguments.next().table),
+        weighted_(arguments.next().option != 0),
+        weights_(arguments.next().table) {
     for (Axis& axis : axes_) axis = {arguments.next(), arguments.next()};
     for (Source& source : sources_) {
       source = {arguments.next().table, arguments.next(), {}};
@@ -101,7 +112,8 @@ class Walker {
       const Value from = words_.load(tap);
       Values moved = offsets;
       for (size_t i = 0; i < moved.size(); ++i) moved[i] = moved[i] + from * sources_[i].strides[axis];
-      descend(axis + 1, moved, weighted_ ? weight * weights_.load(tap) : weight, flat * axes_[axis].size + from, visit);
+      descend(axis + 1, moved, weighted_ ? weight * weights_.load(tap) : weight,
+              flat * axes_[axis].size + from, visit);
     });
   }
 
@@ -117,7 +129,8 @@ Value weighted_sum(Arguments& arguments) {
   const Walker walker(arguments);
   Variable sum(constant(walker.type(), 0)), started(constant(Type::Bool, 0));
   walker.for_each([&](const Values& elements, Value weight, Value) {
-    sum = weight.is_literal() ? select(started, sum + elements[0], elements[0]) : fma(weight, elements[0], sum);
+    sum =
+        weight.is_literal() ? select(started, sum + elements[0], elements[0]) : fma(weight, elements[0], sum);
     started = constant(Type::Bool, 1);
   });
   return sum;
@@ -158,7 +171,9 @@ std::vector<Taps> Resampling::transposed(const Tensor& input) const {
 }
 
 void Resampling::apply(const Tensor& output, const Tensor& input) const { follow(axes_, output, input); }
-void Resampling::apply_transposed(const Tensor& input_grad, const Tensor& output_grad) const { follow(transposed(input_grad), input_grad, output_grad); }
+void Resampling::apply_transposed(const Tensor& input_grad, const Tensor& output_grad) const {
+  follow(transposed(input_grad), input_grad, output_grad);
+}
 
 void Resampling::maximum(const Tensor& output, const Tensor& indices, const Tensor& input) const {
   expect(is_in(kSigned, input.scalar_type()));
@@ -173,16 +188,21 @@ void Resampling::maximum(const Tensor& output, const Tensor& indices, const Tens
     return Values{best, index};
   };
   const Lists lists(axes_, input, output);
-  map(queue_of(input), to_dims(output.sizes()), {output_of(output), output_of(indices)}, {largest, lists.operands(input)});
+  map(queue_of(input), to_dims(output.sizes()), {output_of(output), output_of(indices)},
+      {largest, lists.operands(input)});
 }
 
-void Resampling::maximum_backward(const Tensor& input_grad, const Tensor& output_grad, const Tensor& indices) const {
-  expect(is_in(kFloat, output_grad.scalar_type()) && indices.sizes() == output_grad.sizes() && indices.scalar_type() == at::kLong);
+void Resampling::maximum_backward(const Tensor& input_grad, const Tensor& output_grad,
+                                  const Tensor& indices) const {
+  expect(is_in(kFloat, output_grad.scalar_type()) && indices.sizes() == output_grad.sizes() &&
+         indices.scalar_type() == at::kLong);
   const auto collect = [](Arguments& arguments) {
     const Walker walker(arguments);
     const Value own = convert(arguments.next(), Type::I64);
     Variable sum(constant(walker.type(), 0));
-    walker.for_each([&](const Values& elements, Value, Value) { sum = sum + select(elements[1] == own, elements[0], 0); });
+    walker.for_each([&](const Values& elements, Value, Value) {
+      sum = sum + select(elements[1] == own, elements[0], 0);
+    });
     return Value(sum);
   };
   const Lists lists(transposed(input_grad), output_grad, input_grad);

@@ -2,9 +2,9 @@
 
 #include "torch/operands.h"
 
-// Pooling, interpolation and padding all act on each of the last axes apart: an output place along an axis takes a
-// few weighted input places. The host lists those taps, by the CPU's own formulas, and one kernel follows the lists.
-// A gradient follows the transposed lists, so it needs no atomics.
+// Pooling, interpolation and padding all act on each of the last axes apart: an output place along an axis
+// takes a few weighted input places. The host lists those taps, by the CPU's own formulas, and one kernel
+// follows the lists. A gradient follows the transposed lists, so it needs no atomics.
 namespace anygpu::backend {
 
 struct Tap {
@@ -14,8 +14,10 @@ struct Tap {
 
 // The taps of each output place along one axis.
 using Taps = std::vector<c10::SmallVector<Tap, 4>>;
-// Appends the taps of place `to` along trailing axis `axis`, which has `from_size` inputs and `to_size` outputs.
-using TapRule = std::function<void(c10::SmallVector<Tap, 4>& taps, size_t axis, int64_t to, int64_t from_size, int64_t to_size)>;
+// Appends the taps of place `to` along trailing axis `axis`, which has `from_size` inputs and `to_size`
+// outputs.
+using TapRule = std::function<void(c10::SmallVector<Tap, 4>& taps, size_t axis, int64_t to, int64_t from_size,
+                                   int64_t to_size)>;
 
 class Resampling {
  public:

@@ -71,8 +71,10 @@ void stub(Iter& iter) {
 // PyTorch's own form goes through a complex temporary.
 template <Value (*function)(Value)>
 Tensor& complex_to_real(const Tensor& self, Tensor& out) {
-  expect(at::canCast(c10::toRealValueType(self.scalar_type()), out.scalar_type()) && is_in(kComplex, self.scalar_type()));
-  const at::TensorIterator iter = at::TensorIteratorConfig().check_all_same_dtype(false).add_output(out).add_const_input(self).build();
+  expect(at::canCast(c10::toRealValueType(self.scalar_type()), out.scalar_type()) &&
+         is_in(kComplex, self.scalar_type()));
+  const at::TensorIterator iter =
+      at::TensorIteratorConfig().check_all_same_dtype(false).add_output(out).add_const_input(self).build();
   pointwise(iter, kComplex, function);
   return out;
 }
@@ -83,27 +85,37 @@ Value sinc(Value x) {
 }
 
 Value nan_to_num(Value x, Value nan, Value positive, Value negative) {
-  const auto part = [&](Value y) { return select(math::is_nan(y), nan, select(math::is_inf(y), select(math::sign_bit(y), negative, positive), y)); };
+  const auto part = [&](Value y) {
+    return select(math::is_nan(y), nan,
+                  select(math::is_inf(y), select(math::sign_bit(y), negative, positive), y));
+  };
   return is_complex(x.type()) ? complex(part(real(x)), part(imag(x))) : part(x);
 }
 
-void nan_to_num_kernel(Iter& iter, std::optional<double> nan, std::optional<double> positive, std::optional<double> negative) {
+void nan_to_num_kernel(Iter& iter, std::optional<double> nan, std::optional<double> positive,
+                       std::optional<double> negative) {
   const ScalarType part = c10::toRealValueType(iter.dtype());
   expect(is_in(kFloating, iter.dtype()));
-  const double largest = AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, part, "nan_to_num", [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });
+  const double largest = AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, part, "nan_to_num", [] {
+    return static_cast<double>(std::numeric_limits<scalar_t>::max());
+  });
   const auto constant = [&](double value) { return element(at::scalar_tensor(value, at::kDouble), 0, part); };
-  pointwise(iter, kFloating, nan_to_num, {constant(nan.value_or(0)), constant(positive.value_or(largest)), constant(negative.value_or(-largest))});
+  pointwise(iter, kFloating, nan_to_num,
+            {constant(nan.value_or(0)), constant(positive.value_or(largest)),
+             constant(negative.value_or(-largest))});
 }
 
 void round_decimals(const Iter& iter, const Tensor&, int64_t decimals) {
   const auto finer = [](Value x, Value power) { return math::divide(math::round(x * power), power); };
   const auto coarser = [](Value x, Value power) { return math::round(math::divide(x, power)) * power; };
-  pointwise(iter, decimals == 0 ? kSigned : kFloat, decimals < 0 ? Function(coarser) : finer, {math_scalar(std::pow(10.0, std::abs(decimals)), iter.dtype())});
+  pointwise(iter, decimals == 0 ? kSigned : kFloat, decimals < 0 ? Function(coarser) : finer,
+            {math_scalar(std::pow(10.0, std::abs(decimals)), iter.dtype())});
 }
 
 void logit(Iter& iter, const Scalar& eps) {
   const auto clamped = [](Value x, Value margin) {
-    const Value inside = select(math::less(x, margin), margin, select(math::less(1 - margin, x), 1 - margin, x));
+    const Value inside =
+        select(math::less(x, margin), margin, select(math::less(1 - margin, x), 1 - margin, x));
     const Value p = select(margin < 0, x, inside);
     return math::log(math::divide(p, 1 - p));
   };
@@ -118,13 +130,17 @@ ANYGPU_OPERATORS {
   pointwise<structured_sign>("sign", kReal, math::sign);
   pointwise<structured_sgn>("sgn", kAll, math::sign);
   pointwise<structured_signbit>("signbit", kReal, math::sign_bit);
-  pointwise<structured_isposinf>("isposinf", kReal, [](Value x) { return math::is_inf(x) && !math::sign_bit(x); });
-  pointwise<structured_isneginf>("isneginf", kReal, [](Value x) { return math::is_inf(x) && math::sign_bit(x); });
+  pointwise<structured_isposinf>("isposinf", kReal,
+                                 [](Value x) { return math::is_inf(x) && !math::sign_bit(x); });
+  pointwise<structured_isneginf>("isneginf", kReal,
+                                 [](Value x) { return math::is_inf(x) && math::sign_bit(x); });
   pointwise<structured_floor>("floor", kSigned, math::floor);
   pointwise<structured_ceil>("ceil", kSigned, math::ceil);
   pointwise<structured_trunc>("trunc", kSigned, math::trunc);
   pointwise<structured_round>("round", kSigned, math::round);
-  structured<structured_round_decimals>("round.decimals", [](const Iter& iter, const Tensor& self, int64_t decimals) { round_decimals(iter, self, decimals); });
+  structured<structured_round_decimals>(
+      "round.decimals",
+      [](const Iter& iter, const Tensor& self, int64_t decimals) { round_decimals(iter, self, decimals); });
   pointwise<structured_frac>("frac", kFloat, [](Value x) { return x - math::trunc(x); });
   pointwise<structured_reciprocal>("reciprocal", kFloating, math::reciprocal);
   pointwise<structured_sqrt>("sqrt", kFloating, math::sqrt);
@@ -156,10 +172,14 @@ ANYGPU_OPERATORS {
   pointwise<structured_erfinv>("erfinv", kFloat, math::erfinv);
 
   implement_stub(at::native::abs_stub, stub<math::abs, kSigned>);
-  implement("abs.out", [](const Tensor& self, Tensor& out) -> Tensor& { return self.is_complex() ? complex_to_real<math::abs>(self, out) : at::native::abs_out(self, out); });
+  implement("abs.out", [](const Tensor& self, Tensor& out) -> Tensor& {
+    return self.is_complex() ? complex_to_real<math::abs>(self, out) : at::native::abs_out(self, out);
+  });
   implement_stub(at::native::angle_stub, stub<math::angle, kFloating>);
   implement("angle", at::native::angle);
-  implement("angle.out", [](const Tensor& self, Tensor& out) -> Tensor& { return self.is_complex() ? complex_to_real<math::angle>(self, out) : at::native::angle_out(self, out); });
+  implement("angle.out", [](const Tensor& self, Tensor& out) -> Tensor& {
+    return self.is_complex() ? complex_to_real<math::angle>(self, out) : at::native::angle_out(self, out);
+  });
   implement_stub(at::native::conj_physical_stub, stub<math::conj, kAll>);
   implement("conj_physical.out", at::native::conj_physical_out);
   implement_stub(at::native::logical_not_stub, stub<math::is_zero, kAll>);

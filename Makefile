@@ -29,14 +29,14 @@ benchmark: build
 	"$(BIN)/python" benchmarks/run.py
 
 lint: build
-	"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
 	"$(BIN)/python" tools/tidy.py $(BUILD)
 
 format: .conda/environment.yml
-	"$(BIN)/clang-format" -i $(CXX_FILES)
+	@"$(BIN)/clang-format" -i $(CXX_FILES)
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 

@@ -1,7 +1,7 @@
 """Time anygpu against CUDA on the same card, or against the CPU where there is no CUDA.
 
-Each device runs in a process of its own. The output is a Markdown table of median times, and of the baseline's
-time over ours.
+Each device runs in a process of its own. The output is a Markdown table of median times, and of the
+baseline's time over ours.
 """
 
 import argparse
@@ -13,11 +13,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from workloads import GROUPS, Workload
+from models import models, models16
+from workloads import KERNEL_GROUPS, Workload
 
 import torch_anygpu
 
-WARM_ROUNDS, TIMED_ROUNDS, CALLS = 3, 5, 20
+GROUPS = {group.__name__: group for group in (*KERNEL_GROUPS, models, models16)}
+WARM_ROUNDS, TIMED_ROUNDS = 3, 5
 # Seconds a call, a sample of the result, and how far it may be from the baseline's.
 Measurement = tuple[float, list[float], float]
 
@@ -25,7 +27,7 @@ Measurement = tuple[float, list[float], float]
 def measure(device: str, workload: Workload) -> Measurement:
     """Every call has its own inputs and its result stays alive, so that no cache or laziness can help."""
     wait = torch.get_device_module(device).synchronize
-    calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(CALLS)]
+    calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.calls)]
     results: list[torch.Tensor] = []
     rounds = []
     for _ in range(WARM_ROUNDS + TIMED_ROUNDS):
@@ -37,7 +39,7 @@ def measure(device: str, workload: Workload) -> Measurement:
         rounds.append(time.perf_counter() - began)
     last = results[-1].flatten()
     sample = last[:: 1 + len(last) // 97].float().tolist()
-    return statistics.median(rounds[WARM_ROUNDS:]) / CALLS, sample, workload.tolerance
+    return statistics.median(rounds[WARM_ROUNDS:]) / workload.calls, sample, workload.tolerance
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:
@@ -56,7 +58,12 @@ def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str
 def main() -> None:
     baseline = "cuda" if torch.cuda.device_count() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=list(GROUPS), default=list(GROUPS))
+    parser.add_argument(
+        "--groups",
+        nargs="+",
+        choices=list(GROUPS),
+        default=list(GROUPS)[: None if baseline == "cuda" else len(KERNEL_GROUPS)],
+    )
     parser.add_argument(
         "--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs"
     )

@@ -14,9 +14,7 @@ class Workload:
     run: Callable[..., Tensor]
     inputs: list[Tensor]
     tolerance: float = 1e-3
-
-
-Group = Callable[[str, int], Iterator[Workload]]
+    calls: int = 20
 
 
 def noise(device: str, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -91,4 +89,4 @@ def matmul16(device: str, side: int) -> Iterator[Workload]:
         yield Workload(f"causal attention, {name}", attention, [x.to(dtype) for x in heads], tolerance=2e-2)
 
 
-GROUPS: dict[str, Group] = {group.__name__: group for group in (dense, views, small, matmul, matmul16)}
+KERNEL_GROUPS = dense, views, small, matmul, matmul16

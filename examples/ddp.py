@@ -11,10 +11,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+import torch_anygpu
+
 EPOCHS = 5
 
 
 def main() -> None:
+    torch_anygpu.enable()  # only needed beside a usable CUDA, XPU or MPS device
     dist.init_process_group("gloo")
     # Processes share a GPU when there are fewer GPUs than processes.
     device = torch.device("anygpu", int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())

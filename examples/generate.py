@@ -1,6 +1,7 @@
 """Continue a text with distilgpt2: `python examples/generate.py "Once upon a time"`."""
 
 import sys
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
@@ -10,7 +11,8 @@ torch_anygpu.enable()  # only needed beside a usable CUDA, XPU or MPS device
 
 name = "distilbert/distilgpt2"
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name).to("anygpu")
+model: Any = AutoModelForCausalLM.from_pretrained(name)
+model.to("anygpu")
 prompt = tokenizer(" ".join(sys.argv[1:]) or "The graphics card", return_tensors="pt").to("anygpu")
 model.generate(
     **prompt,

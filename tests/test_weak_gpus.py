@@ -1,7 +1,18 @@
 """The same tests again, with features turned off."""
 
 EVERY_LOWERING = "int64,storage8,storage16,float16,subgroups,fma,vectors,matrices"
-SELECTION = "integers or shifts or casts or 16_bit or nearest or (ulp and (pow or sin or fmod)) or axes or larger_products"
+SELECTION = " or ".join(
+    [
+        "integers",
+        "shifts",
+        "casts",
+        "16_bit",
+        "nearest",
+        "(ulp and (pow or sin or fmod))",
+        "axes",
+        "larger_products",
+    ]
+)
 
 
 def test_parity_with_every_feature_lowered(run_python):

@@ -1,4 +1,4 @@
-"""Compare four pretrained models on anygpu, in strict mode, with the CPU. It downloads about 600 MB of weights."""
+"""Compare four pretrained models on anygpu, in strict mode, with the CPU. It downloads their weights."""
 
 import os
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def speech_tokens(device: str) -> torch.Tensor:
     name = "openai/whisper-tiny"
     seconds = torch.arange(32000) / 16000
     sweep = torch.sin(1500 * seconds * (1 + seconds)) * torch.sin(20 * seconds)
-    features = hf.AutoFeatureExtractor.from_pretrained(name)(
+    features = hf.WhisperFeatureExtractor.from_pretrained(name)(
         sweep.numpy(), sampling_rate=16000, return_tensors="pt"
     )
     model: Any = hf.WhisperForConditionalGeneration.from_pretrained(name)
@@ -51,10 +51,8 @@ def compare(run: Callable[[str], torch.Tensor]) -> None:
         torch.manual_seed(0)
         results.append(run(device).cpu())
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    print(
-        f"{run.__name__}: {results[0].numel()} values, largest difference {(results[0] - results[1]).abs().max():.1e}",
-        flush=True,
-    )
+    difference = (results[0] - results[1]).abs().max()
+    print(f"{run.__name__}: {results[0].numel()} values, largest difference {difference:.1e}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 
 def install() -> None:
@@ -18,10 +19,25 @@ def install() -> None:
     @functools.wraps(inductor)
     def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         if _touches_anygpu(graph, inputs):
-            return graph.forward
+            return _with_eager_checkpoints(graph).forward
         return inductor(self, graph, inputs, **options)
 
     backend.__call__ = compile_graph  # type: ignore[assignment, method-assign]
+
+
+def _with_eager_checkpoints(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Dynamo's checkpoints leave it to a compiler to replay random numbers, so dropout would get new ones."""
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                    node.target, node.kwargs = _checkpoint, {}
+            module.recompile()
+    return graph
+
+
+def _checkpoint(body: torch.fx.GraphModule, *inputs: Any) -> Any:
+    return checkpoint(body, *inputs, use_reentrant=False)
 
 
 def _touches_anygpu(graph: torch.fx.GraphModule, inputs: Any) -> bool:

@@ -9,7 +9,7 @@ using kernels::Operand;
 
 // A batch goes out early if the GPU would otherwise run dry, and before it could trip a desktop's watchdog.
 constexpr int64_t kEarlyWork = 32 << 20, kMostWork = int64_t{4} << 30;
-constexpr int64_t kEarlyCommands = 32, kMostCommands = 512;
+constexpr int64_t kEarlyCommands = 128, kMostCommands = 512;
 
 uint32_t& word_at(const Block& block) { return *reinterpret_cast<uint32_t*>(block.mapped()); }
 

@@ -117,7 +117,7 @@ ACTIVATIONS = [
 
 
 def through_float32(operation, dtype):
-    """The CPU rounds to 16 bits inside some operators. Ours round once, so float32 gives the expected value."""
+    """The CPU rounds to 16 bits inside some operators. Ours round once, as from float32."""
     if dtype not in (torch.float16, torch.bfloat16):
         return operation
 

@@ -175,7 +175,7 @@ except RuntimeError as error:
 
 
 def test_a_software_driver_is_announced_once(run_python):
-    code = "import torch, torch_anygpu; torch_anygpu.enable(); [torch.ones(1, device='anygpu') for _ in range(3)]"
+    code = "import torch, torch_anygpu; torch_anygpu.enable(); torch.ones(1, device='anygpu').neg().cpu()"
     assert (
         run_python("-c", code).stderr.count("no GPU was found") == anygpu.get_device_properties(0).is_software
     )

@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "torch/runtime.h"
@@ -23,6 +24,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 
   bool isPinnedPtr(const void* data) const override {
+    // Beside a usable CUDA, PyTorch's factories pin with CUDA's allocator, and then ask us about the result.
+    if (at::globalContext().isPinnedPtr(data, c10::kCUDA)) return true;
     return std::ranges::any_of(queue::open_queues(),
                                [&](queue::Queue* queue) { return queue->is_pinned(data); });
   }

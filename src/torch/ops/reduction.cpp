@@ -161,7 +161,9 @@ std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims,
   const at::DimVector shape = reduced_shape(self, axes, keepdim);
   const auto count = static_cast<double>(count_along(self, axes));
   const double freedom = std::max(0.0, count - correction.value_or(1).toDouble());
-  if (freedom == 0) TORCH_WARN(root ? "std" : "var", "(): degrees of freedom is <= 0.");
+  if (freedom == 0) {
+    TORCH_WARN(root ? "std" : "var", "(): degrees of freedom is <= 0.");
+  }
   if (!out.defined()) out = empty(shape, self.options().dtype(real_dtype));
   at::native::resize_output(out, shape);
   const Tensor average = empty(shape, self.options());

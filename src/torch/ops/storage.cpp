@@ -39,7 +39,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, std::optional<at::Me
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   fit_storage(self);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes,

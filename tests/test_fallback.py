@@ -71,6 +71,10 @@ def test_out_keeps_its_view_or_takes_the_cpus_layout():
     check(lambda x: ops.twice(x, out=x.new_empty(0)), image)
 
 
+def test_casts_that_have_no_kernel():
+    check(lambda x: x.t().to(torch.float8_e4m3fn).float(), torch.linspace(-9, 9, 12).view(3, 4))
+
+
 def test_factorizations_and_their_gradients():
     x = Sampler("solve").tensor([4, 4], torch.float64, writable=True).requires_grad_()
     check(

@@ -35,5 +35,9 @@ moved = x.to("anygpu").t().contiguous()
 assert torch.anygpu.stats()["fallbacks"] == 0
 assert torch.equal(moved.exp().sum(1).float().cpu(), x.t().exp().sum(1).float())
 print(torch.anygpu.stats()["fallbacks"])
+def gradient(x):
+    x = x[None].requires_grad_()
+    return torch.autograd.grad(torch.conv1d(x, x[..., :2]).sum(), x)[0].cpu()
+torch.testing.assert_close(gradient(x.to("anygpu")), gradient(x))
 """
     assert run_python("-c", code, ANYGPU_DISABLE="float64", ANYGPU_STRICT="0").stdout == "3\n"

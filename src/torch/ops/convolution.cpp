@@ -1,4 +1,6 @@
 #include <ATen/native/ConvUtils.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
 
 #include <numeric>
 
@@ -238,6 +240,19 @@ std::tuple<Tensor, Tensor, Tensor> convolve_backward(const Tensor& grad, const T
 ANYGPU_OPERATORS {
   implement("convolution_overrideable", convolve);
   implement("convolution_backward_overrideable", convolve_backward);
+}
+
+// The CPU has no kernels of these names, and the fallback needs them for float64 on a GPU that lacks it.
+TORCH_LIBRARY_IMPL(aten, CPU, library) {
+  using T = const Tensor&;
+  using List = IntArrayRef;
+  library.impl("convolution_overrideable", &at::convolution);
+  library.impl("convolution_backward_overrideable",
+               [](T grad, T input, T weight, List stride, List padding, List dilation, bool transposed,
+                  List output_padding, int64_t groups, std::array<bool, 3> wanted) {
+                 return at::convolution_backward(grad, input, weight, grad.size(1), stride, padding, dilation,
+                                                 transposed, output_padding, groups, wanted);
+               });
 }
 
 }  // namespace anygpu::backend

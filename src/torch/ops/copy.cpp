@@ -114,6 +114,12 @@ ANYGPU_OPERATORS {
   implement("_local_scalar_dense", item);
 }
 
+// The CPU has no kernel of this name, and the fallback needs one for casts that the GPU cannot do.
+TORCH_LIBRARY_IMPL(aten, CPU, library) {
+  library.impl("_copy_from",
+               [](const Tensor& from, const Tensor& to, bool) -> Tensor { return to.copy_(from); });
+}
+
 // The copy resolves lazy conjugation and negation itself. PyTorch's handlers would do it by copying.
 TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
   library.impl("_copy_from", torch::CppFunction::makeFallthrough());

@@ -11,18 +11,14 @@
 #include <ATen/ops/argmin_meta.h>
 #include <ATen/ops/cumprod_meta.h>
 #include <ATen/ops/cumsum_meta.h>
-#include <ATen/ops/linalg_vector_norm_meta.h>
 #include <ATen/ops/max_meta.h>
 #include <ATen/ops/mean_meta.h>
 #include <ATen/ops/min_meta.h>
-#include <ATen/ops/norm_meta.h>
 #include <ATen/ops/prod_meta.h>
 #include <ATen/ops/sum_meta.h>
 
-#include "kernels/rows.h"
 #include "kernels/scan.h"
 #include "math/arithmetic.h"
-#include "math/exponential.h"
 #include "torch/registry.h"
 
 namespace anygpu::backend {
@@ -149,86 +145,6 @@ void add_extreme(const std::string& name) {
   });
 }
 
-Value squared_length(Value x) { return is_complex(x.type()) ? real(x) * real(x) + imag(x) * imag(x) : x * x; }
-
-// Two passes, since one loses precision when the mean is large.
-std::tuple<Tensor, Tensor> variance(const Tensor& self, OptionalDims dims,
-                                    const std::optional<Scalar>& correction, bool keepdim, bool root,
-                                    Tensor out = {}) {
-  const ScalarType dtype = self.scalar_type(), real_dtype = c10::toRealValueType(dtype);
-  expect(is_in(kFloating, dtype) && (!out.defined() || out.scalar_type() == real_dtype));
-  const AxisSet axes = axes_of(self, dims);
-  const at::DimVector shape = reduced_shape(self, axes, keepdim);
-  const auto count = static_cast<double>(count_along(self, axes));
-  const double freedom = std::max(0.0, count - correction.value_or(1).toDouble());
-  if (freedom == 0) {
-    TORCH_WARN(root ? "std" : "var", "(): degrees of freedom is <= 0.");
-  }
-  if (!out.defined()) out = empty(shape, self.options().dtype(real_dtype));
-  at::native::resize_output(out, shape);
-  const Tensor average = empty(shape, self.options());
-  const Type type = math_type(dtype);
-  const RowProgram::Stage centre = {
-      [](Value x) { return x; },
-      {Kind::Sum, type},
-      [](Value, Value n, Value, Value, Value total) { return divide_parts(total, n); }};
-  // The deviations' own sum corrects for the rounding of the mean.
-  const auto deviations = [](Value x, Value, Value, Value, Value average) {
-    return Values{convert(squared_length(x - average), x.type()), x - average};
-  };
-  const auto finish = [](Value, Value n, Value divisor, const Argument& take_root, Value, Value squares,
-                         Value drift) {
-    const Value correction = select(math::is_finite(squares), squared_length(drift) / n, 0);
-    const Value result =
-        math::divide(math::maximum(real(squares) - select(n > 0, correction, 0), 0), divisor);
-    return Values{take_root.option != 0 ? math::sqrt(result) : result, drift};
-  };
-  run_rows(queue_of(self), {.shape = to_dims(self.sizes()),
-                            .axes = axes,
-                            .operands = {element(self), math_scalar(count, real_dtype),
-                                         math_scalar(freedom, real_dtype), Operand::option(root ? 1 : 0)},
-                            .stages = {centre, {deviations, {Kind::Sum, type, 2}, finish}},
-                            .statistics = {{0, spread(output_of(average), axes, self.dim())},
-                                           {1, spread(output_of(out), axes, self.dim())}}});
-  return {out, average};
-}
-
-template <bool root>
-void add_variance(const std::string& name) {
-  using Correction = const std::optional<Scalar>&;
-  implement(name + ".correction",
-            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) {
-              return std::get<0>(variance(self, dims, correction, keepdim, root));
-            });
-  implement(name + ".correction_out",
-            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim,
-               Tensor& out) -> Tensor& { return variance(self, dims, correction, keepdim, root, out), out; });
-  implement(name + "_mean.correction",
-            [](const Tensor& self, OptionalDims dims, Correction correction, bool keepdim) {
-              return variance(self, dims, correction, keepdim, root);
-            });
-}
-
-void norm(const Tensor& out, const Tensor& self, double order, AxisSet axes) {
-  const ScalarType real_dtype = out.scalar_type(),
-                   dtype = self.is_complex() ? c10::toComplexType(real_dtype) : real_dtype;
-  expect(is_in(kFloat, real_dtype) && is_in(kFloating, self.scalar_type()) &&
-         (self.numel() > 0 || order >= 0));
-  const auto fold = [&](Kind kind, Function function, Expression finish = {}) {
-    reduce_into(out, self, axes,
-                {function, {element(self, self.dim(), dtype), math_scalar(order, real_dtype)}},
-                {kind, math_type(real_dtype)}, std::move(finish));
-  };
-  if (order == 0)
-    return fold(Kind::Sum, [](Value x, Value p) { return convert(!math::is_zero(x), p.type()); });
-  if (order == 1 || count_along(self, axes) <= 1) return fold(Kind::Sum, math::abs);
-  if (order == 2) return fold(Kind::Sum, squared_length, {math::sqrt, {}});
-  if (std::isinf(order)) return fold(order > 0 ? Kind::Max : Kind::Min, math::abs);
-  fold(Kind::Sum, [](Value x, Value p) { return math::pow(math::abs(x), p); },
-       {[](Value inverse, Value total) { return math::pow(total, inverse); },
-        {math_scalar(1 / order, real_dtype)}});
-}
-
 void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
   const ScalarType dtype = out.scalar_type();
   expect(is_in(kNumber, dtype));
@@ -275,16 +191,6 @@ ANYGPU_OPERATORS {
   structured_pair<structured_aminmax>("aminmax", [](auto& op, T self, std::optional<int64_t> dim, bool) {
     extreme(op.outputs.tensors, self, dim ? axes_of(self, *dim) : kAllAxes, Kind::MinMax);
   });
-  add_variance<false>("var");
-  add_variance<true>("std");
-  structured<structured_linalg_vector_norm>(
-      "linalg_vector_norm", [](auto& op, T self, const Scalar& order, OptionalDims dims, bool, Dtype) {
-        norm(op.out(), self, order.toDouble(), axes_of(self, dims));
-      });
-  structured<structured_norm_ScalarOpt_dim>(
-      "norm.ScalarOpt_dim", [](auto& op, T self, at::OptionalScalarRef order, IntArrayRef dims, bool) {
-        norm(op.out(), self, order ? order.get().toDouble() : 2, axes_of(self, dims));
-      });
   structured<structured_cumsum>(
       "cumsum", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Sum); });
   structured<structured_cumprod>(

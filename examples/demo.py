@@ -70,6 +70,7 @@ def main() -> None:
     os.environ["ANYGPU_STRICT"] = "1"
     torch_anygpu.enable()
     anygpu = torch.get_device_module("anygpu")
+    anygpu.init()
     properties = anygpu.get_device_properties()
     print(f"Device: {properties.name}, driver {properties.driver}", flush=True)
     show_faults()

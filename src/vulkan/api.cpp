@@ -62,6 +62,9 @@ bool lists(const std::vector<VkExtensionProperties>& extensions, const char* nam
 }
 
 Instance::Instance() {
+#ifdef __APPLE__
+  setenv("MVK_CONFIG_FAST_MATH_ENABLED", "0", 0);  // Metal's fast-math assumes that there is no NaN
+#endif
   void* library = dlopen(kLoader, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr)
     throw std::runtime_error(std::string("the Vulkan loader (") + kLoader + ") is not installed");

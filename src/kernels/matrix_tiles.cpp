@@ -100,24 +100,19 @@ SmallVector<Tile, 4> matrix_tiles(const Target& target) {
 void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
                        const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract with matrices");
-  const TileGrid grid(launch, axes, tile, splits, split_stride);
-  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows,
-                         {tile.rows, tile.depth, kWidth, tile.threads});
-  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns,
-                          {tile.columns, tile.depth, kWidth, tile.threads});
-  const TileWriter writer(launch, contraction, axes, kWidth);
+  const TiledContraction tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(grid.groups(), tile.threads, grid.work(), [&](Value group) {
+  launch.run(tiled.grid.groups(), tile.threads, tiled.grid.work(), [&](Value group) {
     use_matrices(contraction.left.view.dtype);
     const Target& gpu = target();
-    const TileGrid::Place place = grid.place(group);
+    const TileGrid::Place place = tiled.grid.place(group);
     const Blocks blocks(gpu, tile);
     const uint32_t down = blocks.rows / gpu.matrix_rows, across = blocks.columns / gpu.matrix_columns,
                    per_row = tile.columns / blocks.columns;
     const Value block_row = subgroup_id() / per_row * blocks.rows,
                 block_column = subgroup_id() % per_row * blocks.columns;
-    PanelStream of_rows(left, place.batch, place.row, place.first_depth),
-        of_columns(right, place.batch, place.column, place.first_depth);
+    PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
+        of_columns(tiled.right, place.batch, place.column, place.first_depth);
     const MatrixPanel a(of_rows, tile.rows, tile.depth), b(of_columns, tile.columns, tile.depth);
     // A second pair of panels would save a barrier, but costs more by leaving room for fewer groups on a
     // core.
@@ -125,7 +120,7 @@ void multiply_matrices(Launcher& launcher, const Contraction& contraction, const
     const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged), 4);
 
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
-    loop(grid.steps(), [&](Value step) {
+    loop(tiled.grid.steps(), [&](Value step) {
       a.stash(memory, 0);
       b.stash(memory, a.entries());
       of_rows.fetch(place.first_depth + (step + 1) * tile.depth);
@@ -147,7 +142,7 @@ void multiply_matrices(Launcher& launcher, const Contraction& contraction, const
       sums = running;
       barrier();
     });
-    write_sums(writer, memory, tile, place, block_row, block_column, sums);
+    write_sums(tiled.writer, memory, tile, place, block_row, block_column, sums);
   });
 }
 

@@ -87,6 +87,15 @@ TileGrid::Place TileGrid::place(Value group) const {
           split * split_stride_};
 }
 
+TiledContraction::TiledContraction(Launch& launch, const Contraction& contraction, const MatrixAxes& axes,
+                                   const Tile& tile, uint32_t width, int64_t splits, int64_t split_stride)
+    : grid(launch, axes, tile, splits, split_stride),
+      left(launch, contraction.shape, contraction.left, axes, axes.rows,
+           {tile.rows, tile.depth, width, tile.threads}),
+      right(launch, contraction.shape, contraction.right, axes, axes.columns,
+            {tile.columns, tile.depth, width, tile.threads}),
+      writer(launch, contraction, axes, width) {}
+
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
   SmallVector<Tile, 4> tiles;
   for (Tile tile : {Tile{128, 128, 16, 256, 94}, Tile{64, 128, 8, 128, 82}, Tile{128, 64, 8, 128, 82},
@@ -104,16 +113,11 @@ SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
 void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
                     const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract");
-  const TileGrid grid(launch, axes, tile, splits, split_stride);
-  const PanelReader left(launch, contraction.shape, contraction.left, axes, axes.rows,
-                         {tile.rows, tile.depth, kWidth, tile.threads});
-  const PanelReader right(launch, contraction.shape, contraction.right, axes, axes.columns,
-                          {tile.columns, tile.depth, kWidth, tile.threads});
-  const TileWriter writer(launch, contraction, axes, kWidth);
+  const TiledContraction tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(grid.groups(), tile.threads, grid.work(), [&](Value group) {
+  launch.run(tiled.grid.groups(), tile.threads, tiled.grid.work(), [&](Value group) {
     const Type type = value_type(contraction.left.view.dtype);
-    const TileGrid::Place place = grid.place(group);
+    const TileGrid::Place place = tiled.grid.place(group);
     // A thread has blocks x blocks squares of kWidth sums. 32 neighbouring threads cover 4 rows by 8 columns
     // of squares, which keeps their reads of shared memory few.
     const uint32_t blocks = tile.rows * tile.columns / tile.threads == kWidth * kWidth ? 1 : 2,
@@ -121,12 +125,12 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
     const uint32_t down = tile.rows / side, across = tile.columns / side;
     const Value x = thread_id() % 8 + thread_id() / 32 % (across / 8) * 8,
                 y = thread_id() / 8 % 4 + thread_id() / (4 * across) * 4;
-    PanelStream of_rows(left, place.batch, place.row, place.first_depth),
-        of_columns(right, place.batch, place.column, place.first_depth);
+    PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
+        of_columns(tiled.right, place.batch, place.column, place.first_depth);
     const PlainPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
     Variables sums(Values(size_t{side} * side, constant(type, 0)));
 
-    loop(grid.steps(), [&](Value step) {
+    loop(tiled.grid.steps(), [&](Value step) {
       a.stash(step & 1);
       b.stash(step & 1);
       // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
@@ -146,9 +150,9 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
     const Values totals = sums;
     for (uint32_t i = 0; i < totals.size(); i += kWidth) {
       const uint32_t row = i / side, column = i % side;
-      writer.write(place.batch, place.row + (y + row / kWidth * down) * kWidth + row % kWidth,
-                   place.column + (x + column / kWidth * across) * kWidth,
-                   Values(&totals[i], &totals[i] + kWidth), place.shift);
+      tiled.writer.write(place.batch, place.row + (y + row / kWidth * down) * kWidth + row % kWidth,
+                         place.column + (x + column / kWidth * across) * kWidth,
+                         Values(&totals[i], &totals[i] + kWidth), place.shift);
     }
   });
 }

@@ -32,6 +32,16 @@ class TileGrid {
   Param steps_, split_stride_;
 };
 
+// A contraction bound to a launch, with its factors and its output moving `width` elements at a time.
+struct TiledContraction {
+  TiledContraction(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile,
+                   uint32_t width, int64_t splits, int64_t split_stride);
+
+  TileGrid grid;
+  PanelReader left, right;
+  TileWriter writer;
+};
+
 // Tiles of ordinary multiply-adds, for any dtype and any GPU.
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type);
 void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,

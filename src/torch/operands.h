@@ -18,6 +18,9 @@ inline void expect(bool condition) {
   if (!condition) throw lang::Unsupported("no kernel takes these arguments");
 }
 
+// An absent argument is an undefined tensor.
+inline Tensor given(const std::optional<Tensor>& tensor) { return tensor.value_or(Tensor()); }
+
 // Sets of dtypes.
 enum Types : uint8_t {
   kBool = 1,

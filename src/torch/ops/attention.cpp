@@ -43,7 +43,7 @@ bool is_fusable(const Tensor& query, const Tensor& key, const Tensor& value, con
 // device.
 int64_t choose_backend(const Tensor& query, const Tensor& key, const Tensor& value, Optional mask, double,
                        bool causal, std::optional<double>, bool grouped) {
-  const Tensor bias = mask.value_or(Tensor());
+  const Tensor bias = given(mask);
   const auto learns = [](const Tensor& tensor) {
     return at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
   };
@@ -103,7 +103,7 @@ struct Problem {
 
 auto forward(const Tensor& query, const Tensor& key, const Tensor& value, Optional bias, double dropout,
              bool causal, bool, std::optional<double> scale) {
-  Problem problem(query, key, value, bias.value_or(Tensor()), dropout, causal, scale, false);
+  Problem problem(query, key, value, given(bias), dropout, causal, scale, false);
   Attention& attention = problem.attention;
   const Tensor out = result_like(problem.inputs[0]),
                log_sums = empty(query.sizes().slice(0, 3), query.options().dtype(at::kFloat));

@@ -183,7 +183,7 @@ Tensor matched(const Tensor& weight, const Tensor& other) {
 Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& optional_bias,
                 IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
                 IntArrayRef output_padding, int64_t groups) {
-  const Tensor bias = optional_bias.value_or(Tensor());
+  const Tensor bias = given(optional_bias);
   check_types(input, weight, "weight");
   check_types(input, bias, "bias");
   for (size_t d = 0; transposed && d < stride.size(); ++d) {

@@ -35,11 +35,11 @@ Lookup along(const char* op, const Tensor& table, int64_t dim, const Tensor& sha
 // NumPy's advanced indexing: the indices are broadcast together, and their shape takes the place of the axes
 // that they index, or goes first if those are not neighbours.
 struct Advanced {
-  Advanced(const char* op, const Tensor& self, const c10::List<std::optional<Tensor>>& given) {
-    TORCH_CHECK_INDEX(static_cast<int64_t>(given.size()) <= self.dim(),
-                      "too many indices for tensor of dimension ", self.dim(), " (got ", given.size(), ")");
-    at::native::checkIndexTensorTypes(given, true);
-    indices = at::native::expandTensors(self, given);
+  Advanced(const char* op, const Tensor& self, const c10::List<std::optional<Tensor>>& listed) {
+    TORCH_CHECK_INDEX(static_cast<int64_t>(listed.size()) <= self.dim(),
+                      "too many indices for tensor of dimension ", self.dim(), " (got ", listed.size(), ")");
+    at::native::checkIndexTensorTypes(listed, true);
+    indices = at::native::expandTensors(self, listed);
     for (Tensor& index : indices) index = index.defined() ? index.to(self.device()) : index;
     try {
       indices = at::expand_outplace(indices);
@@ -81,7 +81,7 @@ Tensor& index_put(Tensor& self, const c10::List<std::optional<Tensor>>& indices,
     if (index && index->defined()) at::assert_no_overlap(self, *index);
   }
   // One value under one mask needs no list of places, and so no wait for their number.
-  const Tensor mask = indices.size() == 1 ? indices.get(0).value_or(Tensor()) : Tensor();
+  const Tensor mask = indices.size() == 1 ? given(indices.get(0)) : Tensor();
   if (!accumulate && values.dim() == 0 && mask.defined() && mask.scalar_type() == at::kBool &&
       mask.device() == self.device() && mask.sizes() == self.sizes()) {
     return self.masked_fill_(mask, values);

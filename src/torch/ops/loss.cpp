@@ -189,17 +189,17 @@ ANYGPU_OPERATORS {
       });
   implement("nll_loss2d_forward",
             [](T scores, T target, Optional weight, int64_t reduction, int64_t ignored) {
-              expect_image_labels(scores, target, weight.value_or(Tensor()));
+              expect_image_labels(scores, target, given(weight));
               const Tensor out = empty(reduction == None ? target.sizes() : IntArrayRef(), scores.options()),
                            total = empty({}, scores.options());
-              nll_loss(out, total, scores, target, weight.value_or(Tensor()), reduction, ignored);
+              nll_loss(out, total, scores, target, given(weight), reduction, ignored);
               return std::tuple(out, total);
             });
   implement("nll_loss2d_backward",
             [](T grad, T scores, T target, Optional weight, int64_t reduction, int64_t ignored, T total) {
-              expect_image_labels(scores, target, weight.value_or(Tensor()));
+              expect_image_labels(scores, target, given(weight));
               Tensor out = at::empty_like(scores);
-              nll_loss_backward(out, grad, target, weight.value_or(Tensor()), reduction, ignored, total);
+              nll_loss_backward(out, grad, target, given(weight), reduction, ignored, total);
               return out;
             });
 

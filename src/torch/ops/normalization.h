@@ -6,8 +6,6 @@
 // What layer, group and batch norm share. All their tensors are laid over the input's shape by broadcasting.
 namespace anygpu::backend {
 
-// An absent weight or bias is an undefined tensor.
-inline Tensor given(const std::optional<Tensor>& tensor) { return tensor.value_or(Tensor()); }
 // The dtype of the saved statistics: that of the parameters, which may be float32 for a 16-bit input.
 ScalarType statistics_dtype(const Tensor& input, at::TensorList parameters);
 Operand element_or(const Tensor& parameter, double absent, const Tensor& input);

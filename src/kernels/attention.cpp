@@ -201,7 +201,7 @@ void attend(Launcher& launcher, const Attention& attention) {
       sums.add(weights, keys.blocks[1]);
     });
 
-    const Value whole = pass.of_partner(total, operator+), sees_none = math::is_zero(whole),
+    const Value whole = pass.of_partner(total, lang::operator+), sees_none = math::is_zero(whole),
                 own = first_query + pass.row();
     pass.write(sums, products, select(sees_none, 0, 1 / whole), output, head, first_query, pass.queries);
     // With an infinite sum, the backward pass finds every probability zero.

@@ -35,12 +35,19 @@ struct Operand {
 
 using Operands = SmallVector<Operand, 4>;
 
+inline Operands operator+(Operands first, const Operands& second) {
+  for (const Operand& operand : second) first.push_back(operand);
+  return first;
+}
+
 struct Table {
   Value load(Value index) const { return bound.buffer.load(bound.offset + index); }
   void store(Value index, Value x) const { bound.buffer.store(bound.offset + index, x); }
   void update(Value index, const std::function<Value(Value)>& change) const {
     bound.buffer.update(bound.offset + index, change);
   }
+  void add(Value index, Value x) const { bound.buffer.add(bound.offset + index, x); }
+  void raise(Value index, Value x) const { bound.buffer.raise(bound.offset + index, x); }
   Type type() const { return value_type(bound.buffer.dtype); }
 
   Bound bound;
@@ -82,6 +89,10 @@ class Function {
     requires std::is_empty_v<Lambda>
   Function(Lambda lambda) : Function(+lambda) {}
 
+  // Marks a function whose code is too long to repeat for several elements of one thread.
+  static Function lengthy(Function function) { return function.is_lengthy_ = true, function; }
+  bool is_lengthy() const { return is_lengthy_; }
+
   Values operator()(Arguments arguments) const { return call_(address_, arguments); }
   void specialize(Launch& launch) const { launch.specialize(address_); }
 
@@ -112,6 +123,7 @@ class Function {
 
   Address address_;
   Values (*call_)(Address, Arguments&);
+  bool is_lengthy_ = false;
 };
 
 // The default function returns its operands.

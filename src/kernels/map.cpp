@@ -37,10 +37,9 @@ uint32_t chunks_per_thread(const Map& map, uint32_t width) {
   return std::clamp(64 / std::max(bytes, 1U), 1U, most);
 }
 
-void map_lines(Map& map, bool has_tables) {
-  // Functions that address memory themselves are long, and gain nothing from vectors.
-  const Walk walk(map.launch, map.layout, map.streams, {.width = has_tables ? 1 : vector_width(map.streams)});
-  const uint32_t unroll = map.launch.specialize(has_tables ? 1 : chunks_per_thread(map, walk.width()));
+void map_lines(Map& map, bool is_lengthy) {
+  const Walk walk(map.launch, map.layout, map.streams, {.width = is_lengthy ? 1 : vector_width(map.streams)});
+  const uint32_t unroll = map.launch.specialize(is_lengthy ? 1 : chunks_per_thread(map, walk.width()));
   map.launch.run(ceil_div(walk.chunks(), kThreads * unroll), kThreads, map.work, [&](Value group) {
     const Value first = group * (kThreads * unroll) + thread_id();
     when(first < walk.count(), [&] {
@@ -177,15 +176,16 @@ uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows
 void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
   if (product(shape) == 0) return;
   Map map(launcher, shape, outputs, expression);
-  const bool has_tables = std::ranges::any_of(
+  // Functions that address memory themselves are long, and gain nothing from vectors.
+  const bool is_lengthy = expression.function.is_lengthy() || std::ranges::any_of(
       expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
-  const size_t axis = has_tables ? 0 : transposed_axis(map);
+  const size_t axis = is_lengthy ? 0 : transposed_axis(map);
   const uint32_t rows = 32, columns = tile_bytes(map, axis, 64, rows) <= 16384 ? 64 : 32;
   if (map.launch.specialize(axis != 0 &&
                             tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
     Tiles(map, axis, columns, rows);
   } else {
-    map_lines(map, has_tables);
+    map_lines(map, is_lengthy);
   }
 }
 

@@ -1,6 +1,8 @@
 #include "kernels/reducer.h"
 
-#include "math/bits.h"
+#include <cmath>
+
+#include "math/exponential.h"
 
 // Extremes fold integer keys, so that NaN and subnormals survive any GPU. A minimum is the maximum of
 // the complemented keys.
@@ -53,6 +55,7 @@ SmallVector<Type, 4> Reducer::state_types() const {
 
 Values Reducer::identity() const {
   if (has_position(kind)) return {lowest(key_type(type)), u32(UINT32_MAX), constant(type, 0)};
+  if (kind == Kind::LogSumExp) return {constant(type, -INFINITY)};
   return Values(state_types().size(),
                 is_idempotent() ? lowest(key_type(type)) : constant(type, kind == Kind::Product ? 1 : 0));
 }
@@ -61,6 +64,8 @@ Values Reducer::lift(const Values& element) const {
   const Value x = typed(element[0], type);
   switch (kind) {
     case Kind::Sum:
+    case Kind::Xor:
+    case Kind::LogSumExp:
     case Kind::Product: return element;
     case Kind::Max:
     case Kind::Min: return {to_key(x, kind == Kind::Min)};
@@ -77,6 +82,8 @@ Values Reducer::combine(const Values& a, const Values& b) const {
     const Value second = b[0] > a[0] || (b[0] == a[0] && b[1] < a[1]);
     return {max(a[0], b[0]), select(second, b[1], a[1]), select(second, b[2], a[2])};
   }
+  if (kind == Kind::Xor) return {a[0] ^ b[0]};
+  if (kind == Kind::LogSumExp) return {math::logaddexp(a[0], b[0])};
   for (size_t i = 0; i < a.size(); ++i) {
     if (is_idempotent()) {
       state.push_back(max(a[i], b[i]));
@@ -90,6 +97,8 @@ Values Reducer::combine(const Values& a, const Values& b) const {
 Values Reducer::result(const Values& state) const {
   switch (kind) {
     case Kind::Sum:
+    case Kind::Xor:
+    case Kind::LogSumExp:
     case Kind::Product: return state;
     case Kind::Max:
     case Kind::Min: return {from_key(state[0], type, kind == Kind::Min)};

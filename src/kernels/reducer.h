@@ -9,6 +9,8 @@ struct Reducer {
   enum class Kind : uint8_t {
     Sum,      // of each of `count` values; on Bool, `any`
     Product,  // on Bool, `all`
+    Xor,
+    LogSumExp,
     Max,
     Min,
     MinMax,

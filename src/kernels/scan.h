@@ -5,8 +5,18 @@
 
 namespace anygpu::kernels {
 
-// The running sum or product of `input` along `axis`. The output may be the input's own view.
-void scan(Launcher& launcher, const Dims& shape, int axis, const Operand& input, const Reducer& reducer,
-          const View& output);
+// Folds `inputs` along `axis`, and keeps every step: `finish` turns the reducer's results so far into the
+// outputs. An output may be an input's own view.
+struct Scan {
+  Dims shape;
+  int axis = 0;
+  Operands inputs;
+  Reducer reducer;
+  Function finish;
+  Views outputs;
+  bool in_order = false;  // one element after another, for arithmetic that is not associative
+};
+
+void scan(Launcher& launcher, const Scan& scan);
 
 }  // namespace anygpu::kernels

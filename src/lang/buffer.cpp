@@ -131,4 +131,25 @@ void Buffer::update(Value index, const std::function<Value(Value)>& change) cons
   });
 }
 
+void Buffer::add(Value index, Value x) const {
+  const auto add_word = [&](Value place, Value word) {
+    return Value(Type::U32, access(Op::AtomicAdd, binding, place, 4, word.node()));
+  };
+  if (dtype == DType::C64) {
+    Buffer{binding, DType::F32}.add(index * 2, real(x));
+    Buffer{binding, DType::F32}.add(index * 2 + 1, imag(x));
+  } else if (is_long(x.type())) {
+    const Value carry = convert(add_word(index * 2, low(x)) + low(x) < low(x), Type::U32);
+    add_word(index * 2 + 1, high(x) + carry);
+  } else if (dtype == DType::I32 || dtype == DType::U32) {
+    add_word(index, bitcast(x, Type::U32));
+  } else if (dtype == DType::F32 && target().has(kFloatAtomics)) {
+    emit({.op = Op::AtomicAdd, .type = Type::F32, .args = {index.node(), x.node()}, .literal = binding});
+  } else {
+    update(index, [&](Value old) { return old + x; });
+  }
+}
+
+void Buffer::raise(Value index, Value x) const { access(Op::AtomicMax, binding, index, 4, x.node()); }
+
 }  // namespace anygpu::lang

@@ -25,6 +25,11 @@ struct Buffer {
 
   // Replaces an element by `change` of it, atomically. Elements of up to 32 bits only.
   void update(Value index, const std::function<Value(Value)>& change) const;
+  // An atomic addition, for integers of any size and for numbers made of float32 or less. The two words of
+  // an element are added apart, so the element is right once all additions are done.
+  void add(Value index, Value x) const;
+  // An atomic maximum, for words.
+  void raise(Value index, Value x) const;
 };
 
 }  // namespace anygpu::lang

@@ -52,7 +52,7 @@ enum class Op : uint8_t {
   // Extract takes component `literal` of a vector.
   Vector, Extract,
   // `literal` names the binding. The index counts units of `bytes`.
-  Load, Store, AtomicAnd, AtomicOr, CompareExchange,
+  Load, Store, AtomicAnd, AtomicOr, AtomicAdd, AtomicMax, CompareExchange,
   // `literal` names the shared array or the variable.
   SharedLoad, SharedStore, Read, Write,
   // Of the shared array `literal`, with the arguments (index, pitch, whether by columns, matrix to store).

@@ -96,8 +96,8 @@ class Printer {
   Id pair(Id low, Id high) { return module_.value(OpCompositeConstruct, word_type(2), {low, high}); }
 
   // Explicit arithmetic, since an access chain would take an index over 2^31 for a negative one.
-  Id address(Id low, Id high, Id index, uint32_t bytes) {
-    const Id pointer = module_.pointer(StorageClassPhysicalStorageBuffer, memory_type(bytes));
+  Id address(Id low, Id high, Id index, uint32_t bytes, Id type) {
+    const Id pointer = module_.pointer(StorageClassPhysicalStorageBuffer, type);
     if (target_.has(kInt64)) {
       const Id wide = module_.type(Type::U64);
       const Id offset = module_.value(
@@ -114,8 +114,14 @@ class Printer {
 
   Id memory(const Node& node) {
     const Id low = parameter(node.literal), high = parameter(node.literal + 1);
-    const Id pointer = address(low, high, arg(node, 0), node.bytes), type = memory_type(node.bytes);
+    const Id type = node.type == Type::F32 ? module_.type(Type::F32) : memory_type(node.bytes);
+    const Id pointer = address(low, high, arg(node, 0), node.bytes, type);
     const Id scope = word(ScopeDevice), relaxed = word(MemorySemanticsMaskNone);
+    if (node.type == Type::F32) {
+      module_.extension("SPV_EXT_shader_atomic_float_add");
+      module_.require(CapabilityAtomicFloat32AddEXT);
+      return module_.value(OpAtomicFAddEXT, type, {pointer, scope, relaxed, arg(node, 1)});
+    }
     switch (node.op) {
       case lang::Op::Load: {
         const Id loaded = module_.value(OpLoad, type, {pointer, MemoryAccessAlignedMask, node.bytes});
@@ -129,6 +135,10 @@ class Printer {
         return module_.value(OpAtomicAnd, type, {pointer, scope, relaxed, arg(node, 1)});
       case lang::Op::AtomicOr:
         return module_.value(OpAtomicOr, type, {pointer, scope, relaxed, arg(node, 1)});
+      case lang::Op::AtomicAdd:
+        return module_.value(OpAtomicIAdd, type, {pointer, scope, relaxed, arg(node, 1)});
+      case lang::Op::AtomicMax:
+        return module_.value(OpAtomicUMax, type, {pointer, scope, relaxed, arg(node, 1)});
       default:
         return module_.value(OpAtomicCompareExchange, type,
                              {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
@@ -312,6 +322,8 @@ class Printer {
       case Store:
       case AtomicAnd:
       case AtomicOr:
+      case AtomicAdd:
+      case AtomicMax:
       case CompareExchange: return memory(node);
       case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
       case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});

@@ -13,7 +13,8 @@ uint32_t parse_features(std::string_view names) {
                                                  {"storage16", kStorage16},
                                                  {"float16", kFloat16},
                                                  {"subgroups", kSubgroups},
-                                                 {"fma", kFma},
+                                                 {"float_atomics", kFloatAtomics},
+{"fma", kFma},
                                                  {"vectors", kVectors},
                                                  {"matrices", kHalfMatrices | kBfloatMatrices}};
   uint32_t features = 0;

@@ -19,6 +19,7 @@ enum Feature : uint32_t {
   kAddresses = 1U << 8,     // buffers are device addresses, not bindings
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
+  kFloatAtomics = 1U << 11,
 };
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.

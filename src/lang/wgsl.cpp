@@ -82,6 +82,8 @@ std::string pattern(const Node& node, bool atomic) {
     case Store: return atomic ? "atomicStore(&b$l[$0], $1);" : "b$l[$0] = $1;";
     case AtomicAnd: return "atomicAnd(&b$l[$0], $1)";
     case AtomicOr: return "atomicOr(&b$l[$0], $1)";
+    case AtomicAdd: return "atomicAdd(&b$l[$0], $1)";
+    case AtomicMax: return "atomicMax(&b$l[$0], $1)";
     case CompareExchange: return kCompareExchange;
     case SharedLoad: return "shared$l[$0]";
     case SharedStore: return node.args[2] == kNoNode ? "shared$l[$0] = $1;" : "shared$l[$0][$2] = $1;";

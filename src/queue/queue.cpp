@@ -116,7 +116,7 @@ void Queue::synchronize() {
 Counts Queue::counts() {
   const Lock lock(mutex_);
   return {counts_.launches, counts_.barriers, static_cast<int64_t>(commands_.submitted()),
-          kernels_.compiles(), kernels_.disk_hits()};
+          kernels_.compiles(), kernels_.disk_hits(), counts_.reads, counts_.bytes_read};
 }
 
 void Queue::record(Event& event, bool timed) {

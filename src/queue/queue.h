@@ -19,7 +19,7 @@ struct Fault : std::runtime_error {
 };
 
 struct Counts {
-  int64_t launches = 0, barriers = 0, batches = 0, compiles = 0, disk_hits = 0;
+  int64_t launches = 0, barriers = 0, batches = 0, compiles = 0, disk_hits = 0, reads = 0, bytes_read = 0;
 };
 
 // A place in the queue, with the GPU's time there if it has a timer.

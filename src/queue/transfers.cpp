@@ -43,6 +43,8 @@ void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t 
 void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t bytes, bool blocking) {
   if (bytes == 0) return;
   Lock lock(mutex_);
+  ++counts_.reads;
+  counts_.bytes_read += static_cast<int64_t>(bytes);
   auto* data = static_cast<std::byte*>(to);
   if (Block* pinned = find_pinned(data, bytes)) {
     copy(*pinned, data - pinned->mapped(), from, offset, bytes);

@@ -161,6 +161,19 @@ Operand coordinate(size_t rank, size_t axis) {
   return Operand::position(strides);
 }
 
+Operand leading_offset(const at::TensorBase& tensor, size_t leading, size_t rank) {
+  Dims strides(rank, 0);
+  std::copy_n(tensor.strides().begin(), leading, strides.begin());
+  return Operand::position(strides);
+}
+
+void assert_on_device(const Tensor& condition, const std::string& message) {
+  expect(condition.numel() == 1);
+  map(queue_of(condition), {}, {},
+      {[](Value holds, const Argument& fault) { fault.fail_if(!holds); },
+       {element(condition.reshape({}), 0, at::kBool), queue_of(condition).fault(message, false)}});
+}
+
 void map_into(const at::TensorBase& output, Function function, Operands operands) {
   map(queue_of(output), to_dims(output.sizes()), {output_of(output)}, {function, std::move(operands)});
 }

@@ -21,6 +21,11 @@ inline void expect(bool condition) {
 // An absent argument is an undefined tensor.
 inline Tensor given(const std::optional<Tensor>& tensor) { return tensor.value_or(Tensor()); }
 
+inline Tensor at_least_1d(const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor; }
+inline bool is_index(const Tensor& index) {
+  return index.scalar_type() == at::kLong || index.scalar_type() == at::kInt;
+}
+
 // Sets of dtypes.
 enum Types : uint8_t {
   kBool = 1,
@@ -72,6 +77,14 @@ Operand coordinate(size_t rank, size_t axis);
 inline Operand flat_position(IntArrayRef sizes) {
   return Operand::position(row_major_strides(to_dims(sizes)));
 }
+
+// The offset in `tensor` of the current place, which has `rank` axes: the tensor's first `leading` axes, and
+// then others.
+Operand leading_offset(const at::TensorBase& tensor, size_t leading, size_t rank);
+inline Operand table(const at::TensorBase& tensor) { return Operand::table(view_of(tensor)); }
+inline Operand output_table(const at::TensorBase& tensor) { return Operand::output_table(output_of(tensor)); }
+// Unless the one element of `condition` is true, the next synchronisation raises `message`.
+void assert_on_device(const Tensor& condition, const std::string& message);
 
 void map_into(const at::TensorBase& output, Function function, Operands operands);
 

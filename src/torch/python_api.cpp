@@ -5,20 +5,20 @@ namespace anygpu::backend {
 namespace {
 
 c10::Dict<std::string, int64_t> stats() {
-  queue::Counts total;
-  for (queue::Queue* queue : queue::open_queues()) {
-    const queue::Counts counts = queue->counts();
-    total = {total.launches + counts.launches, total.barriers + counts.barriers,
-             total.batches + counts.batches, total.compiles + counts.compiles,
-             total.disk_hits + counts.disk_hits};
-  }
+  using queue::Counts;
   c10::Dict<std::string, int64_t> all;
-  all.insert("launches", total.launches);
-  all.insert("compiles", total.compiles);
+  for (const auto& [name, member] : {std::pair("launches", &Counts::launches),
+                                     {"compiles", &Counts::compiles},
+                                     {"disk_cache_hits", &Counts::disk_hits},
+                                     {"barriers", &Counts::barriers},
+                                     {"batches", &Counts::batches},
+                                     {"reads", &Counts::reads},
+                                     {"bytes_read", &Counts::bytes_read}}) {
+    int64_t total = 0;
+    for (queue::Queue* queue : queue::open_queues()) total += queue->counts().*member;
+    all.insert(name, total);
+  }
   all.insert("fallbacks", fallback_count());
-  all.insert("disk_cache_hits", total.disk_hits);
-  all.insert("barriers", total.barriers);
-  all.insert("batches", total.batches);
   return all;
 }
 

@@ -9,6 +9,35 @@ std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
       {"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
 }
 
+class OutForm final : public c10::OperatorKernel {
+ public:
+  explicit OutForm(c10::OperatorHandle functional) : functional_(std::move(functional)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const size_t count = op.schema().returns().size();
+    const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    torch::jit::Stack results(arguments.begin(), arguments.end() - count);
+    functional_.callBoxed(results);
+    const torch::jit::Stack outputs(arguments.end() - count, arguments.end());
+    for (size_t i = 0; i < count; ++i) {
+      const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
+      // The CPU knows which casts each operator allows.
+      if (output.dtype() != result.dtype() || output.device() != result.device()) return fall_back(op, stack);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
+      if (at::native::resize_output(output, result.sizes()) && result.is_non_overlapping_and_dense())
+        output.as_strided_(result.sizes(), result.strides());
+      output.copy_(result);
+    }
+    torch::jit::drop(*stack, arguments.size());
+    stack->insert(stack->end(), outputs.begin(), outputs.end());
+  }
+
+ private:
+  c10::OperatorHandle functional_;
+};
+
 }  // namespace
 
 torch::Library& aten_library() {
@@ -21,6 +50,11 @@ c10::OperatorHandle aten_operator(const std::string& name) {
   const std::optional<c10::OperatorHandle> op = find_operator(name);
   TORCH_CHECK(op, "this PyTorch has no operator aten::", name);
   return *op;
+}
+
+void implement_out(const std::string& name, const std::string& functional) {
+  aten_library().impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                        std::make_unique<OutForm>(aten_operator(functional))));
 }
 
 Names::Names(const char* functional_name, const char* out_name)

@@ -34,6 +34,9 @@ void implement(const std::string& name, Lambda kernel) {
   implement(name, +kernel);
 }
 
+// Registers an `out=` form that copies the results of the operator `functional` into its outputs.
+void implement_out(const std::string& name, const std::string& functional);
+
 // Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around the stub can be
 // registered.
 template <class Stub>

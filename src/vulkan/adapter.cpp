@@ -20,6 +20,7 @@ struct Description {
     next = &features12.pNext;
     chain_if(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME, subgroups);
     chain_if(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME, matrices);
+    chain_if(VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME, atomics);
     chain_if(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME, bfloat);
     adapter.instance->vk.GetPhysicalDeviceProperties2(adapter.handle, &properties);
     adapter.instance->vk.GetPhysicalDeviceFeatures2(adapter.handle, &features);
@@ -39,6 +40,8 @@ struct Description {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
+  VkPhysicalDeviceShaderAtomicFloatFeaturesEXT atomics = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT};
   VkPhysicalDeviceVulkan12Features features12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
   VkPhysicalDeviceVulkan11Features features11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
                                                  &features12};
@@ -95,6 +98,7 @@ lang::Target make_target(const Adapter& adapter, const Description& gpu) {
   };
   offer(lang::kInt64, gpu.features.features.shaderInt64);
   offer(lang::kFloat64, gpu.features.features.shaderFloat64);
+  offer(lang::kFloatAtomics, gpu.atomics.shaderBufferFloat32AtomicAdd);
   offer(lang::kStorage8, gpu.features12.storageBuffer8BitAccess);
   offer(lang::kStorage16, gpu.features11.storageBuffer16BitAccess);
   offer(lang::kFloat16, separate_modes, gpu.features12.shaderFloat16, floats.shaderRoundingModeRTEFloat16,

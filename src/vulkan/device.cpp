@@ -13,7 +13,7 @@ VkDevice create(const Adapter& adapter) {
       .bufferDeviceAddress = VK_TRUE,
       .vulkanMemoryModel = has(lang::kHalfMatrices),
       .vulkanMemoryModelDeviceScope = has(lang::kHalfMatrices)};
-  const VkPhysicalDeviceVulkan11Features features11 = {
+  VkPhysicalDeviceVulkan11Features features11 = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
       .pNext = &features12,
       .storageBuffer16BitAccess = has(lang::kStorage16)};
@@ -42,6 +42,14 @@ VkDevice create(const Adapter& adapter) {
   if (has(lang::kBfloatMatrices)) {
     matrices.pNext = &bfloat;
     extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
+  }
+  VkPhysicalDeviceShaderAtomicFloatFeaturesEXT atomics = {
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT,
+      .pNext = &features12,
+      .shaderBufferFloat32AtomicAdd = VK_TRUE};
+  if (has(lang::kFloatAtomics)) {
+    features11.pNext = &atomics;
+    extensions.push_back(VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME);
   }
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

@@ -217,6 +217,8 @@ ANYGPU_OPERATORS {
   pointwise<structured_softshrink>("softshrink", kFloat, softshrink);
   structured<structured_softshrink_backward>(
       "softshrink_backward", [](const Iter& iter, T, T, S bound) { shrink(iter, shrink_backward, bound); });
+  implement_out("hardswish.out", "hardswish");
+  implement_out("log_sigmoid_forward.output", "log_sigmoid_forward");
 }
 
 }  // namespace anygpu::backend

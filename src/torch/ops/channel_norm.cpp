@@ -163,6 +163,18 @@ ANYGPU_OPERATORS {
   implement("native_batch_norm_backward", batch_norm_backward);
   implement("native_group_norm", group_norm);
   implement("native_group_norm_backward", group_norm_backward);
+  implement("_batch_norm_with_update", [](T input, Optional weight, Optional bias, Tensor& mean, Tensor& variance, double momentum, double epsilon) {
+    return std::tuple_cat(batch_norm(input, weight, bias, mean, variance, true, momentum, epsilon),
+                          std::tuple(empty({0}, input.options().dtype(at::kByte))));
+  });
+  implement("batch_norm_backward", [](T grad, T input, T weight, Optional running_mean, Optional running_variance, Optional mean,
+                                      Optional inverse, bool training, double epsilon, std::array<bool, 3> wanted, T) {
+    return batch_norm_backward(grad, input, weight, running_mean, running_variance, mean, inverse, training, epsilon, wanted);
+  });
+  implement_out("_native_batch_norm_legit.no_stats_out", "_native_batch_norm_legit.no_stats");
+  implement_out("native_batch_norm.out", "native_batch_norm");
+  implement_out("_native_batch_norm_legit.out", "_native_batch_norm_legit");
+  implement_out("_batch_norm_with_update.out", "_batch_norm_with_update");
 }
 
 }  // namespace anygpu::backend

@@ -1,5 +1,4 @@
 #include <ATen/native/BinaryOps.h>
-#include <ATen/native/TensorCompare.h>
 #include <ATen/ops/clamp_max_meta.h>
 #include <ATen/ops/clamp_meta.h>
 #include <ATen/ops/clamp_min_meta.h>
@@ -18,6 +17,7 @@
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/where_native.h>
+#include <ATen/native/TensorCompare.h>
 
 #include "math/bits.h"
 #include "torch/registry.h"
@@ -132,6 +132,11 @@ ANYGPU_OPERATORS {
     return masked_fill(
         self, mask, element(self.is_alias_of(value) ? value.clone() : value, self.dim(), self.scalar_type()));
   });
+  implement("_assert_async", [](T condition) {
+    assert_on_device(condition, "Expected Tensor with single nonzero value, but got zero");
+  });
+  implement("_assert_async.msg",
+            [](T condition, std::string_view message) { assert_on_device(condition, std::string(message)); });
 }
 
 }  // namespace anygpu::backend

@@ -1,4 +1,8 @@
 #include <ATen/native/UpSample.h>
+#include <ATen/ops/_upsample_bicubic2d_aa_backward_meta.h>
+#include <ATen/ops/_upsample_bicubic2d_aa_meta.h>
+#include <ATen/ops/_upsample_bilinear2d_aa_backward_meta.h>
+#include <ATen/ops/_upsample_bilinear2d_aa_meta.h>
 #include <ATen/ops/_upsample_nearest_exact1d_backward_meta.h>
 #include <ATen/ops/_upsample_nearest_exact1d_meta.h>
 #include <ATen/ops/_upsample_nearest_exact2d_backward_meta.h>
@@ -21,6 +25,14 @@
 #include <ATen/ops/upsample_trilinear3d_backward_meta.h>
 #include <ATen/ops/upsample_trilinear3d_meta.h>
 
+#if __has_include(<ATen/ops/_upsample_lanczos2d_aa_meta.h>)
+#  include <ATen/ops/_upsample_lanczos2d_aa_backward_meta.h>
+#  include <ATen/ops/_upsample_lanczos2d_aa_meta.h>
+#define ANYGPU_HAS_LANCZOS
+#endif
+
+#include <numbers>
+
 #include "torch/ops/taps.h"
 #include "torch/registry.h"
 
@@ -31,7 +43,8 @@ namespace {
 using namespace at::meta;
 namespace native = at::native;
 
-enum class Mode : uint8_t { Nearest, NearestExact, Linear, Cubic };
+// The smooth modes widen their filter when they shrink an image.
+enum class Mode : uint8_t { Nearest, NearestExact, Linear, Cubic, SmoothLinear, SmoothCubic, Lanczos };
 
 // What follows the sizes among an interpolation's arguments.
 struct Settings {
@@ -43,6 +56,25 @@ struct Settings {
   c10::SmallVector<std::optional<double>, 3> scales;
 };
 
+double filter(Mode mode, double x) {
+  if (mode == Mode::SmoothLinear) return std::max(1 - x, 0.0);
+  if (mode == Mode::SmoothCubic)
+    return x < 1 ? native::cubic_convolution1(x, -0.5) : native::cubic_convolution2(std::min(x, 2.0), -0.5);
+  const double angle = std::numbers::pi * std::min(x, 3.0);
+  return x == 0 ? 1 : 3 * std::sin(angle) * std::sin(angle / 3) / (angle * angle);
+}
+
+template <class Real>
+void add_smooth_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, Real ratio, int64_t to, int64_t from_size) {
+  const Real width = std::max<Real>(ratio, 1), centre = ratio * (to + 0.5);
+  const Real reach = width * (1 + static_cast<int>(mode) - static_cast<int>(Mode::SmoothLinear));
+  const int64_t end = std::min<int64_t>(centre + reach + 0.5, from_size);
+  double total = 0;
+  for (int64_t from = std::max<int64_t>(centre - reach + 0.5, 0); from < end; ++from)
+    total += taps.emplace_back(Tap{from, filter(mode, std::abs((from - centre + 0.5) / width))}).weight;
+  for (Tap& tap : taps) tap.weight /= total == 0 ? 1 : total;
+}
+
 // `Real` is the precision in which the CPU finds its places.
 template <class Real>
 void add_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, bool align_corners, std::optional<double> scale,
@@ -51,6 +83,8 @@ void add_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, bool align_corners, std
   if (mode == Mode::NearestExact)
     return taps.push_back({native::nearest_exact_idx(to, from_size, to_size, scale)});
   const Real ratio = native::area_pixel_compute_scale<Real>(from_size, to_size, align_corners, scale);
+  if (mode >= Mode::SmoothLinear)
+    return from_size == to_size ? taps.push_back({to}) : add_smooth_taps(taps, mode, ratio, to, from_size);
   const Real source =
       native::area_pixel_compute_source_index<Real>(ratio, to, align_corners, mode == Mode::Cubic);
   int64_t whole = 0;
@@ -117,6 +151,7 @@ Tensor pad(const Tensor& self, IntArrayRef padding) {
 template <size_t axes, bool reflects>
 void add_padding(const std::string& name) {
   implement(name, pad<axes, reflects>);
+  implement_out(name + ".out", name);
   implement(name + "_backward", [](const Tensor& grad, const Tensor& self, IntArrayRef padding) {
     expect(padding.size() == 2 * axes && self.dim() > static_cast<int64_t>(axes));
     Tensor out = at::empty_like(self);
@@ -149,6 +184,11 @@ ANYGPU_OPERATORS {
       "upsample_trilinear3d");
   add_interpolation<Cubic, structured_upsample_bicubic2d, structured_upsample_bicubic2d_backward>(
       "upsample_bicubic2d");
+  add_interpolation<SmoothLinear, structured__upsample_bilinear2d_aa, structured__upsample_bilinear2d_aa_backward>("_upsample_bilinear2d_aa");
+  add_interpolation<SmoothCubic, structured__upsample_bicubic2d_aa, structured__upsample_bicubic2d_aa_backward>("_upsample_bicubic2d_aa");
+#ifdef ANYGPU_HAS_LANCZOS
+  add_interpolation<Lanczos, structured__upsample_lanczos2d_aa, structured__upsample_lanczos2d_aa_backward>("_upsample_lanczos2d_aa");
+#endif
   add_padding<1, true>("reflection_pad1d");
   add_padding<2, true>("reflection_pad2d");
   add_padding<3, true>("reflection_pad3d");

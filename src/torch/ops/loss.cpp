@@ -225,6 +225,11 @@ ANYGPU_OPERATORS {
               return pair_loss_backward<cross_entropy_slope>(
                   weight && weight->defined() ? grad.mul(*weight) : grad, input, target, reduction);
             });
+  implement_out("mse_loss.out", "mse_loss");
+  implement_out("smooth_l1_loss.out", "smooth_l1_loss");
+  implement_out("huber_loss.out", "huber_loss");
+  implement_out("binary_cross_entropy.out", "binary_cross_entropy");
+  implement_out("nll_loss2d_forward.output", "nll_loss2d_forward");
 }
 
 }  // namespace anygpu::backend

@@ -2,7 +2,11 @@
 #include <ATen/ops/addmv_meta.h>
 #include <ATen/ops/baddbmm_meta.h>
 #include <ATen/ops/bmm_meta.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_cross_meta.h>
 #include <ATen/ops/mm_meta.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "kernels/contract.h"
 #include "torch/ops/reduction.h"
@@ -86,6 +90,34 @@ Tensor addbmm(const Tensor& self, const Tensor& left, const Tensor& right, const
   return self.addmm(left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta, alpha);
 }
 
+void cross(const Tensor& out, const Tensor& first, const Tensor& second, int64_t dim) {
+  at::assert_no_internal_overlap(out);
+  at::assert_no_overlap(out, first);
+  at::assert_no_overlap(out, second);
+  expect(is_in(kNumber, out.scalar_type()) && first.dtype() == second.dtype());
+  for (int64_t i = 0; i < 3; ++i) {
+    const auto part = [&](const Tensor& tensor, int64_t shift) { return element(tensor.select(dim, (i + shift) % 3)); };
+    map_into(out.select(dim, i), [](Value a, Value b, Value c, Value d) { return a * b - c * d; },
+             {part(first, 1), part(second, 2), part(first, 2), part(second, 1)});
+  }
+}
+
+// A Taylor series of the matrix halved until its norm is under 1, and then as many squarings.
+Tensor matrix_exp(const Tensor& self) {
+  expect(self.dim() >= 2 && self.size(-1) == self.size(-2) && is_in(kFloating, self.scalar_type()));
+  if (self.numel() == 0) return self.clone();
+  if (self.size(-1) == 1) return self.exp();
+  const Tensor matrices = self.to(math_dtype(self.scalar_type()));
+  const Tensor halvings = matrices.abs().sum(-2, true).amax(-1, true).log2_().ceil_().nan_to_num_(0, 0, 0).clamp_min_(0);
+  const Tensor small = matrices.mul(halvings.neg().exp2_());
+  // The identity is left out until the end, so that it does not swallow the small terms.
+  Tensor rest = at::zeros_like(small);
+  for (int term = halvings.scalar_type() == at::kDouble ? 19 : 11; term > 0; --term) rest = small.matmul(rest).add_(small).div_(term);
+  Tensor result = rest.add_(at::eye(self.size(-1), small.options()));
+  for (int64_t i = 0, most = halvings.max().item<int64_t>(); i < most; ++i) result = at::where(halvings.gt(i), result.matmul(result), result);
+  return result.to(self.scalar_type()).contiguous();
+}
+
 }  // namespace
 
 ANYGPU_OPERATORS {
@@ -102,6 +134,18 @@ ANYGPU_OPERATORS {
   implement("addbmm", addbmm);
   implement("dot", dot);
   implement("vdot", [](T first, T second) { return dot(first.conj(), second); });
+  implement_out("addbmm.out", "addbmm");
+  implement("addbmm_", [](Tensor& self, T left, T right, const Scalar& beta, const Scalar& alpha) -> Tensor& {
+    const Tensor sum = addbmm(self, left, right, beta, alpha);
+    return self.resize_(sum.sizes()).copy_(sum), self;
+  });
+  implement("_int_mm", [](T left, T right) {
+    expect(left.itemsize() == 1 && is_in(kInteger, left.scalar_type()) && right.scalar_type() == at::kChar);
+    return left.to(at::kInt).mm(right.to(at::kInt));
+  });
+  implement_out("_int_mm.out", "_int_mm");
+  structured<structured_linalg_cross>("linalg_cross", [](auto& op, T first, T second, int64_t dim) { cross(op.out(), first, second, dim); });
+  implement("linalg_matrix_exp", matrix_exp);
 }
 
 }  // namespace anygpu::backend

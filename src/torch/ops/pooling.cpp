@@ -1,5 +1,4 @@
 #include <ATen/native/AdaptivePooling.h>
-#include <ATen/native/Pool.h>
 #include <ATen/ops/adaptive_max_pool2d_backward_meta.h>
 #include <ATen/ops/adaptive_max_pool2d_meta.h>
 #include <ATen/ops/adaptive_max_pool3d_backward_meta.h>
@@ -11,6 +10,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/max_pool2d_with_indices_backward_meta.h>
 #include <ATen/ops/max_pool2d_with_indices_meta.h>
+#include <ATen/native/Pool.h>
 
 #include "torch/ops/taps.h"
 #include "torch/registry.h"
@@ -155,6 +155,9 @@ ANYGPU_OPERATORS {
                   .maximum_backward(out, grad, indices);
               return out;
             });
+  implement_out("max_pool3d_with_indices.out", "max_pool3d_with_indices");
+  implement_out("adaptive_avg_pool2d.out", "_adaptive_avg_pool2d");
+  implement_out("adaptive_avg_pool3d.out", "_adaptive_avg_pool3d");
 }
 
 }  // namespace anygpu::backend

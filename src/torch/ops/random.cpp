@@ -1,7 +1,6 @@
 #include "torch/ops/random.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/native/UnaryOps.h>
 #include <ATen/ops/bernoulli_native.h>
 #include <ATen/ops/cauchy_native.h>
 #include <ATen/ops/empty_like.h>
@@ -11,11 +10,13 @@
 #include <ATen/ops/normal_native.h>
 #include <ATen/ops/random_native.h>
 #include <ATen/ops/uniform_native.h>
+#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 
 #include "kernels/map.h"
 #include "math/arithmetic.h"
+#include "math/distributions.h"
 #include "math/exponential.h"
 #include "math/trigonometric.h"
 #include "torch/registry.h"
@@ -28,9 +29,9 @@ Operands random_operands(const at::TensorBase& tensor, const std::optional<at::G
           Operand::constant(DType::U64, &offset)};
 }
 
-math::RandomBits draw(Arguments& arguments) {
+math::RandomSource draws(Arguments& arguments) {
   const Value index = arguments.next(), seed = arguments.next(), offset = arguments.next();
-  return math::philox({low(offset), high(offset), index, u32(0)}, low(seed), high(seed));
+  return [=](Value n) { return math::philox({low(offset), high(offset), index, n}, low(seed), high(seed)); };
 }
 
 namespace {
@@ -39,12 +40,10 @@ using Iter = at::TensorIteratorBase;
 using Source = std::optional<at::Generator>;
 
 void fill_random(const at::TensorBase& self, Types types, const Source& generator, Function function,
-                 std::initializer_list<Operand> parameters) {
+                 const Operands& parameters) {
   expect(is_in(types, self.scalar_type()));
   at::assert_no_internal_overlap(self);
-  Operands operands = random_operands(self, generator);
-  for (const Operand& parameter : parameters) operands.push_back(parameter);
-  map_into(self, function, std::move(operands));
+  map_into(self, function, random_operands(self, generator) + parameters);
 }
 
 // A distribution with two real parameters.
@@ -60,12 +59,6 @@ void fill_real(const at::TensorBase& self, double first, double second, const So
   fill_random(self, types, generator, function, {scalar(first, dtype), scalar(second, dtype)});
 }
 
-// In (0, 1), so that its logarithm is neither zero nor infinite.
-Value open_uniform(const math::RandomBits& bits, Type type) {
-  const int digits = math::Format(type).fraction_bits;
-  return math::uniform(bits, type, digits) + std::ldexp(1.0, -digits - 1);
-}
-
 Value normal(const math::RandomBits& bits, Value mean, Value deviation) {
   return math::standard_normal(bits, mean.type()) * deviation + mean;
 }
@@ -73,13 +66,13 @@ Value log_normal(const math::RandomBits& bits, Value mean, Value deviation) {
   return math::exp(normal(bits, mean, deviation));
 }
 Value exponential(const math::RandomBits& bits, Value rate, Value) {
-  return math::divide(-math::log(open_uniform(bits, rate.type())), rate);
+  return math::divide(-math::log(math::open_uniform(bits, rate.type())), rate);
 }
 Value geometric(const math::RandomBits& bits, Value rate, Value unused) {
   return math::ceil(exponential(bits, rate, unused));
 }
 Value cauchy(const math::RandomBits& bits, Value median, Value sigma) {
-  return median + sigma * math::tan(std::numbers::pi * (open_uniform(bits, median.type()) - 0.5));
+  return median + sigma * math::tan(std::numbers::pi * (math::open_uniform(bits, median.type()) - 0.5));
 }
 Value bernoulli(const math::RandomBits& bits, Value p, Value) { return math::uniform(bits, p.type()) < p; }
 
@@ -136,10 +129,8 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   expect(is_in(kFloat, input.scalar_type()) && p >= 0 && p <= 1);
   const double keep = train.value_or(true) ? 1 - p : 1;
   const Tensor out = at::empty_like(input), mask = at::empty_like(input, at::kBool);
-  Operands operands = random_operands(input, {});
-  for (const Operand& operand :
-       {element(input), scalar(keep, at::kFloat), math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())})
-    operands.push_back(operand);
+  const Operands operands = random_operands(input, {}) +
+       Operands{element(input), scalar(keep, at::kFloat), math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())};
   const auto function = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
     const Value x = arguments.next(), chance = arguments.next(), kept = bernoulli(bits, chance, chance);
@@ -210,6 +201,8 @@ ANYGPU_OPERATORS {
   implement("normal.Tensor_Tensor", [](T mean, T deviation, Source source) {
     return native::normal(mean, deviation, std::move(source));
   });
+  for (const std::string name : {"normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor"})
+    implement_out(name + "_out", name);
   implement("native_dropout", dropout);
   implement("native_dropout_backward", dropout_backward);
 }

@@ -70,6 +70,14 @@ ANYGPU_OPERATORS {
     expect(self.dim() == 2 && self.scalar_type() != at::kBool);
     return self.diagonal().sum();
   });
+  implement("channel_shuffle", [](T self, int64_t groups) {
+    expect(self.dim() > 2 && groups > 0 && self.size(1) % groups == 0);
+    Tensor out = at::empty_like(self, self.suggest_memory_format());
+    const int64_t members = self.size(1) / groups;
+    out.unflatten(1, {members, groups}).copy_(self.unflatten(1, {groups, members}).transpose(1, 2));
+    return out;
+  });
+  implement_out("narrow_copy.out", "narrow_copy");
 }
 
 }  // namespace anygpu::backend

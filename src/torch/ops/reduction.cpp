@@ -9,15 +9,13 @@
 #include <ATen/ops/any_meta.h>
 #include <ATen/ops/argmax_meta.h>
 #include <ATen/ops/argmin_meta.h>
-#include <ATen/ops/cumprod_meta.h>
-#include <ATen/ops/cumsum_meta.h>
+#include <ATen/ops/hash_tensor_meta.h>
 #include <ATen/ops/max_meta.h>
 #include <ATen/ops/mean_meta.h>
 #include <ATen/ops/min_meta.h>
 #include <ATen/ops/prod_meta.h>
 #include <ATen/ops/sum_meta.h>
 
-#include "kernels/scan.h"
 #include "math/arithmetic.h"
 #include "torch/registry.h"
 
@@ -145,16 +143,6 @@ void add_extreme(const std::string& name) {
   });
 }
 
-void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
-  const ScalarType dtype = out.scalar_type();
-  expect(is_in(kNumber, dtype));
-  at::assert_no_internal_overlap(out);
-  at::assert_no_partial_overlap(out, self);
-  if (self.dim() == 0) return map_into(out, {}, {element(self)});
-  scan(queue_of(self), to_dims(self.sizes()), static_cast<int>(at::maybe_wrap_dim(dim, self.dim())),
-       element(self, self.dim(), dtype), {kind, math_type(dtype)}, output_of(out));
-}
-
 }  // namespace
 
 ANYGPU_OPERATORS {
@@ -191,10 +179,13 @@ ANYGPU_OPERATORS {
   structured_pair<structured_aminmax>("aminmax", [](auto& op, T self, std::optional<int64_t> dim, bool) {
     extreme(op.outputs.tensors, self, dim ? axes_of(self, *dim) : kAllAxes, Kind::MinMax);
   });
-  structured<structured_cumsum>(
-      "cumsum", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Sum); });
-  structured<structured_cumprod>(
-      "cumprod", [](auto& op, T self, int64_t dim, Dtype) { cumulate(op.out(), self, dim, Kind::Product); });
+  implement_out("nansum.out", "nansum");
+  structured<structured_hash_tensor>("hash_tensor", [](auto& op, T self, IntArrayRef dims, bool, int64_t mode) {
+    expect(mode == 0 && is_in(kReal, self.scalar_type()) && self.numel() > 0);
+    reduce_into(op.out(), self, axes_of(self, dims),
+                {[](Value x) { return bitcast(x, Type::U64); }, {element(self, self.dim(), self.is_floating_point() ? at::kDouble : at::kLong)}},
+                {Kind::Xor, Type::U64});
+  });
 }
 
 }  // namespace anygpu::backend

@@ -15,6 +15,9 @@ at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim);
 void reduce_into(at::TensorList outputs, const Tensor& self, AxisSet axes, Expression element,
                  Reducer reducer, Expression finish = {});
 
+// The vector norm along `axes` of `self`, or of `self - origin` for an origin of the same shape.
+void norm_into(const Tensor& out, const Tensor& self, double order, AxisSet axes, const Tensor& origin = {});
+
 // A finish that divides by `count`.
 Expression divided_by(double count, ScalarType dtype);
 Value divide_parts(Value x, Value divisor);

@@ -1,27 +1,20 @@
-#include <ATen/native/UnaryOps.h>
+#include "torch/ops/sorting.h"
+
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/isin_meta.h>
-#include <ATen/ops/multinomial_native.h>
-#include <ATen/ops/result_type.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/sort_meta.h>
 #include <ATen/ops/topk_meta.h>
 
 #include "kernels/map.h"
 #include "math/bits.h"
-#include "torch/ops/random.h"
 #include "torch/ops/reduction.h"
 #include "torch/registry.h"
 
-// Sorting, and what rests on it or on searching sorted rows.
+// A merge sort, and the order statistics that rest on it.
 namespace anygpu::backend {
-namespace {
 
-using namespace at::meta;
-
-// NaN is the largest.
 Value precedes(Value a, Value b) { return math::less(a, b) || (math::is_nan(b) && !math::is_nan(a)); }
 
-// The first place in [begin, end) where `is_before` fails. It must hold for a prefix.
 Value partition_point(Value begin, Value end, const std::function<Value(Value)>& is_before) {
   Variable first(begin), last(end);
   loop_while([&] { return first < last; },
@@ -33,104 +26,167 @@ Value partition_point(Value begin, Value end, const std::function<Value(Value)>&
   return first;
 }
 
-// One pass of a stable merge sort: an element finds its rank in the neighbouring run, and moves to their
-// merger.
-void merge_runs(const Argument& from, const Argument& to, const Argument& to_indices, Value x, Value index,
-                Value row, Value place, Value run, Value length, const Argument& descending) {
-  const Value is_second = (place & run) != 0, own = place & ~(run - 1), other = min(own ^ run, length);
-  const auto ordered = [&](Value a, Value b) {
-    return descending.option != 0 ? precedes(b, a) : precedes(a, b);
+namespace {
+
+using namespace at::meta;
+
+// Runs of this length are sorted by counting, which saves the shortest merges.
+constexpr uint32_t kFirstRun = 32;
+
+// Whether the element at a place goes before the thread's own. The flag says who wins a tie.
+using GoesBefore = std::function<Value(Value place, Value wins_tie)>;
+
+// Where the element at `place` goes when runs of length `run` merge in pairs, or with 0, when the first runs
+// are made.
+Value next_place(Value place, Value run, Value length, const GoesBefore& goes_before) {
+  const auto counted = [&] {
+    const Value first = place & ~(kFirstRun - 1);
+    Variable rank(first);
+    loop(first, min(first + kFirstRun, length), 1,
+         [&](Value i) { rank = rank + convert(goes_before(i, i < place), Type::U32); });
+    return Value(rank);
   };
-  const Value rank = partition_point(other, other + min(run, length - other), [&](Value i) {
-    const Value y = from.table.load(row + i);
-    return select(is_second, !ordered(x, y), ordered(y, x));
-  });
-  const Value target = row + (own & ~run) + (place - own) + (rank - other);
-  to.table.store(target, x);
-  to_indices.table.store(target, index);
+  const auto merged = [&] {
+    const Value own = place & ~(run - 1), other = min(own ^ run, length);
+    const Value rank = partition_point(other, other + min(run, length - other),
+                                       [&](Value i) { return goes_before(i, (place & run) != 0); });
+    return (own & ~run) + (place - own) + (rank - other);
+  };
+  return choose(run == 0, counted, merged);
 }
 
-// Sorted values and their indices, along the last axis.
-std::pair<Tensor, Tensor> sort_rows(const Tensor& self, bool descending) {
-  expect(is_in(kReal, self.scalar_type()) && self.size(-1) <= INT32_MAX);
-  const int64_t length = self.size(-1), rank = self.dim();
-  Tensor values = self.clone(at::MemoryFormat::Contiguous), spare = at::empty_like(values);
-  Tensor indices = at::empty_like(values, at::kInt), spare_indices = at::empty_like(indices);
-  map_into(indices, {}, {coordinate(rank, rank - 1)});
-  Dims rows = row_major_strides(to_dims(self.sizes()));
-  rows.back() = 0;
-  for (int64_t run = 1; run < length; run *= 2) {
-    map(queue_of(self), to_dims(self.sizes()), {},
-        {merge_runs,
-         {Operand::table(view_of(values)), Operand::output_table(output_of(spare)),
-          Operand::output_table(output_of(spare_indices)), element(values), element(indices),
-          Operand::position(rows), coordinate(rank, rank - 1), Operand::word(run), Operand::word(length),
-          Operand::option(descending ? 1 : 0)}});
-    std::swap(values, spare);
-    std::swap(indices, spare_indices);
-  }
-  return {values, indices};
+void for_each_pass(int64_t length, const std::function<void(int64_t run)>& pass) {
+  expect(length <= INT32_MAX);
+  pass(0);
+  for (int64_t run = kFirstRun; run < length; run *= 2) pass(run);
+}
+
+void move_element(const Argument& from, const Argument& to, const Argument& to_indices, Value x, Value index,
+                  Value row, Value place, Value run, Value length, Value descending) {
+  const Value target = row + next_place(place, run, length, [&](Value i, Value wins_tie) {
+                         const Value y = from.table.load(row + i), swaps = wins_tie ^ descending;
+                         return precedes(select(swaps, x, y), select(swaps, y, x)) ^ wins_tie;
+                       });
+  to.table.store(target, x);
+  to_indices.table.store(target, select(run == 0, bitcast(place, Type::I32), index));
+}
+
+void move_row(const Argument& matrix, const Argument& from, const Argument& to, Value place, Value run,
+              Value length, Value width) {
+  const auto row_at = [&](Value i) { return select(run == 0, i, bitcast(from.table.load(i), Type::U32)); };
+  const Value own = row_at(place);
+  const Value target = next_place(place, run, length, [&](Value i, Value wins_tie) {
+    const Value other = row_at(i);
+    Variable column(u32(0)), before(wins_tie);
+    loop_while([&] { return column < width; },
+               [&] {
+                 const Value x = matrix.table.load(own * width + column), y = matrix.table.load(other * width + column);
+                 const Value decided = precedes(x, y) || precedes(y, x);
+                 before = select(decided, precedes(y, x), before);
+                 column = select(decided, width, column + 1);
+               });
+    return Value(before);
+  });
+  to.table.store(target, bitcast(own, Type::I32));
 }
 
 // The outputs may be shorter than the input along `dim`, and then get the first.
 void sort_into(const Tensor& values, const Tensor& indices, const Tensor& self, int64_t dim,
                bool descending) {
-  const auto last = [&](const Tensor& tensor) {
-    return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor.movedim(dim, -1);
-  };
-  const auto [sorted, order] = sort_rows(last(self), descending);
-  const int64_t count = last(values).size(-1);
-  last(values).copy_(sorted.narrow(-1, 0, count));
-  last(indices).copy_(order.narrow(-1, 0, count));
+  const auto [sorted, order] = sort_rows(along_last(self, dim), descending);
+  const int64_t count = along_last(values, dim).size(-1);
+  along_last(values, dim).copy_(sorted.narrow(-1, 0, count));
+  along_last(indices, dim).copy_(order.narrow(-1, 0, count));
 }
 
-void assert_on_device(const Tensor& condition, const std::string& message) {
-  expect(condition.numel() == 1);
-  map(queue_of(condition), {}, {},
-      {[](Value holds, const Argument& fault) { fault.fail_if(!holds); },
-       {element(condition.reshape({}), 0, at::kBool), queue_of(condition).fault(message, false)}});
+using Pair = std::tuple<Tensor, Tensor>;
+
+// One element of each sorted row: `places` says which, and has the rows' shape without their last axis.
+Pair order_statistic(const Tensor& self, int64_t dim, bool keepdim, const std::function<Tensor(const Tensor&)>& places) {
+  const Tensor rows = along_last(self, dim);
+  expect(rows.size(-1) > 0);
+  const auto [sorted, order] = sort_rows(rows);
+  const Tensor chosen = places(sorted).unsqueeze(-1);
+  const at::DimVector shape = reduced_shape(self, axes_of(self, dim), keepdim);
+  return {sorted.gather(-1, chosen).view(shape), order.gather(-1, chosen).to(at::kLong).view(shape)};
 }
 
-void sample_with_replacement(Tensor& out, const Tensor& weights, int64_t,
-                             std::optional<at::Generator> generator) {
-  const Tensor totals = weights.cumsum(-1, math_dtype(weights.scalar_type())).contiguous(),
-               total = totals.select(-1, -1);
-  assert_on_device(weights.ge(0).all().logical_and_(total.gt(0).logical_and_(total.isfinite()).all()),
-                   "multinomial: the probabilities must be finite, not negative, and not all zero");
-  const int64_t classes = weights.size(-1);
-  Operands operands = random_operands(out, generator);
-  for (const Operand& operand :
-       {Operand::table(view_of(totals)), Operand::position(out.dim() == 2 ? Dims{classes, 0} : Dims{0}),
-        Operand::word(classes)})
-    operands.push_back(operand);
-  const auto pick = [](Arguments& arguments) {
-    const math::RandomBits bits = draw(arguments);
-    const Table& sums = arguments.next().table;
-    const Value row = arguments.next(), last = arguments.next() - 1;
-    // In (0, total], so that a class of weight zero is never the first to reach it.
-    const Value goal = (1 - math::uniform(bits, sums.type())) * sums.load(row + last);
-    return partition_point(u32(0), last, [&](Value i) { return sums.load(row + i) < goal; });
-  };
-  map_into(out, pick, operands);
+Tensor one_for_each_row(const Tensor& rows) {
+  return empty(rows.sizes().slice(0, rows.dim() - 1), rows.options().dtype(at::kLong));
 }
 
-Tensor& random_permutation(int64_t count, std::optional<at::Generator> generator, Tensor& out) {
-  expect(count >= 0 && (out.scalar_type() == at::kLong || out.scalar_type() == at::kInt));
-  out.resize_({count});
-  const Tensor keys = empty({count}, out.options().dtype(at::kLong)).random_(std::move(generator));
-  return out.copy_(sort_rows(keys, false).second);
+template <bool skips_nan>
+Pair median(const Tensor& self, int64_t dim, bool keepdim) {
+  expect(is_in(kSigned, self.scalar_type()));
+  return order_statistic(self, dim, keepdim, [](const Tensor& sorted) {
+    const auto middle = [](const Argument& rows, Value row, Value length) {
+      const Value numbers =
+          partition_point(u32(0), length, [&](Value i) { return !math::is_nan(rows.table.load(row + i)); });
+      return skips_nan ? (select(numbers == 0, length, numbers) - 1) / 2
+                       : select(numbers == length, (length - 1) / 2, numbers);
+    };
+    Tensor places = one_for_each_row(sorted);
+    map_into(places, middle, {table(sorted), row_start(sorted, places.dim()), Operand::word(sorted.size(-1))});
+    return places;
+  });
 }
 
-void is_in_set(const Tensor& out, const Tensor& elements, const Tensor& members, bool invert) {
-  const ScalarType dtype = at::result_type(elements, members);
-  const Tensor column = elements.unsqueeze(-1), row = members.flatten();
-  const auto [x, y] = at::expand_outplace(column, row);
-  reduce_into(out, *x, AxisSet{1} << elements.dim(),
-              {math::equal, {element(*x, x->dim(), dtype), element(*y, x->dim(), dtype)}},
-              {.type = Type::Bool}, {invert ? Function([](Value found) { return !found; }) : Function(), {}});
+template <bool skips_nan>
+void add_median(const std::string& name) {
+  implement(name + ".dim", median<skips_nan>);
+  implement_out(name + ".dim_values", name + ".dim");
+  implement(name, [](const Tensor& self) {
+    if (self.numel() == 0) return at::full({}, NAN, self.options().dtype(at::kFloat)).to(self.scalar_type());
+    return std::get<0>(median<skips_nan>(self.flatten(), 0, false));
+  });
+}
+
+// The first element to complete a longest run is the last of the smallest mode.
+Pair mode(const Tensor& self, int64_t dim, bool keepdim) {
+  return order_statistic(self, dim, keepdim, [](const Tensor& sorted) {
+    const auto run_so_far = [](const Argument& rows, Value row, Value place, Value x) {
+      const Value first = partition_point(u32(0), place, [&](Value i) { return precedes(rows.table.load(row + i), x); });
+      return select(math::is_nan(x), 0, place - first);
+    };
+    const Tensor lengths = at::empty_like(sorted, at::kInt);
+    map_into(lengths, run_so_far,
+             {table(sorted), row_start(sorted, sorted.dim()), coordinate(sorted.dim(), sorted.dim() - 1), element(sorted)});
+    return lengths.argmax(-1);
+  });
 }
 
 }  // namespace
+
+Sorted sort_rows(const Tensor& self, bool descending) {
+  expect(is_in(kReal, self.scalar_type()));
+  const size_t rank = self.dim();
+  Sorted from = {self.contiguous(), empty(self.sizes(), self.options().dtype(at::kInt))};
+  for_each_pass(self.size(-1), [&](int64_t run) {
+    const Sorted to = {empty(self.sizes(), self.options()), at::empty_like(from.indices)};
+    map(queue_of(self), to_dims(self.sizes()), {},
+        {move_element,
+         {table(from.values), output_table(to.values), output_table(to.indices), element(from.values),
+          element(from.indices), row_start(to.values, rank), coordinate(rank, rank - 1), Operand::word(run),
+          Operand::word(self.size(-1)), scalar(descending, at::kBool)}});
+    from = to;
+  });
+  return from;
+}
+
+Tensor order_of_rows(const Tensor& matrix) {
+  expect(is_in(kReal, matrix.scalar_type()));
+  const int64_t length = matrix.size(0);
+  Tensor from = empty({length}, matrix.options().dtype(at::kInt));
+  for_each_pass(length, [&](int64_t run) {
+    const Tensor to = at::empty_like(from);
+    map(queue_of(matrix), {length}, {},
+        {move_row,
+         {table(matrix), table(from), output_table(to), coordinate(1, 0), Operand::word(run), Operand::word(length),
+          Operand::word(matrix.size(1))}});
+    from = to;
+  });
+  return from;
+}
 
 ANYGPU_OPERATORS {
   using T = const Tensor&;
@@ -144,36 +200,14 @@ ANYGPU_OPERATORS {
                                      expect(self.scalar_type() != at::kBool);
                                      sort_into(op.out(0), op.out(1), self, dim, largest);
                                    });
-  implement("randperm.generator_out", random_permutation);
-  implement_stub(at::native::multinomial_with_replacement_stub, sample_with_replacement);
-  implement("multinomial", at::native::multinomial);
-  implement("multinomial.out", at::native::multinomial_out);
-  implement("_assert_async", [](T condition) {
-    assert_on_device(condition, "Expected Tensor with single nonzero value, but got zero");
+  add_median<false>("median");
+  add_median<true>("nanmedian");
+  implement("mode", mode);
+  implement("kthvalue", [](T self, int64_t k, int64_t dim, bool keepdim) {
+    expect(is_in(kSigned, self.scalar_type()) && k >= 1 && k <= along_last(self, dim).size(-1));
+    return order_statistic(self, dim, keepdim, [&](T sorted) { return one_for_each_row(sorted).fill_(k - 1); });
   });
-  implement("_assert_async.msg",
-            [](T condition, std::string_view message) { assert_on_device(condition, std::string(message)); });
-  structured<structured_isin_Tensor_Tensor>("isin.Tensor_Tensor",
-                                            [](auto& op, T elements, T members, bool, bool invert) {
-                                              is_in_set(op.out(), elements, members, invert);
-                                            });
-  structured<structured_isin_Tensor_Scalar>(
-      "isin.Tensor_Scalar", [](auto& op, T elements, const Scalar& member, bool, bool invert) {
-        op.out().copy_(invert ? elements.ne(member) : elements.eq(member));
-      });
-  implement("repeat_interleave.Tensor", [](T repeats, std::optional<int64_t> size) {
-    expect(repeats.dim() == 1 && repeats.numel() > 0 &&
-           (repeats.scalar_type() == at::kLong || repeats.scalar_type() == at::kInt));
-    const Tensor ends = repeats.cumsum(0);
-    const auto total = ends[-1].item<int64_t>();
-    expect(size.value_or(total) == total && repeats.min().item<int64_t>() >= 0);
-    Tensor out = empty({total}, repeats.options());
-    const auto owner = [](const Argument& table, Value count, Value place) {
-      return partition_point(u32(0), count, [&](Value i) { return low(table.table.load(i)) <= place; });
-    };
-    map_into(out, owner, {Operand::table(view_of(ends)), Operand::word(repeats.numel()), coordinate(1, 0)});
-    return out;
-  });
+  implement_out("kthvalue.values", "kthvalue");
 }
 
 }  // namespace anygpu::backend

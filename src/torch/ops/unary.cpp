@@ -1,5 +1,4 @@
 #include <ATen/Dispatch.h>
-#include <ATen/native/UnaryOps.h>
 #include <ATen/ops/abs_native.h>
 #include <ATen/ops/acos_meta.h>
 #include <ATen/ops/acosh_meta.h>
@@ -21,6 +20,7 @@
 #include <ATen/ops/expm1_meta.h>
 #include <ATen/ops/floor_meta.h>
 #include <ATen/ops/frac_meta.h>
+#include <ATen/ops/frexp_native.h>
 #include <ATen/ops/isnan_native.h>
 #include <ATen/ops/isneginf_meta.h>
 #include <ATen/ops/isposinf_meta.h>
@@ -29,6 +29,7 @@
 #include <ATen/ops/log2_meta.h>
 #include <ATen/ops/log_meta.h>
 #include <ATen/ops/logical_not_native.h>
+#include <ATen/ops/logit_backward_meta.h>
 #include <ATen/ops/logit_native.h>
 #include <ATen/ops/nan_to_num_native.h>
 #include <ATen/ops/neg_meta.h>
@@ -47,6 +48,7 @@
 #include <ATen/ops/tan_meta.h>
 #include <ATen/ops/tanh_meta.h>
 #include <ATen/ops/trunc_meta.h>
+#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 
@@ -122,6 +124,20 @@ void logit(Iter& iter, const Scalar& eps) {
   pointwise(iter, kFloat, clamped, {math_scalar(eps, iter.common_dtype())});
 }
 
+void logit_backward(const Iter& iter, std::optional<double> eps) {
+  const auto slope = [](Value grad, Value x, Value margin) {
+    const Value edge = math::maximum(margin, 0), outside = math::less(x, edge) || math::less(1 - edge, x);
+    return select(outside, select(margin < 0, math::nan_like(x), 0), math::divide(grad, x * (1 - x)));
+  };
+  pointwise(iter, kFloat, slope, {math_scalar(eps.value_or(-1), iter.common_dtype())});
+}
+
+Values frexp(Value x) {
+  const auto [mantissa, exponent] = math::decompose(x);
+  const Value regular = math::is_finite(x) && !math::is_zero(x);
+  return {select(regular, math::copysign(0.5 * mantissa, x), x), select(regular, exponent + 1, 0)};
+}
+
 }  // namespace
 
 ANYGPU_OPERATORS {
@@ -191,6 +207,14 @@ ANYGPU_OPERATORS {
   implement("logit_", at::native::logit_);
   implement("logit.out", at::native::logit_out);
   implement("isnan", at::native::isnan);
+  structured<structured_logit_backward>("logit_backward", [](const Iter& iter, const Tensor&, const Tensor&, std::optional<double> eps) {
+    logit_backward(iter, eps);
+  });
+  implement_stub(at::native::frexp_stub, [](Iter& iter) {
+    const Iteration iteration(iter);
+    iteration.store(frexp, {iteration.input(0, iter.input_dtype())});
+  });
+  implement("frexp.Tensor_out", at::native::frexp_out);
 }
 
 }  // namespace anygpu::backend

@@ -1,0 +1,112 @@
+#include "math/distributions.h"
+
+#include <cmath>
+
+#include "math/arithmetic.h"
+#include "math/exponential.h"
+#include "math/gamma.h"
+
+namespace anygpu::math {
+namespace {
+
+struct Try {
+  Value sample, accepted;
+};
+
+// Bad parameters accept nothing, and end with the last try.
+Value until_accepted(Type type, const std::function<Try(Value n)>& attempt) {
+  Variable sample(constant(type, 0)), done(constant(Type::Bool, 0)), n(u32(0));
+  loop_while([&] { return !done && n < 200; },
+             [&] {
+               const Try result = attempt(n);
+               sample = result.sample;
+               done = result.accepted;
+               n = n + 1;
+             });
+  return sample;
+}
+
+// How many waits fit into `span`.
+Value count_waits(const RandomSource& source, Value span, const std::function<Value(Value)>& wait) {
+  Variable n(u32(0)), spent(like(span, 0));
+  loop_while(
+      [&] {
+        spent = spent + wait(log(open_uniform(source(n), span.type())));
+        return less_equal(spent, span) && n < 1000;
+      },
+      [&] { n = n + 1; });
+  return convert(n, span.type());
+}
+
+Value log_poisson(Value k, Value rate) { return log_gamma_density(k + 1, rate) - log(rate); }
+
+// Hormann's transformed rejection, whose hat has the same form for the Poisson and the binomial distribution.
+struct Hat {
+  Value a, b, centre, height, sure;
+};
+
+Value transformed_rejection(const RandomSource& source, const Hat& hat, Value largest,
+                            const std::function<Value(Value)>& log_mass) {
+  const Type type = largest.type();
+  return until_accepted(type, [&](Value n) {
+    const RandomBits bits = source(n);
+    const Value u = open_uniform(bits, type) - 0.5, v = open_uniform(bits, type, 1), edge = 0.5 - abs(u);
+    const Value k = floor((divide(2 * hat.a, edge) + hat.b) * u + hat.centre);
+    const auto under = [&] {
+      return log(divide(v * hat.height, divide(hat.a, edge * edge) + hat.b)) <= log_mass(k);
+    };
+    const Value possible = k >= 0 && k <= largest, squeezed = edge >= 0.07 && v <= hat.sure;
+    return Try{k, choose(possible && !squeezed, under, [&] { return possible; })};
+  });
+}
+
+}  // namespace
+
+Value open_uniform(const RandomBits& bits, Type type, int draw) {
+  const int digits = Format(type).fraction_bits;
+  return uniform(bits, type, digits, draw) + std::ldexp(1.0, -digits - 1);
+}
+
+// Marsaglia and Tsang's method. A shape under 1 is raised by 1, and the sample scaled down.
+Value sample_log_gamma(const RandomSource& source, Value shape) {
+  const Type type = shape.type();
+  const Value small = shape < 1, d = select(small, shape + 1, shape) - 1.0 / 3, c = rsqrt(9 * d);
+  const Value log_cube = until_accepted(type, [&](Value n) {
+    const Value x = standard_normal(source(2 * n + 1), type), y = 3 * log1p(c * x);
+    const Value limit = 0.5 * x * x + d * (y - expm1(y));
+    return Try{y, c * x > -1 && log(open_uniform(source(2 * n + 2), type)) < limit};
+  });
+  return log(d) + log_cube + select(small, divide(log(open_uniform(source(u32(0)), type)), shape), 0);
+}
+
+Value sample_gamma(const RandomSource& source, Value shape) {
+  return maximum(exp(sample_log_gamma(source, shape)), std::ldexp(1.0, 1 - Format(shape).bias));
+}
+
+Value sample_poisson(const RandomSource& source, Value rate) {
+  const auto large = [&] {
+    const Value b = 0.931 + 2.53 * sqrt(rate);
+    const Hat hat = {0.02483 * b - 0.059, b, rate + 0.43, 1.1239 + divide(1.1328, b - 3.4),
+                     0.9277 - divide(3.6224, b - 2)};
+    return transformed_rejection(source, hat, infinity_like(rate), [&](Value k) { return log_poisson(k, rate); });
+  };
+  return choose(rate >= 10, large, [&] { return count_waits(source, rate, [](Value y) { return -y; }); });
+}
+
+Value sample_binomial(const RandomSource& source, Value count, Value chance) {
+  const Value mirrored = chance > 0.5, p = select(mirrored, 1 - chance, chance), mean = count * p;
+  const auto large = [&] {
+    const Value deviation = sqrt(mean * (1 - p)), b = 1.15 + 2.53 * deviation;
+    const Hat hat = {0.0248 * b + 0.01 * p - 0.0873, b, mean + 0.5, (2.83 + divide(5.1, b)) * deviation,
+                     0.92 - divide(4.2, b)};
+    // Two Poisson counts with a given sum.
+    const auto weight = [&](Value k) { return log_poisson(k, mean) + log_poisson(count - k, count - mean); };
+    const Value peak = weight(floor((count + 1) * p));
+    return transformed_rejection(source, hat, count, [&](Value k) { return weight(k) - peak; });
+  };
+  const auto small = [&] { return count_waits(source, count, [&](Value y) { return ceil(divide(y, log1p(-p))); }); };
+  const Value k = select(p <= 0, 0, choose(mean >= 10, large, small));
+  return select(count <= 0, 0, select(is_nan(chance), chance, select(mirrored, count - k, k)));
+}
+
+}  // namespace anygpu::math

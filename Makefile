@@ -5,7 +5,7 @@ INSTALLER := $(firstword $(foreach name,micromamba mamba conda,$(shell command -
 CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test benchmark lint format clean
+.PHONY: build demo test conformance benchmark lint format clean
 
 build: .conda/environment.yml
 	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -24,6 +24,9 @@ demo: build
 test: build
 	$(BUILD)/tests/cpp/anygpu_tests --gtest_brief=1
 	"$(BIN)/python" -m pytest -q
+
+conformance: build
+	PYTHONPATH=tests "$(BIN)/python" -m conformance $(ARGS)
 
 benchmark: build
 	"$(BIN)/python" benchmarks/run.py

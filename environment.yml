@@ -27,3 +27,5 @@ dependencies:
   - clangxx=22
   - ruff
   - mypy
+  - pip:
+      - expecttest

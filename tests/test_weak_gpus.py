@@ -1,6 +1,6 @@
 """The same tests again, with features turned off."""
 
-EVERY_LOWERING = "int64,storage8,storage16,float16,subgroups,fma,vectors,matrices"
+EVERY_LOWERING = "int64,storage8,storage16,float16,subgroups,float_atomics,fma,vectors,matrices"
 SELECTION = " or ".join(
     [
         "integers",

@@ -33,8 +33,12 @@ Operand Operand::constant(DType dtype, const void* bytes) {
   return operand;
 }
 
-void Argument::fail_if(Value condition) const {
-  when(condition, [&] { table.store(0, value); });
+void Argument::fail_if(Value condition, Value index, Value size) const {
+  when(condition, [&] {
+    const Value wide = typed(index, Type::I64);
+    table.bound.buffer.store_vector(table.bound.offset,
+                                    {value, typed(size, Type::U32), low(wide), high(wide)});
+  });
 }
 
 Values Function::identity(Arguments& arguments) {

@@ -22,7 +22,7 @@ struct Operand {
   // A view that the function addresses itself, in elements from the view's offset.
   static Operand table(View view);
   static Operand output_table(View view);
-  // Lets the function report bad data by writing `code` to `status`.
+  // Lets the function report bad data by writing `code`, a size and a 64-bit index to `status`.
   static Operand fault(View status, uint32_t code);
 
   bool is_walked() const { return kind == Kind::Element || kind == Kind::Position; }
@@ -57,7 +57,8 @@ struct Table {
 struct Argument {
   operator Value() const { return value; }
   // For a fault operand: the next synchronisation raises its error if `condition` held anywhere.
-  void fail_if(Value condition) const;
+  // The error's message can name an index and a size.
+  void fail_if(Value condition, Value index = 0, Value size = 0) const;
 
   Value value;
   Table table;

@@ -177,8 +177,10 @@ void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expr
   if (product(shape) == 0) return;
   Map map(launcher, shape, outputs, expression);
   // Functions that address memory themselves are long, and gain nothing from vectors.
-  const bool is_lengthy = expression.function.is_lengthy() || std::ranges::any_of(
-      expression.operands, [](const Operand& operand) { return operand.kind >= Operand::Kind::Table; });
+  const bool is_lengthy = expression.function.is_lengthy() ||
+                          std::ranges::any_of(expression.operands, [](const Operand& operand) {
+                            return operand.kind >= Operand::Kind::Table;
+                          });
   const size_t axis = is_lengthy ? 0 : transposed_axis(map);
   const uint32_t rows = 32, columns = tile_bytes(map, axis, 64, rows) <= 16384 ? 64 : 32;
   if (map.launch.specialize(axis != 0 &&

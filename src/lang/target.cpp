@@ -14,7 +14,7 @@ uint32_t parse_features(std::string_view names) {
                                                  {"float16", kFloat16},
                                                  {"subgroups", kSubgroups},
                                                  {"float_atomics", kFloatAtomics},
-{"fma", kFma},
+                                                 {"fma", kFma},
                                                  {"vectors", kVectors},
                                                  {"matrices", kHalfMatrices | kBfloatMatrices}};
   uint32_t features = 0;

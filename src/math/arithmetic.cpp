@@ -111,8 +111,7 @@ Value round(Value x) { return round_with(native_round, x); }
 Value sign(Value x) {
   if (x.type() == Type::Bool) return x;
   if (!is_complex(x.type())) return select(less(0, x), like(x, 1), select(less(x, 0), like(x, -1), 0));
-  const Value length = abs(x);
-  return select(is_zero(x), 0, complex(divide(real(x), length), divide(imag(x), length)));
+  return select(is_zero(x), 0, divide(x, complex(abs(x), 0)));
 }
 
 Value fmod(Value a, Value b) {

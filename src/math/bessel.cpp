@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "math/arithmetic.h"
+#include "math/cast.h"
 #include "math/exponential.h"
 #include "math/polynomials.h"
 #include "math/trigonometric.h"
@@ -30,12 +31,28 @@ Value far_wave(int order, Value x) {
   const Value slow = complex(evaluate(order == 0 ? kBesselP0 : kBesselP1, t),
                              evaluate(order == 0 ? kBesselQ0 : kBesselQ1, t) * inverse);
   const auto [sine, cosine] = sincos(x);
-  const Value phase = order == 0 ? complex(cosine + sine, sine - cosine) : complex(sine - cosine, -(cosine + sine));
+  const Value phase =
+      order == 0 ? complex(cosine + sine, sine - cosine) : complex(sine - cosine, -(cosine + sine));
   return slow * phase * (inv_sqrtpi * rsqrt(x));
 }
 
 Value on_positive_axis(Value x, Value at_zero, Value value) {
   return select(is_zero(x), at_zero, select(less(x, 0), nan_like(x), value));
+}
+
+Value airy(Value x, Value) {
+  const Value root = sqrt(abs(x)), power = abs(x) * root, phase = power * (2.0 / 3), fade = rsqrt(root);
+  const auto wave = [&] {
+    const Value t = divide(16, power) - 1;
+    const auto [sine, cosine] = sincos(phase);
+    return (evaluate(kAiryP, t) * (sine + cosine) + evaluate(kAiryQ, t) * (cosine - sine)) * (sqrt2 / 2) *
+           fade;
+  };
+  const auto rest = [&] {
+    const Value decay = evaluate(kAiryDecay, divide(4 * sqrt2, power) - 1) * fade * exp(-phase);
+    return select(x < 0, evaluate(kAiryLeft, 0.5 * x + 1), select(x < 2, evaluate(kAiryRight, x - 1), decay));
+  };
+  return select(is_finite(x), choose(x < -4, wave, rest), nan_like(x));
 }
 
 }  // namespace
@@ -53,13 +70,15 @@ Value bessel_y(int order, Value x) {
     const Value singular = log(x) * near_j(order, x);
     return fma(order == 0 ? singular : singular - reciprocal(x), 2 * inv_pi, times_power(rest, x, order));
   };
-  return on_positive_axis(x, -infinity_like(x), choose(less(x, 4), near, [&] { return imag(far_wave(order, x)); }));
+  return on_positive_axis(x, -infinity_like(x),
+                          choose(less(x, 4), near, [&] { return imag(far_wave(order, x)); }));
 }
 
 Value bessel_i(int order, Value x, bool scaled) {
   const Value size = abs(x), growth = exp(scaled ? -size : size);
   const auto far = [&] {
-    const Value value = evaluate(order == 0 ? kBesselFarI0 : kBesselFarI1, divide(16, size) - 1) * rsqrt(size);
+    const Value value =
+        evaluate(order == 0 ? kBesselFarI0 : kBesselFarI1, divide(16, size) - 1) * rsqrt(size);
     return scaled ? value : value * growth;
   };
   const Value value =
@@ -82,18 +101,7 @@ Value bessel_k(int order, Value x, bool scaled) {
   return on_positive_axis(x, infinity_like(x), choose(less(x, 2), near, far));
 }
 
-Value airy_ai(Value x) {
-  const Value root = sqrt(abs(x)), power = abs(x) * root, phase = power * (2.0 / 3), fade = rsqrt(root);
-  const auto wave = [&] {
-    const Value t = divide(16, power) - 1;
-    const auto [sine, cosine] = sincos(phase);
-    return (evaluate(kAiryP, t) * (sine + cosine) + evaluate(kAiryQ, t) * (cosine - sine)) * (sqrt2 / 2) * fade;
-  };
-  const auto rest = [&] {
-    const Value decay = evaluate(kAiryDecay, divide(4 * sqrt2, power) - 1) * fade * exp(-phase);
-    return select(x < 0, evaluate(kAiryLeft, 0.5 * x + 1), select(x < 2, evaluate(kAiryRight, x - 1), decay));
-  };
-  return select(is_finite(x), choose(x < -4, wave, rest), nan_like(x));
-}
+// The phase of its waves grows faster than x.
+Value airy_ai(Value x) { return in_double(airy, x, x); }
 
 }  // namespace anygpu::math

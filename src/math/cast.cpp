@@ -1,5 +1,6 @@
 #include "math/cast.h"
 
+#include "lang/trace.h"
 #include "math/bits.h"
 
 namespace anygpu::math {
@@ -37,6 +38,12 @@ Value cast(Value x, Type type) {
 Value cast(Value x, DType dtype) {
   const bool through_long = dtype == DType::U8 && is_float(real_type(x.type()));
   return cast(through_long ? cast(x, Type::I64) : x, value_type(dtype));
+}
+
+Value in_double(Value (*function)(Value, Value), Value a, Value b) {
+  if (!target().has(kFloat64)) return function(a, b);
+  const Type wide = is_complex(a.type()) ? Type::C128 : Type::F64;
+  return cast(function(cast(a, wide), cast(b, wide)), a.type());
 }
 
 }  // namespace anygpu::math

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "math/arithmetic.h"
+#include "math/cast.h"
 #include "math/exponential.h"
 #include "math/trigonometric.h"
 
@@ -36,6 +37,26 @@ Value log_magnitude(Value z) {
                 far);
 }
 
+// C's product, which is infinite rather than NaN if a factor is.
+Value multiply_keeping_infinity(Value a, Value b) {
+  const auto direction = [](Value z) {
+    const auto part = [&](Value x) {
+      return copysign(select(is_inf(z), convert(is_inf(x), x.type()), select(is_nan(x), 0, x)), x);
+    };
+    return complex(part(real(z)), part(imag(z)));
+  };
+  const Value product = a * b,
+              lost = is_nan(real(product)) && is_nan(imag(product)) && (is_inf(a) || is_inf(b));
+  return select(lost, direction(a) * direction(b) * infinity_like(real(a)), product);
+}
+
+Value power_by_logarithm(Value base, Value exponent) {
+  const Value product = multiply_keeping_infinity(exponent, complex_log(base));
+  // The NaN that x86 makes is negative, which shows in the sign of a zero here.
+  return complex_exp(
+      complex(real(product), copysign(imag(product), select(is_nan(imag(product)), -1, imag(product)))));
+}
+
 }  // namespace
 
 Value angle(Value z) {
@@ -67,7 +88,8 @@ Value complex_sqrt(Value z) {
 Value complex_exp(Value z) {
   const Value x = real(z), size = exp(x);
   const auto [sine, cosine] = sincos(imag(z));
-  const Value of_infinity = select(sign_bit(x), like(z, 0), complex(x, nan_like(x)));
+  const Value of_infinity =
+      select(sign_bit(x), complex(like(x, 0), copysign(0, imag(z))), complex(x, nan_like(x)));
   return select(is_inf(x) && !is_finite(imag(z)), of_infinity,
                 complex(grow(x, 0, size, cosine), grow(x, 0, size, sine)));
 }
@@ -85,10 +107,7 @@ Value complex_log1p(Value z) {
   return complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(z + 1)), angle(z + 1));
 }
 
-Value complex_pow(Value base, Value exponent) {
-  const Value power = complex_exp(exponent * complex_log(base));
-  return select(is_zero(base) && less(0, real(exponent)) && is_finite(exponent), 0, power);
-}
+Value complex_pow(Value base, Value exponent) { return in_double(power_by_logarithm, base, exponent); }
 
 Value complex_sinh(Value z) {
   const Value x = real(z);

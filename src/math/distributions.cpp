@@ -88,7 +88,8 @@ Value sample_poisson(const RandomSource& source, Value rate) {
     const Value b = 0.931 + 2.53 * sqrt(rate);
     const Hat hat = {0.02483 * b - 0.059, b, rate + 0.43, 1.1239 + divide(1.1328, b - 3.4),
                      0.9277 - divide(3.6224, b - 2)};
-    return transformed_rejection(source, hat, infinity_like(rate), [&](Value k) { return log_poisson(k, rate); });
+    return transformed_rejection(source, hat, infinity_like(rate),
+                                 [&](Value k) { return log_poisson(k, rate); });
   };
   return choose(rate >= 10, large, [&] { return count_waits(source, rate, [](Value y) { return -y; }); });
 }
@@ -104,7 +105,9 @@ Value sample_binomial(const RandomSource& source, Value count, Value chance) {
     const Value peak = weight(floor((count + 1) * p));
     return transformed_rejection(source, hat, count, [&](Value k) { return weight(k) - peak; });
   };
-  const auto small = [&] { return count_waits(source, count, [&](Value y) { return ceil(divide(y, log1p(-p))); }); };
+  const auto small = [&] {
+    return count_waits(source, count, [&](Value y) { return ceil(divide(y, log1p(-p))); });
+  };
   const Value k = select(p <= 0, 0, choose(mean >= 10, large, small));
   return select(count <= 0, 0, select(is_nan(chance), chance, select(mirrored, count - k, k)));
 }

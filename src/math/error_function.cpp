@@ -19,7 +19,8 @@ Value erfcx_right(Value x) {
   const Value inverse = reciprocal(x), step = -0.5 * inverse * inverse;
   Value series = like(x, 1);
   for (int odd = 13; odd > 0; odd -= 2) series = fma(series * step, odd, 1);
-  return select(x < 27.5, divide(1 + erfc_shape(x), fma(2, x, 1)), series * inverse * std::numbers::inv_sqrtpi);
+  return select(x < 27.5, divide(1 + erfc_shape(x), fma(2, x, 1)),
+                series * inverse * std::numbers::inv_sqrtpi);
 }
 
 // erfinv(x) / x, from w = -log(1 - x^2).

@@ -79,7 +79,7 @@ Extended extended_log(Value x) {
 }
 
 Value log_times(Value x, double factor, double factor_low) {
-  if (is_complex(x.type())) return complex_log(x) * factor;
+  if (is_complex(x.type())) return divide(complex_log(x), 1 / factor);
   return with_log_specials(
       x, rounded(multiply(extended_log(x), extended_constant(x.type(), factor, factor_low))));
 }
@@ -164,7 +164,13 @@ Value xlogy(Value x, Value y) { return select(is_nan(y), y, select(is_zero(x), 0
 Value logaddexp(Value a, Value b) {
   const Value ascending = less(real(a), real(b)), larger = select(ascending, b, a),
               smaller = select(ascending, a, b);
-  return select(is_inf(real(a)) && equal(real(a), real(b)), a, larger + log1p(exp(smaller - larger)));
+  const Value both_infinite = is_inf(real(a)) && equal(real(a), real(b)),
+              sum = larger + log1p(exp(smaller - larger));
+  if (!is_complex(a.type())) return select(both_infinite, a, sum);
+  const Value of_infinities = choose(
+      both_infinite && !sign_bit(real(a)), [&] { return log(exp(a) + exp(b)); }, [&] { return smaller; });
+  return select(is_nan(a) || is_nan(b), complex(nan_like(real(a)), nan_like(real(a))),
+                select(both_infinite, of_infinities, sum));
 }
 
 Value pow(Value base, Value exponent) {

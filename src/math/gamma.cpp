@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "math/arithmetic.h"
+#include "math/cast.h"
 #include "math/error_function.h"
 #include "math/exponential.h"
 #include "math/polynomials.h"
@@ -69,6 +70,19 @@ Value zeta_right(Value x, Value q) {
   return select(vanished, sum, fma(last, tail, sum));
 }
 
+// The terms up to zero of a negative q are the difference of two more sums, with alternating sign.
+Value reflected_zeta(Value x, Value q) {
+  const Value negative = less_equal(q, 0), sign = select(is_whole(0.5 * x), like(x, 1), -1);
+  Variable sum(like(x, 0));
+  loop(select(negative, u32(3), 1), [&](Value i) {
+    const Value start = select(i == 0, select(negative, q - floor(q), q), select(i == 1, ceil(q) - q, 1 - q));
+    sum = sum + select(i == 0, 1, select(i == 1, sign, -sign)) * zeta_right(x, start);
+  });
+  const Value pole = equal(x, 1) || (negative && is_whole(q));
+  const Value value = select(pole, infinity_like(x), select(negative && !is_whole(x), nan_like(x), sum));
+  return select(less(x, 1) || (is_inf(q) && !negative && !pole), nan_like(x), value);
+}
+
 // log(1 + u) - u, where `ratio` is 1 + u.
 Value log_minus_linear(Value u, Value ratio) {
   const Value s = divide(u, 2 + u), square = s * s;
@@ -124,16 +138,20 @@ Value temme(Value a, Value x, bool upper) {
 Value incomplete_gamma(Value a, Value x, bool upper) {
   const auto regular = [&] {
     const Value near_peak = a > (Format(x).wide ? 1e5 : 200) && abs(x - a) < 0.3 * a;
-    return choose(near_peak, [&] { return temme(a, x, upper); }, [&] {
-      const Value beyond = x > a && x > 1;
-      const Value part = exp(log_gamma_density(a, x)) *
-                         choose(beyond, [&] { return upper_fraction(a, x); }, [&] { return lower_series(a, x); });
-      return select(upper ? beyond : !beyond, part, 1 - part);
-    });
+    return choose(
+        near_peak, [&] { return temme(a, x, upper); },
+        [&] {
+          const Value beyond = x > a && x > 1;
+          const Value part =
+              exp(log_gamma_density(a, x)) *
+              choose(beyond, [&] { return upper_fraction(a, x); }, [&] { return lower_series(a, x); });
+          return select(upper ? beyond : !beyond, part, 1 - part);
+        });
   };
   const auto limit = [&] {
     const Value full = is_zero(a) || (!is_zero(x) && is_inf(x)), empty = is_zero(x) || is_inf(a);
-    const Value undefined = less(a, 0) || less(x, 0) || (is_zero(a) && !less(0, x)) || (is_inf(a) && is_inf(x));
+    const Value undefined =
+        less(a, 0) || less(x, 0) || (is_zero(a) && !less(0, x)) || (is_inf(a) && is_inf(x));
     const Value result = convert(upper ? !full : full, x.type());
     return select(undefined || !(full || empty), nan_like(x), result);
   };
@@ -145,7 +163,8 @@ Value incomplete_gamma(Value a, Value x, bool upper) {
 Value lgamma(Value x) {
   const Value reflects = x <= -0.5, right = lgamma_right(select(reflects, -x, x));
   const Value result = choose(
-      reflects, [&] { return -log(abs(sin(pi * (x - round(x))) * x) * (1 / pi)) - right; }, [&] { return right; });
+      reflects, [&] { return -log(abs(sin(pi * (x - round(x))) * x) * (1 / pi)) - right; },
+      [&] { return right; });
   return select(is_finite(x), result, abs(x));
 }
 
@@ -159,7 +178,9 @@ Value digamma(Value x) {
              });
   const Value inverse = reciprocal(y), square = inverse * inverse;
   const Value right = log(y) - fma(square, evaluate(kDigamma, 128 * square - 1), 0.5 * inverse) - steps;
-  const auto left = [&] { return select(is_whole(x), nan_like(x), right - divide(pi, tan(pi * (x - round(x))))); };
+  const auto left = [&] {
+    return select(is_whole(x), nan_like(x), right - divide(pi, tan(pi * (x - round(x)))));
+  };
   return choose(reflects, left, [&] { return right; });
 }
 
@@ -170,18 +191,7 @@ Value trigamma(Value x) {
   return select(reflects, divide(pi * pi, sine * sine) - right, right);
 }
 
-// The terms up to zero of a negative q are the difference of two more sums, with alternating sign.
-Value zeta(Value x, Value q) {
-  const Value negative = less_equal(q, 0), sign = select(is_whole(0.5 * x), like(x, 1), -1);
-  Variable sum(like(x, 0));
-  loop(select(negative, u32(3), 1), [&](Value i) {
-    const Value start = select(i == 0, select(negative, q - floor(q), q), select(i == 1, ceil(q) - q, 1 - q));
-    sum = sum + select(i == 0, 1, select(i == 1, sign, -sign)) * zeta_right(x, start);
-  });
-  const Value pole = equal(x, 1) || (negative && is_whole(q));
-  const Value value = select(pole, infinity_like(x), select(negative && !is_whole(x), nan_like(x), sum));
-  return select(less(x, 1) || (is_inf(q) && !negative && !pole), nan_like(x), value);
-}
+Value zeta(Value x, Value q) { return in_double(reflected_zeta, x, q); }
 
 Value log_gamma_density(Value a, Value x) {
   return choose(

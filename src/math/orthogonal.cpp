@@ -26,7 +26,8 @@ Value recur(Value n, Value first, const Rule& rule) {
 // A degree that no 64-bit integer holds is negative on the CPU.
 Value for_degree(Value degree, const std::function<Value(Value)>& evaluate) {
   const Value n = trunc(degree);
-  return choose(magnitude_below(n, 63) && !less(n, 0), [&] { return evaluate(n); }, [&] { return like(n, 0); });
+  return choose(
+      magnitude_below(n, 63) && !less(n, 0), [&] { return evaluate(n); }, [&] { return like(n, 0); });
 }
 
 Value alternating(Value n, Value magnitude) { return negate_if(!equal(trunc(0.5 * n), 0.5 * n), magnitude); }
@@ -58,7 +59,8 @@ Value chebyshev(Chebyshev kind, bool shifted, Value x, Value degree) {
                    [&](Value, Value current, Value previous) { return (t + t) * current - previous; });
     };
     return choose(equal(abs(t), 1), at_end, [&] {
-      return choose(n > longest && less(abs(t), 1), [&] { return chebyshev_by_angle(kind, acos(t), n); }, stepwise);
+      return choose(
+          n > longest && less(abs(t), 1), [&] { return chebyshev_by_angle(kind, acos(t), n); }, stepwise);
     });
   });
 }

@@ -11,6 +11,11 @@ using kernels::Operand;
 constexpr int64_t kEarlyWork = 32 << 20, kMostWork = int64_t{4} << 30;
 constexpr int64_t kEarlyCommands = 128, kMostCommands = 512;
 
+struct Status {
+  uint32_t code, size;
+  int64_t index;
+};
+
 uint32_t& word_at(const Block& block) { return *reinterpret_cast<uint32_t*>(block.mapped()); }
 
 }  // namespace
@@ -22,7 +27,7 @@ Queue::Queue(const vulkan::Adapter& adapter, uint32_t disabled_features)
       kernels_(device_),
       device_pool_(this, source(vulkan::Placement::Device)),
       host_pool_(this, source(vulkan::Placement::Host)),
-      status_(host_pool_.allocate(sizeof(uint32_t))) {
+      status_(host_pool_.allocate(sizeof(Status))) {
   target_.features &= ~disabled_features;
   word_at(*status_) = 0;
   if (!fma_is_fused()) target_.features &= ~lang::kFma;
@@ -104,7 +109,15 @@ void Queue::throw_fault() {
   // Kernels still running could report the same fault again.
   submit();
   commands_.wait(commands_.submitted());
-  throw Fault(faults_.at(std::exchange(word_at(*status_), 0) - 1));
+  const Status status = std::exchange(*reinterpret_cast<Status*>(status_->mapped()), {});
+  const Fault& fault = faults_.at(status.code - 1);
+  std::string message = fault.what();
+  for (const auto& [field, number] :
+       {std::pair<std::string_view, int64_t>("{index}", status.index), {"{size}", status.size}}) {
+    if (const size_t at = message.find(field); at != std::string::npos)
+      message.replace(at, field.size(), std::to_string(number));
+  }
+  throw Fault(message, fault.is_index);
 }
 
 void Queue::synchronize() {
@@ -115,8 +128,9 @@ void Queue::synchronize() {
 
 Counts Queue::counts() {
   const Lock lock(mutex_);
-  return {counts_.launches, counts_.barriers, static_cast<int64_t>(commands_.submitted()),
-          kernels_.compiles(), kernels_.disk_hits(), counts_.reads, counts_.bytes_read};
+  return {counts_.launches,    counts_.barriers,     static_cast<int64_t>(commands_.submitted()),
+          kernels_.compiles(), kernels_.disk_hits(), counts_.reads,
+          counts_.bytes_read};
 }
 
 void Queue::record(Event& event, bool timed) {

@@ -36,7 +36,8 @@ class Queue final : public kernels::Launcher {
   const vulkan::Adapter& adapter() const { return device_.adapter; }
   const lang::Target& target() const override { return target_; }
   void launch(kernels::Launch& launch) override;
-  // An operand through which a kernel makes the next synchronisation throw this Fault.
+  // An operand through which a kernel makes the next synchronisation throw this Fault. "{index}" and
+  // "{size}" in the message stand for what the kernel reports.
   kernels::Operand fault(const std::string& message, bool is_index);
   void synchronize();
   Counts counts();
@@ -94,7 +95,7 @@ class Queue final : public kernels::Launcher {
   std::map<const std::byte*, Block*> pinned_;
   std::multimap<Serial, Block*> retired_;  // host blocks that the GPU may still be using
   uint64_t retired_bytes_ = 0;
-  Block* status_;  // a word of host memory: zero, or 1 + an index into faults_
+  Block* status_;  // host memory for Operand::fault, whose code is zero or 1 + an index into faults_
   std::vector<Fault> faults_;
   std::vector<VkQueryPool> spare_timers_;
   int64_t batch_commands_ = 0, batch_work_ = 0;

@@ -54,6 +54,7 @@ bool is_in(Types types, ScalarType dtype) {
     case at::kBFloat16:
     case at::kFloat:
     case at::kDouble: return (types & kFloat) != 0;
+    case at::kComplexHalf:
     case at::kComplexFloat:
     case at::kComplexDouble: return (types & kComplex) != 0;
     default: return false;

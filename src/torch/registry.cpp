@@ -9,24 +9,37 @@ std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
       {"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
 }
 
+bool overlap(const torch::jit::Stack& outputs, const torch::jit::Stack& inputs) {
+  return std::ranges::any_of(outputs, [&](const c10::IValue& output) {
+    return at::has_internal_overlap(output.toTensor()) == at::MemOverlap::Yes ||
+           std::ranges::any_of(inputs, [&](const c10::IValue& input) {
+             return input.isTensor() && input.toTensor().defined() &&
+                    output.toTensor().is_alias_of(input.toTensor());
+           });
+  });
+}
+
 class OutForm final : public c10::OperatorKernel {
  public:
-  explicit OutForm(c10::OperatorHandle functional) : functional_(std::move(functional)) {}
+  OutForm(c10::OperatorHandle functional, Resized resized)
+      : functional_(std::move(functional)), resized_(resized) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const size_t count = op.schema().returns().size();
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
     torch::jit::Stack results(arguments.begin(), arguments.end() - count);
-    functional_.callBoxed(results);
     const torch::jit::Stack outputs(arguments.end() - count, arguments.end());
+    // The CPU knows which overlaps and which casts each operator allows.
+    if (overlap(outputs, results)) return fall_back(op, stack);
+    functional_.callBoxed(results);
     for (size_t i = 0; i < count; ++i) {
       const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
-      // The CPU knows which casts each operator allows.
       if (output.dtype() != result.dtype() || output.device() != result.device()) return fall_back(op, stack);
     }
     for (size_t i = 0; i < count; ++i) {
       const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
-      if (at::native::resize_output(output, result.sizes()) && result.is_non_overlapping_and_dense())
+      if (at::native::resize_output(output, result.sizes()) && resized_ == Resized::AsResult &&
+          result.is_non_overlapping_and_dense())
         output.as_strided_(result.sizes(), result.strides());
       output.copy_(result);
     }
@@ -36,6 +49,7 @@ class OutForm final : public c10::OperatorKernel {
 
  private:
   c10::OperatorHandle functional_;
+  Resized resized_;
 };
 
 }  // namespace
@@ -52,9 +66,9 @@ c10::OperatorHandle aten_operator(const std::string& name) {
   return *op;
 }
 
-void implement_out(const std::string& name, const std::string& functional) {
+void implement_out(const std::string& name, const std::string& functional, Resized resized) {
   aten_library().impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                        std::make_unique<OutForm>(aten_operator(functional))));
+                                        std::make_unique<OutForm>(aten_operator(functional), resized)));
 }
 
 Names::Names(const char* functional_name, const char* out_name)

@@ -34,8 +34,11 @@ void implement(const std::string& name, Lambda kernel) {
   implement(name, +kernel);
 }
 
+// The strides of an output that had to be resized.
+enum class Resized : uint8_t { AsResult, Contiguous };
 // Registers an `out=` form that copies the results of the operator `functional` into its outputs.
-void implement_out(const std::string& name, const std::string& functional);
+void implement_out(const std::string& name, const std::string& functional,
+                   Resized resized = Resized::AsResult);
 
 // Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around the stub can be
 // registered.

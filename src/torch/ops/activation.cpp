@@ -184,7 +184,8 @@ ANYGPU_OPERATORS {
   });
   implement("glu_backward", glu_backward);
   implement("log_sigmoid_forward", [](T self) {
-    return std::tuple(map_floats({}, {self}, log_sigmoid), empty({0}, self.options()));
+    return std::tuple(map_floats(empty(self.sizes(), self.options()), {self}, log_sigmoid),
+                      empty({0}, self.options()));
   });
   implement("log_sigmoid_backward", [](T grad, T self, T) {
     return map_floats({}, {grad, self}, [](Value upstream, Value x) { return upstream * math::sigmoid(-x); });

@@ -47,7 +47,9 @@ Value minus(Value a, Value b) { return a - b; }
 Value plus_scaled(Value a, Value b, Value alpha) { return fma(alpha, b, a); }
 
 void add(const Iter& iter, const Scalar& alpha, bool subtracts) {
-  if (!alpha.isBoolean() && alpha.equal(1)) return pointwise(iter, kAll, subtracts ? minus : plus);
+  // The CPU multiplies by a complex 1 too, which changes signed zeros and infinities.
+  if (!alpha.isBoolean() && alpha.equal(1) && !is_in(kComplex, iter.common_dtype()))
+    return pointwise(iter, kAll, subtracts ? minus : plus);
   pointwise(iter, kAll, plus_scaled, {scalar(subtracts ? -alpha : alpha, iter.common_dtype())});
 }
 
@@ -231,7 +233,6 @@ ANYGPU_OPERATORS {
                  [](at::TensorIterator& iter) { pointwise(iter, kFloat, lang::complex); });
   implement("complex.out", at::native::complex_out);
   implement_stub(at::native::polar_stub, [](at::TensorIterator& iter) {
-    expect(iter.input_dtype() != at::kHalf);
     pointwise(iter, kFloat, [](Value length, Value angle) {
       return complex(length * math::cos(angle), length * math::sin(angle));
     });

@@ -112,7 +112,7 @@ Triple batch_norm_backward(const Tensor& grad, const Tensor& input, Optional wei
 constexpr AxisSet kWithinGroup = kAllAxes << 2;
 
 Tensor in_groups(const Tensor& tensor, int64_t groups) {
-  expect(tensor.dim() >= 2 && groups > 0 && tensor.size(1) % groups == 0 && tensor.numel() > 0);
+  expect(tensor.dim() >= 2 && groups > 0 && tensor.size(1) % groups == 0);
   return tensor.unflatten(1, {groups, tensor.size(1) / groups});
 }
 
@@ -163,14 +163,17 @@ ANYGPU_OPERATORS {
   implement("native_batch_norm_backward", batch_norm_backward);
   implement("native_group_norm", group_norm);
   implement("native_group_norm_backward", group_norm_backward);
-  implement("_batch_norm_with_update", [](T input, Optional weight, Optional bias, Tensor& mean, Tensor& variance, double momentum, double epsilon) {
+  implement("_batch_norm_with_update", [](T input, Optional weight, Optional bias, Tensor& mean,
+                                          Tensor& variance, double momentum, double epsilon) {
     return std::tuple_cat(batch_norm(input, weight, bias, mean, variance, true, momentum, epsilon),
                           std::tuple(empty({0}, input.options().dtype(at::kByte))));
   });
-  implement("batch_norm_backward", [](T grad, T input, T weight, Optional running_mean, Optional running_variance, Optional mean,
-                                      Optional inverse, bool training, double epsilon, std::array<bool, 3> wanted, T) {
-    return batch_norm_backward(grad, input, weight, running_mean, running_variance, mean, inverse, training, epsilon, wanted);
-  });
+  implement("batch_norm_backward",
+            [](T grad, T input, T weight, Optional running_mean, Optional running_variance, Optional mean,
+               Optional inverse, bool training, double epsilon, std::array<bool, 3> wanted, T) {
+              return batch_norm_backward(grad, input, weight, running_mean, running_variance, mean, inverse,
+                                         training, epsilon, wanted);
+            });
   implement_out("_native_batch_norm_legit.no_stats_out", "_native_batch_norm_legit.no_stats");
   implement_out("native_batch_norm.out", "native_batch_norm");
   implement_out("_native_batch_norm_legit.out", "_native_batch_norm_legit");

@@ -1,4 +1,5 @@
 #include <ATen/native/BinaryOps.h>
+#include <ATen/native/TensorCompare.h>
 #include <ATen/ops/clamp_max_meta.h>
 #include <ATen/ops/clamp_meta.h>
 #include <ATen/ops/clamp_min_meta.h>
@@ -17,7 +18,6 @@
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/where_native.h>
-#include <ATen/native/TensorCompare.h>
 
 #include "math/bits.h"
 #include "torch/registry.h"
@@ -129,6 +129,8 @@ ANYGPU_OPERATORS {
   });
   implement("masked_fill_.Tensor", [](Tensor& self, T mask, T value) -> Tensor& {
     expect(value.dim() == 0);
+    // Only the host can tell whether a value of another dtype fits.
+    if (!at::canCast(value.scalar_type(), self.scalar_type())) return self.masked_fill_(mask, value.item());
     return masked_fill(
         self, mask, element(self.is_alias_of(value) ? value.clone() : value, self.dim(), self.scalar_type()));
   });

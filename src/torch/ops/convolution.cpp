@@ -194,7 +194,9 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<T
       transposed ? at::native::conv_input_size(input.sizes(), weight.sizes(), padding, output_padding, stride,
                                                dilation, groups)
                  : at::native::conv_output_size(input.sizes(), weight.sizes(), padding, stride, dilation);
-  Tensor out = empty(sizes, input.options().memory_format(result_format(input, weight)));
+  Tensor out = empty(
+      sizes, input.options().memory_format(transposed && input.dim() == 5 ? at::MemoryFormat::Contiguous
+                                                                          : result_format(input, weight)));
   const Convolution convolution(transposed ? out : input, weight, transposed ? input : out, stride, padding,
                                 dilation, groups);
   const Tensor source = convolution.readable(input, true), weights = matched(weight, source);

@@ -13,8 +13,8 @@ namespace {
 
 // Both sets of rows, over (batch..., row of the first, row of the second, feature).
 std::vector<Tensor> paired(const Tensor& first, const Tensor& second) {
-  expect(first.dim() >= 2 && second.dim() >= 2 && first.size(-1) == second.size(-1) && first.dtype() == second.dtype() &&
-         is_in(kFloat, first.scalar_type()));
+  expect(first.dim() >= 2 && second.dim() >= 2 && first.size(-1) == second.size(-1) &&
+         first.dtype() == second.dtype() && is_in(kFloat, first.scalar_type()));
   return at::broadcast_tensors({first.unsqueeze(-2), second.unsqueeze(-3)});
 }
 
@@ -28,7 +28,8 @@ Tensor distances(const Tensor& first, const Tensor& second, double order, std::o
   return out;
 }
 
-Tensor distances_backward(const Tensor& grad, const Tensor& first, const Tensor& second, double order, const Tensor& distance) {
+Tensor distances_backward(const Tensor& grad, const Tensor& first, const Tensor& second, double order,
+                          const Tensor& distance) {
   const std::vector<Tensor> pair = paired(first, second);
   const auto slope = [](Value x, Value y, Value upstream, Value length, Value p) {
     const Value gap = math::abs(x - y);
@@ -37,14 +38,16 @@ Tensor distances_backward(const Tensor& grad, const Tensor& first, const Tensor&
     };
     const Value share = choose(p == 2, [&] { return math::divide(gap, length); }, general);
     const Value peak = convert(math::equal(gap, length), gap.type());
-    return select(math::is_zero(length) || p == 0, 0, math::sign(x - y) * upstream * select(math::is_inf(p), peak, share));
+    return select(math::is_zero(length) || p == 0, 0,
+                  math::sign(x - y) * upstream * select(math::is_inf(p), peak, share));
   };
   const AxisSet others = axes_of(pair[0], -2);
   const size_t rank = pair[0].dim();
   Tensor out = empty(reduced_shape(pair[0], others, false), first.options());
   reduce_into(out, pair[0], others,
-              {slope, {element(pair[0]), element(pair[1]), element(grad.unsqueeze(-1), rank), element(distance.unsqueeze(-1), rank),
-                       math_scalar(order, first.scalar_type())}},
+              {slope,
+               {element(pair[0]), element(pair[1]), element(grad.unsqueeze(-1), rank),
+                element(distance.unsqueeze(-1), rank), math_scalar(order, first.scalar_type())}},
               {.type = math_type(first.scalar_type())});
   return out;
 }
@@ -60,7 +63,9 @@ ANYGPU_OPERATORS {
   using T = const Tensor&;
   implement("_cdist_forward", distances);
   implement("_cdist_backward", distances_backward);
-  implement("_pdist_forward", [](T self, double order) { return distances(self, self, order, {}).index(upper_triangle(self)); });
+  implement("_pdist_forward", [](T self, double order) {
+    return distances(self, self, order, {}).index(upper_triangle(self));
+  });
   implement("_pdist_backward", [](T grad, T self, double order, T distance) {
     const auto symmetric = [&, places = upper_triangle(self)](T values) {
       const Tensor half = at::zeros({self.size(0), self.size(0)}, self.options()).index_put_(places, values);

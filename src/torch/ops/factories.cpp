@@ -58,7 +58,8 @@ Tensor& arange(const Scalar& start, const Scalar& end, const Scalar& step, Tenso
 
 Tensor& range(const Scalar& start, const Scalar& end, const Scalar& step, Tensor& out) {
   at::native::arange_check_bounds(start, end, step);
-  return count_from(start, step, static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1), out);
+  return count_from(start, step,
+                    static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1), out);
 }
 
 // Each half counts from its own end, so that both ends are exact.
@@ -91,7 +92,8 @@ Tensor& logspace(const Scalar& start, const Scalar& end, int64_t steps, double b
   expect(steps >= 0 && is_in(kNumber, dtype));
   const ScalarType exact = out.is_complex() ? at::kComplexDouble : at::kDouble;
   const auto rounded = [&](const Scalar& value) { return at::scalar_tensor(value, dtype).to(exact).item(); };
-  Tensor exponents = empty({steps}, out.options().dtype(queue_of(out).target().has(kFloat64) ? exact : dtype));
+  Tensor exponents =
+      empty({steps}, out.options().dtype(queue_of(out).target().has(kFloat64) ? exact : dtype));
   if (out.numel() != steps) out.resize_({steps});
   return out.copy_(at::pow(base, linspace(rounded(start), rounded(end), steps, exponents)).view(out.sizes()));
 }
@@ -99,13 +101,15 @@ Tensor& logspace(const Scalar& start, const Scalar& end, int64_t steps, double b
 // The places of a matrix on one side of a diagonal, row by row.
 template <bool upper>
 Tensor triangle_indices(int64_t rows, int64_t columns, int64_t offset, std::optional<ScalarType> dtype,
-                        std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool>) {
+                        std::optional<at::Layout> layout, std::optional<at::Device> device,
+                        std::optional<bool>) {
   expect(rows >= 0 && columns >= 0 && layout.value_or(at::kStrided) == at::kStrided);
   const at::TensorOptions whole = at::device(device.value_or(kDeviceType)).dtype(at::kLong);
   const Tensor edges = at::arange(rows, whole).add_(upper ? offset : offset + 1).clamp_(0, columns);
   const Tensor counts = upper ? at::rsub(edges, columns) : edges, row = at::repeat_interleave(counts);
   const Tensor shifts = counts.cumsum(0).sub_(upper ? at::full_like(edges, columns) : edges);
-  return at::stack({row, at::arange(row.numel(), whole).sub_(shifts.index_select(0, row))}).to(dtype.value_or(at::kLong));
+  return at::stack({row, at::arange(row.numel(), whole).sub_(shifts.index_select(0, row))})
+      .to(dtype.value_or(at::kLong));
 }
 
 }  // namespace

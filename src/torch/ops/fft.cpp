@@ -13,8 +13,8 @@
 #include "torch/ops/sorting.h"
 #include "torch/registry.h"
 
-// Fourier transforms of any length: Stockham's passes for small prime factors, and Bluestein's convolution for
-// the rest.
+// Fourier transforms of any length: Stockham's passes for small prime factors, and Bluestein's convolution
+// for the rest.
 namespace anygpu::backend {
 namespace {
 
@@ -26,8 +26,9 @@ Tensor roots(int64_t count, int64_t period, bool squares, const at::TensorOption
   const auto root = [](Value index, Value size, Value squared, Value quarter) {
     const Value n = convert(index, Type::I64), scaled = 4 * select(squared, n * n % size, n);
     const Value turns = (scaled + size / 2) / size;
-    const auto [sine, cosine] = math::sincos(
-        quarter * math::divide(convert(turns * size - scaled, quarter.type()), convert(size, quarter.type())));
+    const auto [sine, cosine] =
+        math::sincos(quarter * math::divide(convert(turns * size - scaled, quarter.type()),
+                                            convert(size, quarter.type())));
     const Value z = select((turns & 1) != 0, math::over_i(complex(cosine, sine)), complex(cosine, sine));
     return select((turns & 2) != 0, -z, z);
   };
@@ -39,11 +40,13 @@ Tensor roots(int64_t count, int64_t period, bool squares, const at::TensorOption
 }
 
 // One output of a pass: `radix` inputs, `gap` apart, each turned by a further `step` roots.
-Value butterfly_sum(const Argument& from, const Argument& turns, Value first, Value step, Value gap, Value radix, Value length) {
+Value butterfly_sum(const Argument& from, const Argument& turns, Value first, Value step, Value gap,
+                    Value radix, Value length) {
   Variable sum(from.table.load(first)), turn(u32(0));
   loop(u32(1), radix, 1, [&](Value r) {
     turn = select(turn >= length - step, turn - (length - step), turn + step);
-    sum = sum + from.table.load(first + r * gap) * turns.table.load(turn);
+    const Value x = from.table.load(first + r * gap);
+    sum = sum + select(turn == 0, x, x * turns.table.load(turn));
   });
   return sum;
 }
@@ -66,7 +69,8 @@ Tensor bluestein(const Tensor& rows, bool forward) {
   Tensor chirp = roots(length, 2 * length, true, rows.options());
   if (!forward) chirp.conj_physical_();
   const Tensor filter =
-      at::cat({chirp, at::zeros({padded - 2 * length + 1}, rows.options()), chirp.slice(0, 1).flip(0)}).conj_physical_();
+      at::cat({chirp, at::zeros({padded - 2 * length + 1}, rows.options()), chirp.slice(0, 1).flip(0)})
+          .conj_physical_();
   const Tensor spectrum = transform_rows(at::constant_pad_nd(rows.mul(chirp), {0, padded - length}), true);
   spectrum.mul_(transform_rows(filter.unsqueeze(0), true).div_(padded));
   return transform_rows(spectrum, false).slice(1, 0, length).mul(chirp);
@@ -84,8 +88,9 @@ Tensor transform_rows(const Tensor& rows, bool forward) {
     const int64_t groups = length / (done * radix);
     const Tensor to = empty({count, groups, radix, done}, rows.options());
     map_into(to, butterfly_sum,
-             {table(from), table(turns), Operand::position({length, done, 0, 1}), Operand::position({0, 0, done * groups, groups}),
-              Operand::word(length / radix), Operand::word(radix), Operand::word(length)});
+             {table(from), table(turns), Operand::position({length, done, 0, 1}),
+              Operand::position({0, 0, done * groups, groups}), Operand::word(length / radix),
+              Operand::word(radix), Operand::word(length)});
     from = to;
     done *= radix;
   }
@@ -114,40 +119,49 @@ Tensor laid_out(const Tensor& input, IntArrayRef sizes, IntArrayRef dims, bool i
   return at::empty_permuted(sizes, order, input.options().dtype(dtype));
 }
 
-Tensor scaled_into(const Tensor& out, const Tensor& values, IntArrayRef sizes, IntArrayRef dims, int64_t normalization) {
+Tensor scaled_into(const Tensor& out, const Tensor& values, IntArrayRef sizes, IntArrayRef dims,
+                   int64_t normalization) {
   using at::native::fft_norm_mode;
   double count = 1;
   for (const int64_t dim : dims) count *= static_cast<double>(sizes[dim]);
   const auto mode = static_cast<fft_norm_mode>(normalization);
-  const double factor = mode == fft_norm_mode::none ? 1 : 1 / (mode == fft_norm_mode::by_n ? count : std::sqrt(count));
+  const double factor =
+      mode == fft_norm_mode::none ? 1 : 1 / (mode == fft_norm_mode::by_n ? count : std::sqrt(count));
   map_into(out, [](Value x, Value scale) { return x * scale; },
            {element(values), scalar(factor, c10::toRealValueType(out.scalar_type()))});
   return out;
 }
 
 Tensor complex_to_complex(const Tensor& self, IntArrayRef dims, int64_t normalization, bool forward) {
-  expect(is_in(kComplex, self.scalar_type()) && self.numel() > 0);
+  expect(is_in(kComplex, self.scalar_type()) && self.scalar_type() != at::kComplexHalf && self.numel() > 0);
   if (dims.empty()) return self.clone();
-  return scaled_into(laid_out(self, self.sizes(), dims, false, self.scalar_type()), transform(self, dims, forward), self.sizes(), dims,
-                     normalization);
+  return scaled_into(laid_out(self, self.sizes(), dims, false, self.scalar_type()),
+                     transform(self, dims, forward), self.sizes(), dims, normalization);
 }
 
 Tensor real_to_complex(const Tensor& self, IntArrayRef dims, int64_t normalization, bool onesided) {
-  expect((self.scalar_type() == at::kFloat || self.scalar_type() == at::kDouble) && self.numel() > 0 && !dims.empty());
+  expect((self.scalar_type() == at::kFloat || self.scalar_type() == at::kDouble) && self.numel() > 0 &&
+         !dims.empty());
   const ScalarType dtype = c10::toComplexType(self.scalar_type());
   const int64_t last = dims.back(), length = self.size(last);
-  const Tensor first = transform(self.to(dtype), last, true).slice(last, 0, onesided ? length / 2 + 1 : length);
-  return scaled_into(laid_out(self, first.sizes(), dims, true, dtype), transform(first, dims.slice(0, dims.size() - 1), true),
-                     self.sizes(), dims, normalization);
+  const Tensor first =
+      transform(self.to(dtype), last, true).slice(last, 0, onesided ? length / 2 + 1 : length);
+  return scaled_into(laid_out(self, first.sizes(), dims, true, dtype),
+                     transform(first, dims.slice(0, dims.size() - 1), true), self.sizes(), dims,
+                     normalization);
 }
 
 Tensor complex_to_real(const Tensor& self, IntArrayRef dims, int64_t normalization, int64_t length) {
-  expect(is_in(kComplex, self.scalar_type()) && self.numel() > 0 && !dims.empty() && length > 0 && self.size(dims.back()) > length / 2);
+  expect(is_in(kComplex, self.scalar_type()) && self.scalar_type() != at::kComplexHalf && self.numel() > 0 &&
+         !dims.empty() && length > 0 && self.size(dims.back()) > length / 2);
   const int64_t last = dims.back();
   const Tensor half = complex_to_complex(self, dims.slice(0, dims.size() - 1), normalization, false);
-  const Tensor whole = at::cat({half.slice(last, 0, length / 2 + 1), half.slice(last, 1, (length + 1) / 2).flip(last).conj()}, last);
+  const Tensor whole = at::cat(
+      {half.slice(last, 0, length / 2 + 1), half.slice(last, 1, (length + 1) / 2).flip(last).conj()}, last);
   const Tensor values = at::real(transform(whole, last, false));
-  return scaled_into(laid_out(dims.size() > 1 ? half : self, values.sizes(), last, true, values.scalar_type()), values, values.sizes(), last, normalization);
+  return scaled_into(
+      laid_out(dims.size() > 1 ? half : self, values.sizes(), last, true, values.scalar_type()), values,
+      values.sizes(), last, normalization);
 }
 
 }  // namespace
@@ -156,7 +170,8 @@ ANYGPU_OPERATORS {
   implement("_fft_c2c", complex_to_complex);
   implement("_fft_r2c", real_to_complex);
   implement("_fft_c2r", complex_to_real);
-  for (const std::string name : {"_fft_c2c", "_fft_r2c", "_fft_c2r"}) implement_out(name + ".out", name);
+  for (const std::string name : {"_fft_c2c", "_fft_r2c", "_fft_c2r"})
+    implement_out(name + ".out", name, Resized::Contiguous);
 }
 
 }  // namespace anygpu::backend

@@ -25,8 +25,9 @@ Tensor bincount(const Tensor& self, Optional weights, int64_t least) {
   const auto [lowest, highest] = self.aminmax();
   const auto last = highest.item<int64_t>();
   expect(lowest.item<int64_t>() >= 0 && last < INT64_MAX);
-  const Tensor amounts = weighted ? weights->to(weights->scalar_type() == at::kFloat ? at::kFloat : at::kDouble)
-                                  : at::ones({}, whole).expand(self.sizes());
+  const Tensor amounts = weighted
+                             ? weights->to(weights->scalar_type() == at::kFloat ? at::kFloat : at::kDouble)
+                             : at::ones({}, whole).expand(self.sizes());
   return at::zeros({std::max(least, last + 1)}, amounts.options()).index_add_(0, self.to(at::kLong), amounts);
 }
 
@@ -37,9 +38,10 @@ Tensor estimated_bins(const Tensor& x, const Tensor& edges) {
     return rounded(math::divide(rounded(rounded(y - left) * count), rounded(right - left)));
   };
   Tensor bins = empty(x.sizes(), x.options().dtype(at::kLong));
-  map_into(bins, estimate,
-           {element(x), element(edges[0], 1), element(edges[-1], 1), scalar(edges.numel() - 1, x.scalar_type()),
-            Operand::option(static_cast<int>(to_dtype(x.scalar_type())))});
+  map_into(
+      bins, estimate,
+      {element(x), element(edges[0], 1), element(edges[-1], 1), scalar(edges.numel() - 1, x.scalar_type()),
+       Operand::option(static_cast<int>(to_dtype(x.scalar_type())))});
   return bins;
 }
 
@@ -48,7 +50,8 @@ void fill_histogram(const Tensor& self, Optional weight, bool density, Tensor& h
   const int64_t axes = self.size(-1), count = c10::multiply_integers(self.sizes().slice(0, self.dim() - 1));
   const Tensor points = self.reshape({count, axes});
   const at::TensorOptions exact = self.options().dtype(math_dtype(self.scalar_type()));
-  const Tensor amounts = given(weight).defined() ? weight->reshape({count}).to(exact, false, true) : at::ones({count}, exact);
+  const Tensor amounts =
+      given(weight).defined() ? weight->reshape({count}).to(exact, false, true) : at::ones({count}, exact);
   const Tensor slots = at::zeros({count}, self.options().dtype(at::kLong));
   for (int64_t axis = 0; axis < axes; ++axis) {
     const Tensor x = points.select(1, axis), &fence = edges[axis];
@@ -56,13 +59,15 @@ void fill_histogram(const Tensor& self, Optional weight, bool density, Tensor& h
     slots.mul_(fence.numel() - 1).add_(bins.clamp_(0, fence.numel() - 2));
     amounts.masked_fill_(x.ge(fence[0]).logical_and_(x.le(fence[-1])).logical_not_(), 0);
   }
-  histogram.copy_(at::zeros({histogram.numel()}, exact).index_add_(0, slots, amounts).view(histogram.sizes()));
+  histogram.copy_(
+      at::zeros({histogram.numel()}, exact).index_add_(0, slots, amounts).view(histogram.sizes()));
   if (!density) return;
   histogram.div_(histogram.sum());
   for (int64_t axis = 0; axis < axes; ++axis) histogram.movedim(axis, -1).div_(edges[axis].diff());
 }
 
-void find_outer_edges(const Tensor& points, int64_t axes, std::vector<double>& left, std::vector<double>& right) {
+void find_outer_edges(const Tensor& points, int64_t axes, std::vector<double>& left,
+                      std::vector<double>& right) {
   const auto [lowest, highest] = points.aminmax(0);
   for (int64_t axis = 0; axis < axes; ++axis) {
     left[axis] = lowest[axis].item<double>();
@@ -93,9 +98,10 @@ ANYGPU_OPERATORS {
   implement_out("histogram.bins_tensor_out", "histogram.bins_tensor");
   implement_out("histogram.bin_ct_out", "histogram.bin_ct");
   implement("_histogramdd_bin_edges", at::native::histogramdd_bin_edges);
-  implement("_histogramdd_from_bin_cts", [](T self, IntArrayRef bins, Range range, Optional weight, bool density) {
-    return at::native::_histogramdd(self, bins, range, weight, density);
-  });
+  implement("_histogramdd_from_bin_cts",
+            [](T self, IntArrayRef bins, Range range, Optional weight, bool density) {
+              return at::native::_histogramdd(self, bins, range, weight, density);
+            });
   implement("_histogramdd_from_bin_tensors", [](T self, at::TensorList bins, Optional weight, bool density) {
     return at::native::_histogramdd(self, bins, weight, density);
   });

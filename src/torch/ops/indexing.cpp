@@ -13,7 +13,6 @@ namespace {
 using namespace at::meta;
 using Combine = Lookup::Combine;
 
-
 // NumPy's advanced indexing: the indices are broadcast together, and their shape takes the place of the axes
 // that they index, or goes first if those are not neighbours.
 struct Advanced {
@@ -46,7 +45,7 @@ struct Advanced {
     for (int64_t axis = first; axis < end; ++axis) {
       Operand index = element(indices[axis], first + inner.size());
       while (index.view.strides.size() < shape.size()) index.view.strides.push_back(0);
-      lookup->by(index, table.size(axis), table.stride(axis), true);
+      lookup->by(index, axis, table.size(axis), table.stride(axis), true);
     }
   }
 
@@ -83,7 +82,7 @@ Tensor index(const Tensor& self, const c10::List<std::optional<Tensor>>& indices
   const Iteration iteration(op);
   Lookup lookup("index", self, iteration.shape, iteration.strides(1));
   for (int i = 0; i < static_cast<int>(indexed.sizes.size()); ++i) {
-    lookup.by(iteration.input(i + 1, op.input_dtype(i + 1)), indexed.sizes[i],
+    lookup.by(iteration.input(i + 1, op.input_dtype(i + 1)), i, indexed.sizes[i],
               indexed.strides[i] / self.element_size(), true);
   }
   lookup.gather(iteration.outputs()[0]);
@@ -96,10 +95,10 @@ Tensor& index_select_out(const Tensor& self, int64_t dim, const Tensor& index, T
   const int64_t axis = at::maybe_wrap_dim(dim, self.dim());
   at::DimVector shape(self.sizes());
   if (self.dim() > 0) shape[axis] = index.numel();
-  at::native::resize_output(out, shape);
   at::assert_no_internal_overlap(out);
   at::assert_no_overlap(out, self);
   at::assert_no_overlap(out, index);
+  at::native::resize_output(out, shape);
   const Tensor result = at_least_1d(out);
   Lookup("index_select", at_least_1d(self), axis, result, along_axis(index, result.dim(), axis))
       .gather(output_of(result));
@@ -117,7 +116,7 @@ void gather(const Tensor& out, const Tensor& self, int64_t dim, const Tensor& in
 Lookup flat_lookup(const char* op, const Tensor& flat, const Tensor& index) {
   expect(index.scalar_type() == at::kLong && (flat.numel() > 0 || index.numel() == 0));
   Lookup lookup(op, flat, to_dims(index.sizes()), Dims(index.dim(), 0));
-  lookup.by(element(index), flat.numel(), flat.stride(0), true);
+  lookup.by(element(index), 0, flat.numel(), flat.stride(0), true);
   return lookup;
 }
 

@@ -26,8 +26,8 @@
 #include <ATen/ops/upsample_trilinear3d_meta.h>
 
 #if __has_include(<ATen/ops/_upsample_lanczos2d_aa_meta.h>)
-#  include <ATen/ops/_upsample_lanczos2d_aa_backward_meta.h>
-#  include <ATen/ops/_upsample_lanczos2d_aa_meta.h>
+#include <ATen/ops/_upsample_lanczos2d_aa_backward_meta.h>
+#include <ATen/ops/_upsample_lanczos2d_aa_meta.h>
 #define ANYGPU_HAS_LANCZOS
 #endif
 
@@ -134,8 +134,8 @@ TapRule padding_rule(IntArrayRef padding, bool reflects) {
 template <size_t axes, bool reflects>
 Tensor pad(const Tensor& self, IntArrayRef padding) {
   const size_t rank = self.dim();
-  expect(padding.size() == 2 * axes && (rank == axes + 1 || rank == axes + 2) && self.numel() > 0 &&
-         is_in(kNumber, self.scalar_type()));
+  expect(padding.size() == 2 * axes && (rank == axes + 1 || rank == axes + 2) &&
+         std::ranges::min(self.sizes().slice(rank - axes - 1)) > 0 && is_in(kNumber, self.scalar_type()));
   at::DimVector sizes(self.sizes());
   for (size_t i = 0; i < axes; ++i) {
     int64_t& size = sizes[rank - 1 - i];
@@ -184,10 +184,13 @@ ANYGPU_OPERATORS {
       "upsample_trilinear3d");
   add_interpolation<Cubic, structured_upsample_bicubic2d, structured_upsample_bicubic2d_backward>(
       "upsample_bicubic2d");
-  add_interpolation<SmoothLinear, structured__upsample_bilinear2d_aa, structured__upsample_bilinear2d_aa_backward>("_upsample_bilinear2d_aa");
-  add_interpolation<SmoothCubic, structured__upsample_bicubic2d_aa, structured__upsample_bicubic2d_aa_backward>("_upsample_bicubic2d_aa");
+  add_interpolation<SmoothLinear, structured__upsample_bilinear2d_aa,
+                    structured__upsample_bilinear2d_aa_backward>("_upsample_bilinear2d_aa");
+  add_interpolation<SmoothCubic, structured__upsample_bicubic2d_aa,
+                    structured__upsample_bicubic2d_aa_backward>("_upsample_bicubic2d_aa");
 #ifdef ANYGPU_HAS_LANCZOS
-  add_interpolation<Lanczos, structured__upsample_lanczos2d_aa, structured__upsample_lanczos2d_aa_backward>("_upsample_lanczos2d_aa");
+  add_interpolation<Lanczos, structured__upsample_lanczos2d_aa, structured__upsample_lanczos2d_aa_backward>(
+      "_upsample_lanczos2d_aa");
 #endif
   add_padding<1, true>("reflection_pad1d");
   add_padding<2, true>("reflection_pad2d");

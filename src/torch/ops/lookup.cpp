@@ -5,8 +5,8 @@
 
 #include "kernels/map.h"
 #include "kernels/reduce.h"
-#include "math/cast.h"
 #include "math/bits.h"
+#include "math/cast.h"
 #include "torch/ops/sorting.h"
 
 namespace anygpu::backend {
@@ -18,17 +18,17 @@ constexpr uint32_t kNowhere = UINT32_MAX;
 
 // Takes the operands that Lookup::located gives, and calls `access` with the offset if it is in range.
 void locate_checked(Arguments& arguments, const std::function<void(Value)>& access) {
-  const Argument& fault = arguments.next();
   Value offset = arguments.next(), valid = constant(Type::Bool, 1);
   for (int count = arguments.next().option; count > 0; --count) {
-    Value index = convert(arguments.next(), Type::I64);
-    const Value size = convert(arguments.next(), Type::I64), stride = arguments.next();
-    if (arguments.next().option != 0) index = select(index < 0, index + size, index);
-    valid = valid && index >= 0 && index < size;
+    const Value written = convert(arguments.next(), Type::I64), size = convert(arguments.next(), Type::I64),
+                stride = arguments.next();
+    const Value index = arguments.next().option != 0 ? select(written < 0, written + size, written) : written;
+    const Value inside = index >= 0 && index < size;
+    arguments.next().fail_if(!inside, written, low(size));
+    valid = valid && inside;
     offset = offset + low(index) * stride;
   }
   when(valid, [&] { access(offset); });
-  fault.fail_if(!valid);
 }
 
 Value offset_or_nowhere(Arguments& arguments) {
@@ -66,20 +66,22 @@ void scatter_one(Arguments& arguments) {
 }
 
 // The first of a run of sorted, equal offsets folds the whole run.
-void fold_run(const Argument& table, Value base, const Argument& values, Value values_base, const Argument& offsets,
-              const Argument& sources, Value place, Value count, const Argument& combine) {
+void fold_run(const Argument& table, Value base, const Argument& values, Value values_base,
+              const Argument& offsets, const Argument& sources, Value place, Value count,
+              const Argument& combine) {
   const auto offset_at = [&](Value i) { return bitcast(offsets.table.load(min(i, count - 1)), Type::U32); };
   const Value offset = offset_at(place);
   when(offset != kNowhere && (place == 0 || offset_at(place - 1) != offset), [&] {
     Variable total(table.table.load(base + offset)), i(place);
-    loop_while([&] { return i < count && offset_at(i) == offset; },
-               [&] {
-                 const Value x = values.value.is_literal()
-                                     ? values.table.load(values_base + bitcast(sources.table.load(i), Type::U32))
-                                     : values.value;
-                 total = combined(static_cast<Combine>(combine.option), total, math::cast(x, table.table.type()));
-                 i = i + 1;
-               });
+    loop_while(
+        [&] { return i < count && offset_at(i) == offset; },
+        [&] {
+          const Value x = values.value.is_literal()
+                              ? values.table.load(values_base + bitcast(sources.table.load(i), Type::U32))
+                              : values.value;
+          total = combined(static_cast<Combine>(combine.option), total, math::cast(x, table.table.type()));
+          i = i + 1;
+        });
     table.table.store(base + offset, total);
   });
 }
@@ -104,19 +106,24 @@ Lookup::Lookup(const char* op, Tensor table, Dims shape, Dims strides)
 
 Lookup::Lookup(const char* op, const Tensor& table, int64_t dim, const Tensor& shaped, const Operand& index)
     : Lookup(op, table, to_dims(shaped.sizes()), strides_without(table, dim)) {
-  by(index, table.size(dim), table.stride(dim));
+  by(index, dim, table.size(dim), table.stride(dim));
 }
 
-Lookup& Lookup::by(const Operand& index, int64_t size, int64_t stride, bool wraps) {
-  indices_.push_back({index, size, stride, wraps});
+Lookup& Lookup::by(const Operand& index, int64_t dim, int64_t size, int64_t stride, bool wraps) {
+  const std::string op = op_;
+  // The CPU raises RuntimeError for these, and IndexError for the others.
+  const bool is_index = op != "gather" && !op.starts_with("scatter") && !op.starts_with("max_unpool");
+  const std::string message =
+      op + ": index {index} is out of bounds for dimension " + std::to_string(dim) + " with size {size}";
+  indices_.push_back({index, queue_of(table_).fault(message, is_index), size, stride, wraps});
   return *this;
 }
 
 Operands Lookup::located() const {
-  Operands all = {queue_of(table_).fault(std::string(op_) + ": an index is out of bounds", true),
-                  Operand::position(strides_), Operand::option(indices_.size())};
-  for (const auto& [index, size, stride, wraps] : indices_)
-    all = std::move(all) + Operands{index, Operand::word(size), Operand::word(stride), Operand::option(wraps ? 1 : 0)};
+  Operands all = {Operand::position(strides_), Operand::option(indices_.size())};
+  for (const auto& [index, fault, size, stride, wraps] : indices_)
+    all = std::move(all) +
+          Operands{index, Operand::word(size), Operand::word(stride), Operand::option(wraps ? 1 : 0), fault};
   return all;
 }
 
@@ -137,21 +144,26 @@ void Lookup::scatter(const Operand& values, Combine combine) const {
   if (product(shape_) == 0) return;
   // Places can meet only along axes where the table stands still.
   AxisSet meeting = 0, deciding = 0;
-  for (size_t axis = 0; axis < shape_.size(); ++axis) meeting |= AxisSet{strides_[axis] == 0 && shape_[axis] > 1} << axis;
+  for (size_t axis = 0; axis < shape_.size(); ++axis)
+    meeting |= AxisSet{strides_[axis] == 0 && shape_[axis] > 1} << axis;
   for (const Index& index : indices_) deciding |= meeting | moving_axes(index.operand.view.strides);
-  const bool alone = meeting == 0 || (combine == Combine::Assign && (moving_axes(values.view.strides) & meeting) == 0);
+  const bool alone =
+      meeting == 0 || (combine == Combine::Assign && (moving_axes(values.view.strides) & meeting) == 0);
   const ScalarType dtype = table_.scalar_type();
   const bool in_any_order = !at::globalContext().deterministicAlgorithms() &&
                             (dtype == at::kFloat || (dtype == at::kComplexFloat && combine == Combine::Add));
   const bool exact = at::isIntegralType(dtype, true) && (table_.itemsize() <= 4 || combine == Combine::Add);
   if (alone || (combine != Combine::Assign && (in_any_order || exact))) {
-    const Operands first = {output_table(table_), values, Operand::option(static_cast<int>(combine)), Operand::option(alone ? 1 : 0)};
+    const Operands first = {output_table(table_), values, Operand::option(static_cast<int>(combine)),
+                            Operand::option(alone ? 1 : 0)};
     return map(queue_of(table_), shape_, {}, {scatter_one, first + located()});
   }
-  if (combine != Combine::Assign || !assign_last(values, deciding)) scatter_in_order(values, combine, deciding);
+  if (combine != Combine::Assign || !assign_last(values, deciding))
+    scatter_in_order(values, combine, deciding);
 }
 
-// Each slot finds the latest place that wants it, and only that place writes. False if the slots are too many.
+// Each slot finds the latest place that wants it, and only that place writes. False if the slots are too
+// many.
 bool Lookup::assign_last(const Operand& values, AxisSet axes) const {
   int64_t slots = 0;
   const Operands slot = located_densely(axes, slots);
@@ -162,10 +174,13 @@ bool Lookup::assign_last(const Operand& values, AxisSet axes) const {
   const auto bid = [](Arguments& arguments) {
     const Table& latest = arguments.next().table;
     const Value own = arguments.next(), first = arguments.next();
-    locate_checked(arguments, [&](Value i) { when(first, [&] { latest.store(i, own); }, [&] { latest.raise(i, own); }); });
+    locate_checked(arguments, [&](Value i) {
+      when(first, [&] { latest.store(i, own); }, [&] { latest.raise(i, own); });
+    });
   };
   for (const bool first : {true, false})
-    map(queue_of(table_), deciding, {}, {bid, Operands{Operand::output_table(winners.view), turn, scalar(first, at::kBool)} + slot});
+    map(queue_of(table_), deciding, {},
+        {bid, Operands{Operand::output_table(winners.view), turn, scalar(first, at::kBool)} + slot});
   const auto write = [](Arguments& arguments) {
     const Table &table = arguments.next().table, &latest = arguments.next().table;
     const Value x = arguments.next(), own = arguments.next(), offset = offset_or_nowhere(arguments);
@@ -199,8 +214,9 @@ void Lookup::scatter_in_order(const Operand& values, Combine combine, AxisSet ax
   source_strides.push_back(0);
   map(queue_of(table_), shape, {},
       {fold_run,
-       {output_table(table_), Operand::position(strides), values.is_walked() ? Operand::table(values.view) : values,
-        Operand::position(source_strides), table(sorted), table(sorted_sources), coordinate(shape.size(), shape.size() - 1),
+       {output_table(table_), Operand::position(strides),
+        values.is_walked() ? Operand::table(values.view) : values, Operand::position(source_strides),
+        table(sorted), table(sorted_sources), coordinate(shape.size(), shape.size() - 1),
         Operand::word(count), Operand::option(static_cast<int>(combine))}});
 }
 

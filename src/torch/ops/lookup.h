@@ -15,8 +15,8 @@ class Lookup {
   // `table` along `dim`, by `index`, over the shape of `shaped`.
   Lookup(const char* op, const Tensor& table, int64_t dim, const Tensor& shaped, const Operand& index);
 
-  // `wraps` lets negative indices count from the end.
-  Lookup& by(const Operand& index, int64_t size, int64_t stride, bool wraps = false);
+  // `dim` is for the error. `wraps` lets negative indices count from the end.
+  Lookup& by(const Operand& index, int64_t dim, int64_t size, int64_t stride, bool wraps = false);
   void gather(const View& output) const;
   // Of several assignments to one element the last holds, as on the CPU. Sums and products of float32 come in
   // any order, unless PyTorch is in its deterministic mode.
@@ -24,7 +24,7 @@ class Lookup {
 
  private:
   struct Index {
-    Operand operand;
+    Operand operand, fault;
     int64_t size, stride;
     bool wraps;
   };

@@ -113,9 +113,13 @@ void norm_into(const Tensor& out, const Tensor& self, double order, AxisSet axes
   };
   const auto length = [](Value x, Value from) { return math::abs(relative(x, from)); };
   if (order == 0)
-    return fold(Kind::Sum, [](Value x, Value from, Value p) { return convert(!math::is_zero(relative(x, from)), p.type()); });
+    return fold(Kind::Sum, [](Value x, Value from, Value p) {
+      return convert(!math::is_zero(relative(x, from)), p.type());
+    });
   if (order == 1 || count_along(self, axes) == 1) return fold(Kind::Sum, length);
-  if (order == 2) return fold(Kind::Sum, [](Value x, Value from) { return squared_length(relative(x, from)); }, {math::sqrt, {}});
+  if (order == 2)
+    return fold(Kind::Sum, [](Value x, Value from) { return squared_length(relative(x, from)); },
+                {math::sqrt, {}});
   if (std::isinf(order) && self.numel() > 0) return fold(order > 0 ? Kind::Max : Kind::Min, length);
   if (std::isinf(order)) return fold(Kind::Sum, length);
   fold(Kind::Sum, [](Value x, Value from, Value p) { return math::pow(math::abs(relative(x, from)), p); },
@@ -137,12 +141,14 @@ ANYGPU_OPERATORS {
         norm_into(op.out(), self, order ? order.get().toDouble() : 2, axes_of(self, dims));
       });
   structured<structured_norm_ScalarOpt_dim_dtype>(
-      {"norm.ScalarOpt_dim_dtype", "dtype_out"}, [](auto& op, T self, at::OptionalScalarRef order, IntArrayRef dims, bool, ScalarType) {
+      {"norm.ScalarOpt_dim_dtype", "dtype_out"},
+      [](auto& op, T self, at::OptionalScalarRef order, IntArrayRef dims, bool, ScalarType) {
         norm_into(op.out(), self, order ? order.get().toDouble() : 2, axes_of(self, dims));
       });
-  structured<structured_renorm>("renorm", [](auto& op, T self, const Scalar& order, int64_t dim, const Scalar& limit) {
-    renorm(op.out(), self, order.toDouble(), dim, limit);
-  });
+  structured<structured_renorm>("renorm",
+                                [](auto& op, T self, const Scalar& order, int64_t dim, const Scalar& limit) {
+                                  renorm(op.out(), self, order.toDouble(), dim, limit);
+                                });
   implement("_weight_norm_interface", weight_norm);
   implement("_weight_norm_interface_backward", at::native::_weight_norm_differentiable_backward);
 }

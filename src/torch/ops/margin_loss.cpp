@@ -1,8 +1,8 @@
 #include <ATen/core/Reduction.h>
+#include <ATen/native/LossMulti.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rsub.h>
 #include <ATen/ops/zeros_like.h>
-#include <ATen/native/LossMulti.h>
 
 #include "torch/registry.h"
 
@@ -25,10 +25,12 @@ Tensor scaled(const Tensor& slopes, const Tensor& grad, const Tensor& input, int
 
 // By how much each wrong class comes within the margin of the right one.
 struct Violations {
-  Violations(const Tensor& input, const Tensor& target, const Scalar& power, const Scalar& margin, Optional weight) {
+  Violations(const Tensor& input, const Tensor& target, const Scalar& power, const Scalar& margin,
+             Optional weight) {
     int64_t rows = 0, classes = 0;
     at::native::multi_margin_loss_shape_check(rows, classes, input.dim(), input, target, weight);
-    expect((power.equal(1) || power.equal(2)) && is_in(kFloat, input.scalar_type()));
+    expect((power.equal(1) || power.equal(2)) && is_in(kFloat, input.scalar_type()) &&
+           target.scalar_type() == at::kLong);
     const Tensor x = input.reshape({rows, classes});
     labels = target.reshape({rows, 1});
     amounts = x.add(at::rsub(x.gather(1, labels), margin)).clamp_min_(0).scatter_(1, labels, 0);
@@ -38,14 +40,15 @@ struct Violations {
   Tensor labels, amounts, weights;
 };
 
-Tensor multi_margin(const Tensor& input, const Tensor& target, const Scalar& power, const Scalar& margin, Optional weight, int64_t reduction) {
+Tensor multi_margin(const Tensor& input, const Tensor& target, const Scalar& power, const Scalar& margin,
+                    Optional weight, int64_t reduction) {
   const Violations found(input, target, power, margin, weight);
   const Tensor losses = found.amounts.pow(power).mul_(found.weights).mean(1);
   return reduction == at::Reduction::None && target.dim() > 0 ? losses : reduced(losses, input, reduction);
 }
 
-Tensor multi_margin_backward(const Tensor& grad, const Tensor& input, const Tensor& target, const Scalar& power, const Scalar& margin,
-                             Optional weight, int64_t reduction) {
+Tensor multi_margin_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                             const Scalar& power, const Scalar& margin, Optional weight, int64_t reduction) {
   const Violations found(input, target, power, margin, weight);
   const Tensor slopes = (power.equal(1) ? found.amounts.sign() : found.amounts.mul(2)).mul_(found.weights);
   return scaled(slopes.scatter(1, found.labels, slopes.sum(1, true).neg_()), grad, input, reduction);
@@ -58,7 +61,8 @@ struct LabelViolations {
     at::native::multilabel_margin_loss_shape_check(rows, classes, input.dim(), input, target);
     expect(is_in(kFloat, input.scalar_type()) && target.scalar_type() == at::kLong);
     const Tensor x = input.reshape({rows, classes}), listed = target.reshape(x.sizes());
-    assert_on_device(listed.ge(-1).logical_and_(listed.lt(classes)).all(), "multilabel_margin_loss: a target is out of range");
+    assert_on_device(listed.ge(-1).logical_and_(listed.lt(classes)).all(),
+                     "multilabel_margin_loss: a target is out of range");
     const Tensor counts = listed.lt(0).cumsum(1).eq(0).to(x.scalar_type());
     repeats = at::zeros_like(counts).scatter_add_(1, listed.clamp(0, classes - 1), counts);
     // Over (row, right class, wrong class).
@@ -71,10 +75,12 @@ struct LabelViolations {
 
 std::tuple<Tensor, Tensor> multilabel_margin(const Tensor& input, const Tensor& target, int64_t reduction) {
   const LabelViolations found(input, target);
-  return {reduced(found.amounts.sum(2).mul_(found.repeats).mean(1), input, reduction), found.repeats.sign().view(target.sizes())};
+  return {reduced(found.amounts.sum(2).mul_(found.repeats).mean(1), input, reduction),
+          found.repeats.sign().view(target.sizes())};
 }
 
-Tensor multilabel_margin_backward(const Tensor& grad, const Tensor& input, const Tensor& target, int64_t reduction, const Tensor&) {
+Tensor multilabel_margin_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                                  int64_t reduction, const Tensor&) {
   const LabelViolations found(input, target);
   const Tensor pairs = found.amounts.sign().mul_(found.repeats.unsqueeze(2));
   return scaled(pairs.sum(1).sub_(pairs.sum(2)), grad, input, reduction);

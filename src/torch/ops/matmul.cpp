@@ -96,7 +96,9 @@ void cross(const Tensor& out, const Tensor& first, const Tensor& second, int64_t
   at::assert_no_overlap(out, second);
   expect(is_in(kNumber, out.scalar_type()) && first.dtype() == second.dtype());
   for (int64_t i = 0; i < 3; ++i) {
-    const auto part = [&](const Tensor& tensor, int64_t shift) { return element(tensor.select(dim, (i + shift) % 3)); };
+    const auto part = [&](const Tensor& tensor, int64_t shift) {
+      return element(tensor.select(dim, (i + shift) % 3));
+    };
     map_into(out.select(dim, i), [](Value a, Value b, Value c, Value d) { return a * b - c * d; },
              {part(first, 1), part(second, 2), part(first, 2), part(second, 1)});
   }
@@ -108,13 +110,16 @@ Tensor matrix_exp(const Tensor& self) {
   if (self.numel() == 0) return self.clone();
   if (self.size(-1) == 1) return self.exp();
   const Tensor matrices = self.to(math_dtype(self.scalar_type()));
-  const Tensor halvings = matrices.abs().sum(-2, true).amax(-1, true).log2_().ceil_().nan_to_num_(0, 0, 0).clamp_min_(0);
+  const Tensor halvings =
+      matrices.abs().sum(-2, true).amax(-1, true).log2_().ceil_().nan_to_num_(0, 0, 0).clamp_min_(0);
   const Tensor small = matrices.mul(halvings.neg().exp2_());
   // The identity is left out until the end, so that it does not swallow the small terms.
   Tensor rest = at::zeros_like(small);
-  for (int term = halvings.scalar_type() == at::kDouble ? 19 : 11; term > 0; --term) rest = small.matmul(rest).add_(small).div_(term);
+  for (int term = halvings.scalar_type() == at::kDouble ? 19 : 11; term > 0; --term)
+    rest = small.matmul(rest).add_(small).div_(term);
   Tensor result = rest.add_(at::eye(self.size(-1), small.options()));
-  for (int64_t i = 0, most = halvings.max().item<int64_t>(); i < most; ++i) result = at::where(halvings.gt(i), result.matmul(result), result);
+  for (int64_t i = 0, most = halvings.max().item<int64_t>(); i < most; ++i)
+    result = at::where(halvings.gt(i), result.matmul(result), result);
   return result.to(self.scalar_type()).contiguous();
 }
 
@@ -144,7 +149,8 @@ ANYGPU_OPERATORS {
     return left.to(at::kInt).mm(right.to(at::kInt));
   });
   implement_out("_int_mm.out", "_int_mm");
-  structured<structured_linalg_cross>("linalg_cross", [](auto& op, T first, T second, int64_t dim) { cross(op.out(), first, second, dim); });
+  structured<structured_linalg_cross>(
+      "linalg_cross", [](auto& op, T first, T second, int64_t dim) { cross(op.out(), first, second, dim); });
   implement("linalg_matrix_exp", matrix_exp);
 }
 

@@ -1,4 +1,5 @@
 #include <ATen/native/AdaptivePooling.h>
+#include <ATen/native/Pool.h>
 #include <ATen/ops/adaptive_max_pool2d_backward_meta.h>
 #include <ATen/ops/adaptive_max_pool2d_meta.h>
 #include <ATen/ops/adaptive_max_pool3d_backward_meta.h>
@@ -10,7 +11,8 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/max_pool2d_with_indices_backward_meta.h>
 #include <ATen/ops/max_pool2d_with_indices_meta.h>
-#include <ATen/native/Pool.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/tensor.h>
 
 #include "torch/ops/taps.h"
 #include "torch/registry.h"
@@ -52,6 +54,21 @@ TapRule average_rule(const Windows& windows, bool counts_padding, std::optional<
   };
 }
 
+// The sum comes first, and then one truncating division.
+void average_integers(const Tensor& out, const Tensor& self, size_t axes, const TapRule& rule) {
+  std::vector<std::vector<int64_t>> divisors(axes);
+  const auto unweighted = [&](auto& taps, size_t axis, int64_t to, int64_t from_size, int64_t to_size) {
+    rule(taps, axis, to, from_size, to_size);
+    divisors[axis].push_back(taps.empty() ? 1 : std::llround(1 / taps[0].weight));
+    for (Tap& tap : taps) tap.weight = 1;
+  };
+  Resampling(self, out, axes, unweighted).apply(out, self);
+  Tensor product = at::ones({}, out.options());
+  for (const std::vector<int64_t>& axis : divisors)
+    product = product.unsqueeze(-1).mul(at::tensor(axis, out.options()));
+  out.div_(product, "trunc");
+}
+
 TapRule adaptive_rule(bool averages) {
   return [=](auto& taps, size_t, int64_t to, int64_t from_size, int64_t to_size) {
     const int64_t first = at::native::start_index(to, to_size, from_size),
@@ -63,8 +80,8 @@ TapRule adaptive_rule(bool averages) {
 
 Tensor shaped_like(const Tensor& self, List trailing) {
   const auto axes = static_cast<int64_t>(trailing.size());
-  expect((self.dim() == axes + 1 || self.dim() == axes + 2) && self.numel() > 0 &&
-         std::ranges::min(trailing) > 0);
+  expect((self.dim() == axes + 1 || self.dim() == axes + 2) && std::ranges::min(self.sizes().slice(1)) > 0 &&
+         std::ranges::min(trailing) >= 0);
   at::DimVector sizes(self.sizes());
   std::ranges::copy(trailing, sizes.end() - axes);
   return empty(sizes, self.options().memory_format(self.dim() == axes + 2 ? self.suggest_memory_format()
@@ -77,9 +94,10 @@ void add_pools(const std::string& rank) {
   using Divisor = std::optional<int64_t>;
   structured<Average>(("avg_pool" + rank).c_str(), [](auto& op, T self, List size, List stride, List padding,
                                                       bool, bool counts_padding, Divisor divisor) {
+    const TapRule rule = average_rule({size, stride, padding}, counts_padding, divisor);
+    if (self.scalar_type() == at::kLong) return average_integers(op.out(), self, axes, rule);
     expect(is_in(kFloat, self.scalar_type()));
-    Resampling(self, op.out(), axes, average_rule({size, stride, padding}, counts_padding, divisor))
-        .apply(op.out(), self);
+    Resampling(self, op.out(), axes, rule).apply(op.out(), self);
   });
   structured<AverageBackward>(("avg_pool" + rank + "_backward").c_str(),
                               [](auto& op, T grad, T self, List size, List stride, List padding, bool,
@@ -99,6 +117,7 @@ void add_pools(const std::string& rank) {
   implement("_adaptive_avg_pool" + rank, [](T self, List sizes) {
     expect(sizes.size() == axes && is_in(kFloat, self.scalar_type()));
     Tensor out = shaped_like(self, sizes);
+    if (axes == 3) out.unsafeGetTensorImpl()->empty_tensor_restride(at::MemoryFormat::Contiguous);
     Resampling(self, out, axes, adaptive_rule(true)).apply(out, self);
     return out;
   });
@@ -121,6 +140,7 @@ std::tuple<Tensor, Tensor> max_pool3d(const Tensor& self, List size, List stride
     sizes.push_back(at::native::pooling_output_shape(self.size(self.dim() - 3 + axis), along(size, axis),
                                                      along(padding, axis), along(stride, axis),
                                                      along(dilation, axis), ceil_mode));
+    expect(sizes.back() > 0);
   }
   const Tensor out = shaped_like(self, sizes), indices = at::empty_like(out, at::kLong);
   Resampling(self, out, 3, max_rule({size, stride, padding}, dilation)).maximum(out, indices, self);

@@ -1,6 +1,7 @@
 #include "torch/ops/random.h"
 
 #include <ATen/Dispatch.h>
+#include <ATen/native/UnaryOps.h>
 #include <ATen/ops/bernoulli_native.h>
 #include <ATen/ops/cauchy_native.h>
 #include <ATen/ops/empty_like.h>
@@ -10,7 +11,6 @@
 #include <ATen/ops/normal_native.h>
 #include <ATen/ops/random_native.h>
 #include <ATen/ops/uniform_native.h>
-#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 
@@ -129,8 +129,9 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   expect(is_in(kFloat, input.scalar_type()) && p >= 0 && p <= 1);
   const double keep = train.value_or(true) ? 1 - p : 1;
   const Tensor out = at::empty_like(input), mask = at::empty_like(input, at::kBool);
-  const Operands operands = random_operands(input, {}) +
-       Operands{element(input), scalar(keep, at::kFloat), math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())};
+  const Operands operands =
+      random_operands(input, {}) + Operands{element(input), scalar(keep, at::kFloat),
+                                            math_scalar(keep == 0 ? 0 : 1 / keep, input.scalar_type())};
   const auto function = [](Arguments& arguments) {
     const math::RandomBits bits = draw(arguments);
     const Value x = arguments.next(), chance = arguments.next(), kept = bernoulli(bits, chance, chance);
@@ -141,7 +142,7 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
 }
 
 Tensor dropout_backward(const Tensor& grad, const Tensor& mask, double scale) {
-  expect(is_in(kFloat, grad.scalar_type()) && grad.sizes() == mask.sizes());
+  if (!is_in(kFloat, grad.scalar_type()) || grad.sizes() != mask.sizes()) return grad.mul(mask).mul(scale);
   Tensor out = at::empty_like(grad);
   map_into(
       out, [](Value upstream, Value kept, Value factor) { return upstream * kept * factor; },

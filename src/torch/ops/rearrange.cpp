@@ -77,6 +77,11 @@ ANYGPU_OPERATORS {
     out.unflatten(1, {members, groups}).copy_(self.unflatten(1, {groups, members}).transpose(1, 2));
     return out;
   });
+  implement("narrow_copy", [](T self, int64_t dim, int64_t start, int64_t length) {
+    expect(dim >= -self.dim() && dim < self.dim() && length >= 0 && std::abs(start) <= self.size(dim) &&
+           (start < 0 ? start : start - self.size(dim)) + length <= 0);
+    return self.narrow(dim, start, length).clone(at::MemoryFormat::Contiguous);
+  });
   implement_out("narrow_copy.out", "narrow_copy");
 }
 

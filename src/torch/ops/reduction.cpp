@@ -180,12 +180,14 @@ ANYGPU_OPERATORS {
     extreme(op.outputs.tensors, self, dim ? axes_of(self, *dim) : kAllAxes, Kind::MinMax);
   });
   implement_out("nansum.out", "nansum");
-  structured<structured_hash_tensor>("hash_tensor", [](auto& op, T self, IntArrayRef dims, bool, int64_t mode) {
-    expect(mode == 0 && is_in(kReal, self.scalar_type()) && self.numel() > 0);
-    reduce_into(op.out(), self, axes_of(self, dims),
-                {[](Value x) { return bitcast(x, Type::U64); }, {element(self, self.dim(), self.is_floating_point() ? at::kDouble : at::kLong)}},
-                {Kind::Xor, Type::U64});
-  });
+  structured<structured_hash_tensor>(
+      "hash_tensor", [](auto& op, T self, IntArrayRef dims, bool, int64_t mode) {
+        expect(mode == 0 && is_in(kReal, self.scalar_type()) && self.numel() > 0);
+        reduce_into(op.out(), self, axes_of(self, dims),
+                    {[](Value x) { return bitcast(x, Type::U64); },
+                     {element(self, self.dim(), self.is_floating_point() ? at::kDouble : at::kLong)}},
+                    {Kind::Xor, Type::U64});
+      });
 }
 
 }  // namespace anygpu::backend

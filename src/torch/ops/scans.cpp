@@ -18,8 +18,12 @@ void cumulate(const Tensor& out, const Tensor& self, int64_t dim, Kind kind) {
   at::assert_no_partial_overlap(out, self);
   if (self.dim() == 0) return map_into(out, {}, {element(self)});
   // The order picks the branch of a complex logarithm.
-  scan(queue_of(self), {to_dims(self.sizes()), axis, {element(self, self.dim(), dtype)},
-                        {kind, math_type(dtype)}, {}, {output_of(out)},
+  scan(queue_of(self), {to_dims(self.sizes()),
+                        axis,
+                        {element(self, self.dim(), dtype)},
+                        {kind, math_type(dtype)},
+                        {},
+                        {output_of(out)},
                         kind == Kind::LogSumExp && self.is_complex()});
 }
 
@@ -29,7 +33,8 @@ void running_extreme(const Tensor& self, Tensor& values, Tensor& indices, int64_
   expect(is_in(kReal, self.scalar_type()));
   Dims backwards(self.dim(), 0);
   backwards[dim] = -1;
-  scan(queue_of(self), {to_dims(self.sizes()), static_cast<int>(dim),
+  scan(queue_of(self), {to_dims(self.sizes()),
+                        static_cast<int>(dim),
                         {element(self), Operand::position(backwards, -1)},
                         {kind, math_type(self.scalar_type())},
                         [](Value x, Value position) { return Values{x, ~position}; },

@@ -1,4 +1,5 @@
 #include <ATen/Dispatch.h>
+#include <ATen/native/ReductionType.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/index_add_meta.h>
 #include <ATen/ops/index_copy_meta.h>
@@ -7,7 +8,6 @@
 #include <ATen/ops/scatter_add_meta.h>
 #include <ATen/ops/scatter_meta.h>
 #include <ATen/ops/scatter_reduce_meta.h>
-#include <ATen/native/ReductionType.h>
 
 #include "torch/ops/lookup.h"
 #include "torch/registry.h"
@@ -30,7 +30,8 @@ struct ByElement {
   void operator()(const Tensor& table, const Operand& values, Combine combine) const {
     if (index.numel() == 0) return;
     const Tensor indices = at_least_1d(index);
-    Lookup(op, table, at::maybe_wrap_dim(dim, table.dim()), indices, element(indices)).scatter(values, combine);
+    Lookup(op, table, at::maybe_wrap_dim(dim, table.dim()), indices, element(indices))
+        .scatter(values, combine);
   }
 
   const char* op;
@@ -64,11 +65,13 @@ Combine combination(ReductionType type) {
 
 Scalar neutral(Combine combine, ScalarType dtype) {
   if (combine == Combine::Add || combine == Combine::Multiply) return combine == Combine::Add ? 0 : 1;
-  return AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, dtype, "scatter_reduce", [&]() -> Scalar {
-    using Limits = std::numeric_limits<scalar_t>;
-    if (Limits::has_infinity) return combine == Combine::Max ? -INFINITY : INFINITY;
-    return combine == Combine::Max ? Limits::lowest() : Limits::max();
-  });
+  return AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, dtype, "scatter_reduce",
+                                    [&]() -> Scalar {
+                                      using Limits = std::numeric_limits<scalar_t>;
+                                      if (Limits::has_infinity)
+                                        return combine == Combine::Max ? -INFINITY : INFINITY;
+                                      return combine == Combine::Max ? Limits::lowest() : Limits::max();
+                                    });
 }
 
 void scatter_reduce(const auto& scatter, const Tensor& table, const Tensor& source, std::string_view name,
@@ -76,16 +79,20 @@ void scatter_reduce(const auto& scatter, const Tensor& table, const Tensor& sour
   const ReductionType type = at::native::get_reduction_enum(name);
   const Combine combine = combination(type);
   const ScalarType dtype = table.scalar_type();
-  expect(is_in(combine >= Combine::Max ? kReal : kAll, dtype) && (type != ReductionType::MEAN || dtype != at::kBool));
+  expect(is_in(combine >= Combine::Max ? kReal : kAll, dtype) &&
+         (type != ReductionType::MEAN || dtype != at::kBool));
   if (!includes_self) scatter(table, scalar(neutral(combine, dtype), dtype), Combine::Assign);
   scatter(table, elements(source), combine);
   if (type != ReductionType::MEAN) return;
   const Tensor counts = at::full_like(table, includes_self ? 1 : 0, at::kInt);
   scatter(counts, scalar(1, at::kInt), Combine::Add);
-  table.div_(counts.clamp_min_(1), is_in(kFloating, dtype) ? std::nullopt : std::optional<std::string_view>("floor"));
+  table.div_(counts.clamp_min_(1),
+             is_in(kFloating, dtype) ? std::nullopt : std::optional<std::string_view>("floor"));
 }
 
-Combine old_combination(std::string_view name) { return combination(at::native::get_operator_enum(name, false)); }
+Combine old_combination(std::string_view name) {
+  return combination(at::native::get_operator_enum(name, false));
+}
 
 Tensor& index_fill(Tensor& self, int64_t dim, const Tensor& index, const Scalar& value) {
   expect(index.dim() <= 1 && index.scalar_type() == at::kLong && (self.is_complex() || !value.isComplex()));
@@ -95,7 +102,7 @@ Tensor& index_fill(Tensor& self, int64_t dim, const Tensor& index, const Scalar&
   Dims shape = to_dims(table.sizes());
   shape[axis] = index.numel();
   Lookup("index_fill", table, shape, strides_without(table, axis))
-      .by(along_axis(index, table.dim(), axis), table.size(axis), table.stride(axis), true)
+      .by(along_axis(index, table.dim(), axis), axis, table.size(axis), table.stride(axis), true)
       .scatter(scalar(value, self.scalar_type()), Combine::Assign);
   return self;
 }
@@ -110,32 +117,42 @@ ANYGPU_OPERATORS {
     ByElement{"scatter", dim, index}(starting_from(op.out(), self), elements(source), Combine::Assign);
   });
   structured<structured_scatter_value>("scatter.value", [](auto& op, T self, int64_t dim, T index, S value) {
-    ByElement{"scatter", dim, index}(starting_from(op.out(), self), scalar(value, self.scalar_type()), Combine::Assign);
+    ByElement{"scatter", dim, index}(starting_from(op.out(), self), scalar(value, self.scalar_type()),
+                                     Combine::Assign);
   });
-  structured<structured_scatter_reduce>("scatter.reduce", [](auto& op, T self, int64_t dim, T index, T source, Name name) {
+  structured<structured_scatter_reduce>("scatter.reduce", [](auto& op, T self, int64_t dim, T index, T source,
+                                                             Name name) {
     ByElement{"scatter", dim, index}(starting_from(op.out(), self), elements(source), old_combination(name));
   });
-  structured<structured_scatter_value_reduce>("scatter.value_reduce", [](auto& op, T self, int64_t dim, T index, S value, Name name) {
-    ByElement{"scatter", dim, index}(starting_from(op.out(), self), scalar(value, self.scalar_type()), old_combination(name));
-  });
+  structured<structured_scatter_value_reduce>(
+      "scatter.value_reduce", [](auto& op, T self, int64_t dim, T index, S value, Name name) {
+        ByElement{"scatter", dim, index}(starting_from(op.out(), self), scalar(value, self.scalar_type()),
+                                         old_combination(name));
+      });
   structured<structured_scatter_add>("scatter_add", [](auto& op, T self, int64_t dim, T index, T source) {
     ByElement{"scatter_add", dim, index}(starting_from(op.out(), self), elements(source), Combine::Add);
   });
   structured<structured_scatter_reduce_two>(
-      "scatter_reduce.two", [](auto& op, T self, int64_t dim, T index, T source, Name name, bool includes_self) {
-        scatter_reduce(ByElement{"scatter_reduce", dim, index}, starting_from(op.out(), self), source, name, includes_self);
+      "scatter_reduce.two",
+      [](auto& op, T self, int64_t dim, T index, T source, Name name, bool includes_self) {
+        scatter_reduce(ByElement{"scatter_reduce", dim, index}, starting_from(op.out(), self), source, name,
+                       includes_self);
       });
 
-  structured<structured_index_add>("index_add", [](auto& op, T self, int64_t dim, T index, T source, S alpha) {
-    const Tensor scaled = alpha.equal(1) ? source : source.mul(at::scalar_tensor(alpha, source.scalar_type()));
+  structured<structured_index_add>("index_add", [](auto& op, T self, int64_t dim, T index, T source,
+                                                   S alpha) {
+    const Tensor scaled =
+        alpha.equal(1) ? source : source.mul(at::scalar_tensor(alpha, source.scalar_type()));
     BySlice{"index_add", dim, index, source}(starting_from(op.out(), self), elements(scaled), Combine::Add);
   });
   structured<structured_index_copy>("index_copy", [](auto& op, T self, int64_t dim, T index, T source) {
-    BySlice{"index_copy", dim, index, source}(starting_from(op.out(), self), elements(source), Combine::Assign);
+    BySlice{"index_copy", dim, index, source}(starting_from(op.out(), self), elements(source),
+                                              Combine::Assign);
   });
   structured<structured_index_reduce>(
       "index_reduce", [](auto& op, T self, int64_t dim, T index, T source, Name name, bool includes_self) {
-        scatter_reduce(BySlice{"index_reduce", dim, index, source}, starting_from(op.out(), self), source, name, includes_self);
+        scatter_reduce(BySlice{"index_reduce", dim, index, source}, starting_from(op.out(), self), source,
+                       name, includes_self);
       });
   implement("index_fill_.int_Scalar", index_fill);
   implement("index_fill_.int_Tensor", [](Tensor& self, int64_t dim, T index, T value) -> Tensor& {

@@ -26,7 +26,8 @@ Tensor search_sorted(const Tensor& sequence, const Tensor& self, bool narrow, bo
   at::native::searchsorted_pre_check(sequence, self, out, narrow, right, side, given(sorter));
   const ScalarType dtype = at::result_type(sequence, self);
   expect(is_in(kSigned, dtype));
-  const Tensor rows = (given(sorter).defined() ? sequence.gather(-1, *sorter) : sequence).to(dtype).contiguous();
+  const Tensor rows =
+      (given(sorter).defined() ? sequence.gather(-1, *sorter) : sequence).to(dtype).contiguous();
   const auto find = [](const Argument& sorted, Value row, Value length, Value x, Value after_equals) {
     return partition_point(u32(0), length, [&](Value i) {
       const Value y = sorted.table.load(row + i);
@@ -34,13 +35,14 @@ Tensor search_sorted(const Tensor& sequence, const Tensor& self, bool narrow, bo
     });
   };
   map_into(out, find,
-           {table(rows), row_start(rows, out.dim()), Operand::word(rows.size(-1)), element(self, self.dim(), dtype),
-            scalar(side ? *side == "right" : right, at::kBool)});
+           {table(rows), row_start(rows, out.dim()), Operand::word(rows.size(-1)),
+            element(self, self.dim(), dtype), scalar(side ? *side == "right" : right, at::kBool)});
   return out;
 }
 
 Tensor bucketize(const Tensor& self, const Tensor& boundaries, bool narrow, bool right) {
-  TORCH_CHECK(boundaries.dim() == 1, "boundaries tensor must be 1 dimension, but got dim(", boundaries.dim(), ")");
+  TORCH_CHECK(boundaries.dim() == 1, "boundaries tensor must be 1 dimension, but got dim(", boundaries.dim(),
+              ")");
   return search_sorted(boundaries, self, narrow, right, {}, {});
 }
 
@@ -48,18 +50,23 @@ void is_in_set(const Tensor& out, const Tensor& elements, const Tensor& members,
   const ScalarType dtype = at::result_type(elements, members);
   const Tensor sorted = sort_rows(members.to(dtype).flatten()).values;
   const auto find = [](const Argument& set, Value count, Value x, Value flip) {
-    const Value place = partition_point(u32(0), count, [&](Value i) { return precedes(set.table.load(i), x); });
-    return choose(place < count, [&] { return math::equal(set.table.load(place), x) ^ flip; }, [&] { return flip; });
+    const Value place =
+        partition_point(u32(0), count, [&](Value i) { return precedes(set.table.load(i), x); });
+    return choose(
+        place < count, [&] { return math::equal(set.table.load(place), x) ^ flip; }, [&] { return flip; });
   };
-  map_into(out, find, {table(sorted), Operand::word(sorted.numel()), element(elements, out.dim(), dtype), scalar(invert, at::kBool)});
+  map_into(out, find,
+           {table(sorted), Operand::word(sorted.numel()), element(elements, out.dim(), dtype),
+            scalar(invert, at::kBool)});
 }
 
-// The first of each run of equal slices along axis 0, each slice's run, and the runs' lengths. `order` is where
-// the slices came from, if they were sorted.
+// The first of each run of equal slices along axis 0, each slice's run, and the runs' lengths. `order` is
+// where the slices came from, if they were sorted.
 Triple group_equals(const Tensor& slices, const Tensor& order, bool wants_inverse, bool wants_counts) {
   const int64_t length = slices.size(0);
   const Tensor starts = at::ones({length}, slices.options().dtype(at::kBool));
-  if (length > 1) starts.slice(0, 1).copy_(slices.slice(0, 1).ne(slices.slice(0, 0, -1)).reshape({length - 1, -1}).any(1));
+  if (length > 1)
+    starts.slice(0, 1).copy_(slices.slice(0, 1).ne(slices.slice(0, 0, -1)).reshape({length - 1, -1}).any(1));
   const Tensor firsts = starts.nonzero().squeeze(1);
   Tensor inverse = empty({0}, firsts.options()), counts = at::empty_like(inverse);
   if (wants_inverse) inverse = starts.cumsum(0).sub_(1);
@@ -71,7 +78,8 @@ Triple group_equals(const Tensor& slices, const Tensor& order, bool wants_invers
 Triple unique_elements(const Tensor& self, bool sorts, bool wants_inverse, bool wants_counts) {
   expect(is_in(kReal, self.scalar_type()));
   const Sorted sorted = sorts ? sort_rows(self.flatten()) : Sorted{self.flatten(), {}};
-  const auto [values, inverse, counts] = group_equals(sorted.values, sorted.indices, wants_inverse, wants_counts);
+  const auto [values, inverse, counts] =
+      group_equals(sorted.values, sorted.indices, wants_inverse, wants_counts);
   return {values, wants_inverse ? inverse.view(self.sizes()) : inverse, counts};
 }
 
@@ -91,7 +99,8 @@ Tensor repeat_interleave(const Tensor& repeats, std::optional<int64_t> size) {
   const Tensor ends = repeats.cumsum(0);
   const auto total = ends[-1].item<int64_t>();
   expect(size.value_or(total) == total && repeats.min().item<int64_t>() >= 0);
-  return search_sorted(ends, at::arange(total, ends.options()), repeats.scalar_type() == at::kInt, true, {}, {});
+  return search_sorted(ends, at::arange(total, ends.options()), repeats.scalar_type() == at::kInt, true, {},
+                       {});
 }
 
 }  // namespace
@@ -101,9 +110,11 @@ ANYGPU_OPERATORS {
   using S = const Scalar&;
   using at::native::searchsorted_scalar_tensor;
   implement("searchsorted.Tensor", search_sorted);
-  implement("searchsorted.Scalar", [](T sequence, S self, bool narrow, bool right, Side side, const std::optional<Tensor>& sorter) {
-    return search_sorted(sequence, searchsorted_scalar_tensor(self, sequence.device()), narrow, right, side, sorter);
-  });
+  implement("searchsorted.Scalar",
+            [](T sequence, S self, bool narrow, bool right, Side side, const std::optional<Tensor>& sorter) {
+              return search_sorted(sequence, searchsorted_scalar_tensor(self, sequence.device()), narrow,
+                                   right, side, sorter);
+            });
   implement("bucketize.Tensor", bucketize);
   implement("bucketize.Scalar", [](S self, T boundaries, bool narrow, bool right) {
     return bucketize(searchsorted_scalar_tensor(self, boundaries.device()), boundaries, narrow, right);
@@ -129,9 +140,13 @@ ANYGPU_OPERATORS {
     const auto [values, inverse, counts] = unique_elements(self, true, wants_inverse, false);
     return std::tuple(values, inverse);
   });
-  implement("_unique2", [](T self, bool, bool inverse, bool counts) { return unique_elements(self, true, inverse, counts); });
-  implement("unique_dim", [](T self, int64_t dim, bool, bool, bool) { return unique_slices(self, dim, true); });
-  implement("unique_dim_consecutive", [](T self, int64_t dim, bool, bool) { return unique_slices(self, dim, false); });
+  implement("_unique2", [](T self, bool, bool inverse, bool counts) {
+    return unique_elements(self, true, inverse, counts);
+  });
+  implement("unique_dim",
+            [](T self, int64_t dim, bool, bool, bool) { return unique_slices(self, dim, true); });
+  implement("unique_dim_consecutive",
+            [](T self, int64_t dim, bool, bool) { return unique_slices(self, dim, false); });
   implement("unique_consecutive", [](T self, bool inverse, bool counts, std::optional<int64_t> dim) {
     return !dim || (*dim == 0 && self.dim() == 1) ? unique_elements(self, false, inverse, counts)
                                                   : unique_slices(self, *dim, false);

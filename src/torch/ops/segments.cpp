@@ -18,8 +18,11 @@ using Initial = const std::optional<Scalar>&;
 // The operands that `segment_operands` gives.
 struct Segment {
   explicit Segment(Arguments& arguments)
-      : type(static_cast<ReductionType>(arguments.next().option)), data(arguments.next().table), base(arguments.next()),
-        stride(arguments.next()), initial(arguments.next()) {
+      : type(static_cast<ReductionType>(arguments.next().option)),
+        data(arguments.next().table),
+        base(arguments.next()),
+        stride(arguments.next()),
+        initial(arguments.next()) {
     const Value first = arguments.next(), last = arguments.next(), size = arguments.next();
     const Value sound = first >= 0 && first <= last && last <= size;
     arguments.next().fail_if(!sound);
@@ -48,7 +51,8 @@ Value fold_segment(Arguments& arguments) {
     }
   });
   if (segment.type != ReductionType::MEAN) return total;
-  return select(segment.count == 0 && has_initial, total, math::divide(total, convert(segment.count, segment.initial.type())));
+  return select(segment.count == 0 && has_initial, total,
+                math::divide(total, convert(segment.count, segment.initial.type())));
 }
 
 void spread_gradient(Arguments& arguments) {
@@ -58,7 +62,8 @@ void spread_gradient(Arguments& arguments) {
   const bool is_extreme = segment.type == ReductionType::MAX || segment.type == ReductionType::MIN;
   const auto is_winner = [&](Value x) { return math::is_nan(x) || math::equal(x, result); };
   Variable sharers(segment.type == ReductionType::MEAN ? segment.count : u32(is_extreme ? 0 : 1));
-  if (is_extreme) segment.for_each([&](Value, Value x) { sharers = sharers + convert(is_winner(x), Type::U32); });
+  if (is_extreme)
+    segment.for_each([&](Value, Value x) { sharers = sharers + convert(is_winner(x), Type::U32); });
   const Value share = math::divide(grad, convert(sharers, grad.type()));
   segment.for_each([&](Value own, Value x) {
     // The CPU shares only a positive gradient among tied extremes.
@@ -69,11 +74,13 @@ void spread_gradient(Arguments& arguments) {
       segment.for_each([&](Value offset, Value y) { others = others * select(offset == own, 1, y); });
       return grad * others;
     };
-    out.store(own, choose(math::is_nan(x) || math::is_zero(x), without_own, [&] { return math::divide(grad * result, x); }));
+    out.store(own, choose(math::is_nan(x) || math::is_zero(x), without_own,
+                          [&] { return math::divide(grad * result, x); }));
   });
 }
 
-Operands segment_operands(ReductionType type, const Tensor& data, const Tensor& offsets, int64_t axis, Initial initial) {
+Operands segment_operands(ReductionType type, const Tensor& data, const Tensor& offsets, int64_t axis,
+                          Initial initial) {
   expect(is_in(kFloat, data.scalar_type()) && offsets.sizes().slice(0, axis) == data.sizes().slice(0, axis));
   Dims strides = to_dims(data.strides());
   strides[axis] = 0;
@@ -83,27 +90,38 @@ Operands segment_operands(ReductionType type, const Tensor& data, const Tensor& 
     return operand;
   };
   double neutral = type == ReductionType::PROD ? 1 : 0;
-  if (type == ReductionType::MAX || type == ReductionType::MIN) neutral = type == ReductionType::MAX ? -INFINITY : INFINITY;
-  return {Operand::option(static_cast<int>(type)), table(data), Operand::position(strides), Operand::word(data.stride(axis)),
-          scalar(initial.value_or(neutral), data.scalar_type()), edge(0), edge(1), scalar(data.size(axis), at::kLong),
+  if (type == ReductionType::MAX || type == ReductionType::MIN)
+    neutral = type == ReductionType::MAX ? -INFINITY : INFINITY;
+  return {Operand::option(static_cast<int>(type)),
+          table(data),
+          Operand::position(strides),
+          Operand::word(data.stride(axis)),
+          scalar(initial.value_or(neutral), data.scalar_type()),
+          edge(0),
+          edge(1),
+          scalar(data.size(axis), at::kLong),
           queue_of(data).fault("segment_reduce: an offset is out of bounds", true)};
 }
 
 // PyTorch passes contiguous tensors to these.
-Tensor reduce_segments(ReductionType type, const Tensor& data, const Tensor& offsets, int64_t axis, Initial initial) {
+Tensor reduce_segments(ReductionType type, const Tensor& data, const Tensor& offsets, int64_t axis,
+                       Initial initial) {
   at::DimVector sizes(data.sizes());
   sizes[axis] = offsets.size(axis) - 1;
   Tensor out = empty(sizes, data.options());
-  map_into(out, fold_segment, segment_operands(type, data, offsets, axis, initial) + Operands{scalar(initial.has_value(), at::kBool)});
+  map_into(out, fold_segment,
+           segment_operands(type, data, offsets, axis, initial) +
+               Operands{scalar(initial.has_value(), at::kBool)});
   return out;
 }
 
-Tensor reduce_segments_backward(const Tensor& grad, const Tensor& result, const Tensor& data, ReductionType type, const Tensor& offsets,
-                                int64_t axis, Initial initial) {
+Tensor reduce_segments_backward(const Tensor& grad, const Tensor& result, const Tensor& data,
+                                ReductionType type, const Tensor& offsets, int64_t axis, Initial initial) {
   expect(grad.sizes() == result.sizes() && result.size(axis) == offsets.size(axis) - 1);
   Tensor out = at::zeros_like(data);
   map(queue_of(data), to_dims(result.sizes()), {},
-      {spread_gradient, segment_operands(type, data, offsets, axis, initial) + Operands{output_table(out), element(grad), element(result)}});
+      {spread_gradient, segment_operands(type, data, offsets, axis, initial) +
+                            Operands{output_table(out), element(grad), element(result)}});
   return out;
 }
 
@@ -116,12 +134,14 @@ ANYGPU_OPERATORS {
   using T = const Tensor&;
   implement_stub(native::_segment_reduce_offsets_stub, reduce_segments);
   implement_stub(native::_segment_reduce_offsets_backward_stub, reduce_segments_backward);
-  implement_stub(native::_segment_reduce_lengths_stub, [](ReductionType type, T data, T lengths, int64_t axis, Initial initial) {
-    return reduce_segments(type, data, offsets_from(lengths), axis, initial);
-  });
+  implement_stub(native::_segment_reduce_lengths_stub,
+                 [](ReductionType type, T data, T lengths, int64_t axis, Initial initial) {
+                   return reduce_segments(type, data, offsets_from(lengths), axis, initial);
+                 });
   implement_stub(native::_segment_reduce_lengths_backward_stub,
                  [](T grad, T result, T data, ReductionType type, T lengths, int64_t axis, Initial initial) {
-                   return reduce_segments_backward(grad, result, data, type, offsets_from(lengths), axis, initial);
+                   return reduce_segments_backward(grad, result, data, type, offsets_from(lengths), axis,
+                                                   initial);
                  });
   implement("segment_reduce", native::segment_reduce_kernel);
   implement("_segment_reduce_backward", native::_segment_reduce_backward_kernel);

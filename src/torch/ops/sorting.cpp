@@ -80,7 +80,8 @@ void move_row(const Argument& matrix, const Argument& from, const Argument& to, 
     Variable column(u32(0)), before(wins_tie);
     loop_while([&] { return column < width; },
                [&] {
-                 const Value x = matrix.table.load(own * width + column), y = matrix.table.load(other * width + column);
+                 const Value x = matrix.table.load(own * width + column),
+                             y = matrix.table.load(other * width + column);
                  const Value decided = precedes(x, y) || precedes(y, x);
                  before = select(decided, precedes(y, x), before);
                  column = select(decided, width, column + 1);
@@ -102,7 +103,8 @@ void sort_into(const Tensor& values, const Tensor& indices, const Tensor& self, 
 using Pair = std::tuple<Tensor, Tensor>;
 
 // One element of each sorted row: `places` says which, and has the rows' shape without their last axis.
-Pair order_statistic(const Tensor& self, int64_t dim, bool keepdim, const std::function<Tensor(const Tensor&)>& places) {
+Pair order_statistic(const Tensor& self, int64_t dim, bool keepdim,
+                     const std::function<Tensor(const Tensor&)>& places) {
   const Tensor rows = along_last(self, dim);
   expect(rows.size(-1) > 0);
   const auto [sorted, order] = sort_rows(rows);
@@ -126,7 +128,8 @@ Pair median(const Tensor& self, int64_t dim, bool keepdim) {
                        : select(numbers == length, (length - 1) / 2, numbers);
     };
     Tensor places = one_for_each_row(sorted);
-    map_into(places, middle, {table(sorted), row_start(sorted, places.dim()), Operand::word(sorted.size(-1))});
+    map_into(places, middle,
+             {table(sorted), row_start(sorted, places.dim()), Operand::word(sorted.size(-1))});
     return places;
   });
 }
@@ -145,12 +148,14 @@ void add_median(const std::string& name) {
 Pair mode(const Tensor& self, int64_t dim, bool keepdim) {
   return order_statistic(self, dim, keepdim, [](const Tensor& sorted) {
     const auto run_so_far = [](const Argument& rows, Value row, Value place, Value x) {
-      const Value first = partition_point(u32(0), place, [&](Value i) { return precedes(rows.table.load(row + i), x); });
+      const Value first =
+          partition_point(u32(0), place, [&](Value i) { return precedes(rows.table.load(row + i), x); });
       return select(math::is_nan(x), 0, place - first);
     };
     const Tensor lengths = at::empty_like(sorted, at::kInt);
     map_into(lengths, run_so_far,
-             {table(sorted), row_start(sorted, sorted.dim()), coordinate(sorted.dim(), sorted.dim() - 1), element(sorted)});
+             {table(sorted), row_start(sorted, sorted.dim()), coordinate(sorted.dim(), sorted.dim() - 1),
+              element(sorted)});
     return lengths.argmax(-1);
   });
 }
@@ -181,8 +186,8 @@ Tensor order_of_rows(const Tensor& matrix) {
     const Tensor to = at::empty_like(from);
     map(queue_of(matrix), {length}, {},
         {move_row,
-         {table(matrix), table(from), output_table(to), coordinate(1, 0), Operand::word(run), Operand::word(length),
-          Operand::word(matrix.size(1))}});
+         {table(matrix), table(from), output_table(to), coordinate(1, 0), Operand::word(run),
+          Operand::word(length), Operand::word(matrix.size(1))}});
     from = to;
   });
   return from;
@@ -203,9 +208,11 @@ ANYGPU_OPERATORS {
   add_median<false>("median");
   add_median<true>("nanmedian");
   implement("mode", mode);
+  implement_out("mode.values", "mode");
   implement("kthvalue", [](T self, int64_t k, int64_t dim, bool keepdim) {
     expect(is_in(kSigned, self.scalar_type()) && k >= 1 && k <= along_last(self, dim).size(-1));
-    return order_statistic(self, dim, keepdim, [&](T sorted) { return one_for_each_row(sorted).fill_(k - 1); });
+    return order_statistic(self, dim, keepdim,
+                           [&](T sorted) { return one_for_each_row(sorted).fill_(k - 1); });
   });
   implement_out("kthvalue.values", "kthvalue");
 }

@@ -20,6 +20,8 @@ Tensor order_of_rows(const Tensor& matrix);
 // The tensor with `dim` as its last axis.
 inline Tensor along_last(const Tensor& tensor, int64_t dim) { return at_least_1d(tensor).movedim(dim, -1); }
 // The offset of the current row in a contiguous tensor, for a map over the same rows.
-inline Operand row_start(const Tensor& rows, size_t rank) { return leading_offset(rows, rows.dim() - 1, rank); }
+inline Operand row_start(const Tensor& rows, size_t rank) {
+  return leading_offset(rows, rows.dim() - 1, rank);
+}
 
 }  // namespace anygpu::backend

@@ -85,7 +85,8 @@ void polygamma(const Iter& iter, int64_t n) {
   const auto constant = [&](double value) {
     return element(at::scalar_tensor(value, at::kDouble), 0, math_dtype(iter.common_dtype()));
   };
-  pointwise(iter, kFloat, Function::lengthy([](Value x, Value s, Value scale) { return scale * math::zeta(s, x); }),
+  pointwise(iter, kFloat,
+            Function::lengthy([](Value x, Value s, Value scale) { return scale * math::zeta(s, x); }),
             {constant(order), constant(factor)});
 }
 
@@ -102,8 +103,9 @@ void kaiser_window(Iter& iter, int64_t length, double beta) {
     const Value t = math::divide(n - middle, middle), height = shape * math::sqrt(math::abs(1 - t * t));
     return math::divide(math::bessel_i(0, height, false), math::bessel_i(0, shape, false));
   };
-  pointwise(iter, kFloat, Function::lengthy(window),
-            {math_scalar(static_cast<double>(length - 1) / 2, iter.dtype()), math_scalar(beta, iter.dtype())});
+  pointwise(
+      iter, kFloat, Function::lengthy(window),
+      {math_scalar(static_cast<double>(length - 1) / 2, iter.dtype()), math_scalar(beta, iter.dtype())});
 }
 
 }  // namespace
@@ -111,8 +113,9 @@ void kaiser_window(Iter& iter, int64_t length, double beta) {
 ANYGPU_OPERATORS {
   special<structured_lgamma>("lgamma", math::lgamma);
   special<structured_digamma>("digamma", math::digamma);
-  structured<structured_polygamma>("polygamma", [](const Iter& iter, int64_t n, const Tensor&) { polygamma(iter, n); });
-  implement_out("mvlgamma.out", "mvlgamma");
+  structured<structured_polygamma>("polygamma",
+                                   [](const Iter& iter, int64_t n, const Tensor&) { polygamma(iter, n); });
+  implement("mvlgamma.out", at::native::mvlgamma_out);
   special<structured_special_zeta>("special_zeta", math::zeta);
   special<structured_igamma>("igamma", math::igamma);
   special<structured_igammac>("igammac", math::igammac);
@@ -135,8 +138,10 @@ ANYGPU_OPERATORS {
   special<structured_special_modified_bessel_i1>("special_modified_bessel_i1", bessel_i<1, false>);
   special<structured_special_modified_bessel_k0>("special_modified_bessel_k0", bessel_k<0, false>);
   special<structured_special_modified_bessel_k1>("special_modified_bessel_k1", bessel_k<1, false>);
-  special<structured_special_scaled_modified_bessel_k0>("special_scaled_modified_bessel_k0", bessel_k<0, true>);
-  special<structured_special_scaled_modified_bessel_k1>("special_scaled_modified_bessel_k1", bessel_k<1, true>);
+  special<structured_special_scaled_modified_bessel_k0>("special_scaled_modified_bessel_k0",
+                                                        bessel_k<0, true>);
+  special<structured_special_scaled_modified_bessel_k1>("special_scaled_modified_bessel_k1",
+                                                        bessel_k<1, true>);
   implement_stub(at::native::kaiser_window_stub, kaiser_window);
 
   add_chebyshev<Chebyshev::T, structured_special_chebyshev_polynomial_t,
@@ -147,10 +152,10 @@ ANYGPU_OPERATORS {
                 structured_special_shifted_chebyshev_polynomial_v>("v");
   add_chebyshev<Chebyshev::W, structured_special_chebyshev_polynomial_w,
                 structured_special_shifted_chebyshev_polynomial_w>("w");
-  special<structured_special_hermite_polynomial_h>("special_hermite_polynomial_h",
-                                                   [](Value x, Value n) { return math::hermite(true, x, n); });
-  special<structured_special_hermite_polynomial_he>("special_hermite_polynomial_he",
-                                                    [](Value x, Value n) { return math::hermite(false, x, n); });
+  special<structured_special_hermite_polynomial_h>(
+      "special_hermite_polynomial_h", [](Value x, Value n) { return math::hermite(true, x, n); });
+  special<structured_special_hermite_polynomial_he>(
+      "special_hermite_polynomial_he", [](Value x, Value n) { return math::hermite(false, x, n); });
   special<structured_special_laguerre_polynomial_l>("special_laguerre_polynomial_l", math::laguerre);
   special<structured_special_legendre_polynomial_p>("special_legendre_polynomial_p", math::legendre);
 }

@@ -1,4 +1,6 @@
 #include <ATen/Dispatch.h>
+#include <ATen/native/UnaryOps.h>
+#include <ATen/ops/_resize_output_native.h>
 #include <ATen/ops/abs_native.h>
 #include <ATen/ops/acos_meta.h>
 #include <ATen/ops/acosh_meta.h>
@@ -48,7 +50,6 @@
 #include <ATen/ops/tan_meta.h>
 #include <ATen/ops/tanh_meta.h>
 #include <ATen/ops/trunc_meta.h>
-#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 
@@ -75,6 +76,7 @@ template <Value (*function)(Value)>
 Tensor& complex_to_real(const Tensor& self, Tensor& out) {
   expect(at::canCast(c10::toRealValueType(self.scalar_type()), out.scalar_type()) &&
          is_in(kComplex, self.scalar_type()));
+  at::native::resize_output(out, self.sizes());
   const at::TensorIterator iter =
       at::TensorIteratorConfig().check_all_same_dtype(false).add_output(out).add_const_input(self).build();
   pointwise(iter, kComplex, function);
@@ -207,9 +209,10 @@ ANYGPU_OPERATORS {
   implement("logit_", at::native::logit_);
   implement("logit.out", at::native::logit_out);
   implement("isnan", at::native::isnan);
-  structured<structured_logit_backward>("logit_backward", [](const Iter& iter, const Tensor&, const Tensor&, std::optional<double> eps) {
-    logit_backward(iter, eps);
-  });
+  structured<structured_logit_backward>(
+      "logit_backward", [](const Iter& iter, const Tensor&, const Tensor&, std::optional<double> eps) {
+        logit_backward(iter, eps);
+      });
   implement_stub(at::native::frexp_stub, [](Iter& iter) {
     const Iteration iteration(iter);
     iteration.store(frexp, {iteration.input(0, iter.input_dtype())});

@@ -1,0 +1,171 @@
+"""Every way in which a result may differ from the CPU's, or is not compared, with its reason."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable
+
+import torch
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo
+from torch.utils._pytree import tree_leaves
+
+from conformance import comparing, placing
+
+# An element outside the default tolerance goes to the referee, and its entry is counted as "refereed" if
+# - the CPU gives the device's value when the same numbers are laid out differently. Its scalar and vector paths
+#   disagree on some special values, and a few of its kernels misread gapped tensors; or
+# - the device is within `REFEREE_FACTOR` times the CPU's own error of the float64 result. Except for the result of
+#   a pointwise operator, that error is the largest over runs whose inputs move in their last places.
+REFEREE_FACTOR = 4
+REFEREE_DISTURBANCES = 8
+
+# Matrix factorizations, solvers, what is built on them, and sparse layouts. They are checked, but not counted.
+SET_ASIDE = (
+    "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* linalg.cond"
+    " linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* linalg.lstsq* linalg.lu*"
+    " linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr linalg.slogdet linalg.solve*"
+    " linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.norm* linalg.matrix_norm linalg.matrix_power norm.nuc"
+    " sparse.* to_sparse"
+)
+
+# It exists for the CPU alone, as other entries do for CUDA.
+NOT_RUN = "*_for_cpu"
+
+# Only shapes and strides are defined.
+UNINITIALISED = "empty empty_* new_empty* resize_ resize_as_"
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    entries: str  # shell patterns, with spaces between
+    aspect: str  # "values", "zeros" (their signs), "strides", "error", "reads" (by the host) or "sample"
+    reason: str
+    covers: Callable = lambda *_: True
+    dtypes: Callable = lambda _: True
+
+
+def within(rtol, atol):
+    def covers(call, name, actual, expected):
+        got, want = comparing.as_wide(actual[name]), comparing.as_wide(expected[name])
+        return torch.allclose(got, want, rtol, atol, equal_nan=True)
+
+    return covers
+
+
+def is_16_bit(dtype):
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def same_unless_out_of_range(got, want):
+    extreme = (got.isinf() & want.isinf()) | ((got == 0) & (want == 0))
+    return (extreme | torch.isclose(got, want, 1e-3, 1e-5, equal_nan=True)).all()
+
+
+def picks_equal_elements(call, name, actual, expected):
+    """The indices lead to the CPU's values, and a gradient differs only in which of equal elements gets it."""
+    first, rest, keywords = call.arguments
+    if name.startswith("gradient"):
+        return torch.equal(actual[name].flatten().sort()[0], expected[name].flatten().sort()[0])
+    if actual[name].dtype != torch.int64 or (name == "output 0" and "output 1" in actual):
+        return False
+    position = {"topk": 1, "kthvalue": 1}.get(call.entry, 0)
+    dim = keywords.get("dim", rest[position] if len(rest) > position else -1)
+    got, want = (
+        x[name] if x[name].dim() == first.dim() else x[name].unsqueeze(dim) for x in (actual, expected)
+    )
+    return comparing.differs(first.gather(dim, got), first.gather(dim, want), False).sum() == 0
+
+
+DIFFERENCES = [
+    Difference(
+        "topk kthvalue mode sort argsort msort",
+        "values",
+        "Which of equal elements is picked is unspecified. The device picks as a stable sort does.",
+        lambda call, *rest: not call.arguments[2].get("stable") and picks_equal_elements(call, *rest),
+    ),
+    Difference(
+        "fft.* stft istft",
+        "zeros",
+        "The sign of a zero that comes from cancellation depends on the transform's algorithm.",
+    ),
+    Difference(
+        "prod cumprod masked.prod masked.cumprod",
+        "zeros",
+        "The sign of a zero in a complex product depends on the order of the factors.",
+        dtypes=lambda dtype: dtype.is_complex,
+    ),
+    Difference(
+        "pow",
+        "values",
+        "Where a complex power overflows or underflows, a huge exponent leaves its phase to rounding.",
+        lambda call, name, actual, expected: same_unless_out_of_range(actual[name], expected[name]),
+        lambda dtype: dtype.is_complex,
+    ),
+    Difference(
+        "sinc",
+        "values",
+        "PyTorch's formula for the gradient cancels near zero, and so magnifies the last place of sin and cos.",
+        lambda call, name, *results: name.startswith("gradient") and within(1e-5, 2e-3)(call, name, *results),
+        lambda dtype: dtype == torch.float32,
+    ),
+    Difference(
+        "nn.functional.linear_cross_entropy.chunked*",
+        "values",
+        "PyTorch picks a more precise way to accumulate 16-bit floats on the CPU than on other devices.",
+        within(0.1, 0.1),
+        is_16_bit,
+    ),
+    Difference(
+        "nn.functional.grid_sample",
+        "sample",
+        "The CPU's kernel corrupts its heap on large images of 16-bit floats, so those are not run.",
+        lambda sample: sample.input.shape[2:].numel() > 2**15,
+        is_16_bit,
+    ),
+    Difference(
+        "nn.functional.ctc_loss",
+        "reads",
+        "PyTorch reads the sequences' lengths on the host, as it does for CUDA.",
+    ),
+]
+
+
+def matches(name, patterns):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def of(name, dtype):
+    return [d for d in DIFFERENCES if matches(name, d.entries) and d.dtypes(dtype)]
+
+
+def unexpected(verdicts):
+    """Each pattern of each difference must be needed by some entry."""
+    problems = []
+    for difference in DIFFERENCES:
+        for pattern in difference.entries.split():
+            found = [
+                v
+                for v in verdicts
+                if matches(v.entry, pattern) and difference.dtypes(getattr(torch, v.dtype))
+            ]
+            if found and not any(difference.reason in verdict.excused for verdict in found):
+                problems.append(f"{pattern} passes without its exception: {difference.reason}")
+    return problems
+
+
+def draws_in(name, output):
+    """How many independent random draws an output surely holds."""
+    by_channel = matches(name, "*.dropout2d *.dropout3d *.feature_alpha_dropout*")
+    return min(output.numel(), len(output) if output.dim() else 1) if by_channel else output.numel()
+
+
+def can_take_out(entry, arguments):
+    """PyTorch refuses two Python numbers with an output on any device but the CPU."""
+    return not isinstance(entry, BinaryUfuncInfo) or any(
+        isinstance(x, torch.Tensor) for x in tree_leaves(arguments)
+    )
+
+
+def with_host_arguments(name, arguments, device):
+    """PyTorch takes `tensor_split`'s indices from the CPU only."""
+    first, rest, keywords = placing.moved(arguments, device)
+    return first, arguments[1] if name == "tensor_split" else rest, keywords

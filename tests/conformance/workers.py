@@ -1,0 +1,61 @@
+"""Runs the tasks in child processes, so that a crash or a hang costs one verdict and not the run."""
+
+import dataclasses
+import json
+import multiprocessing
+import multiprocessing.connection
+import signal
+import warnings
+
+import torch
+
+from conformance.judging import Verdict, judge
+
+BATCH = 48  # a process keeps every kernel that it has compiled
+PATIENCE = 900  # seconds for one task
+
+
+def load(path):
+    """The verdicts so far, by (entry, dtype)."""
+    verdicts = (
+        (Verdict(**json.loads(line)) for line in path.read_text().splitlines()) if path.exists() else []
+    )
+    return {(verdict.entry, verdict.dtype): verdict for verdict in verdicts}
+
+
+def _work(tasks, cap, seed, pipe):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name, dtype in tasks:
+        signal.alarm(PATIENCE)
+        pipe.send(judge(name, getattr(torch, dtype), cap or (None if dtype == "float32" else 20), seed))
+
+
+def run(tasks, cap, seed, jobs, path):
+    """Yields each verdict, once it is appended to `path`."""
+    context = multiprocessing.get_context("fork")
+    size = max(1, min(BATCH, len(tasks) // (2 * jobs)))
+    batches = [tasks[i : i + size] for i in range(0, len(tasks), size)]
+    running = {}
+    while batches or running:
+        while batches and len(running) < jobs:
+            batch, (ours, theirs) = batches.pop(0), context.Pipe(duplex=False)
+            process = context.Process(target=_work, args=(batch, cap, seed, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            running[ours] = process, batch
+        for pipe in multiprocessing.connection.wait(running):
+            process, batch = running[pipe]
+            try:
+                verdict = pipe.recv()
+            except EOFError:
+                process.join()
+                del running[pipe]
+                if not batch:
+                    continue
+                verdict = Verdict(*batch[0], failures=[f"the process ended with status {process.exitcode}"])
+                batches.insert(0, batch[1:])
+            del batch[0]
+            with path.open("a") as file:
+                print(json.dumps(dataclasses.asdict(verdict)), file=file)
+            yield verdict

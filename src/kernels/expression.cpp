@@ -41,7 +41,7 @@ void Argument::fail_if(Value condition, Value index, Value size) const {
   });
 }
 
-Values Function::identity(Arguments& arguments) {
+Values Function::pass_on(Arguments& arguments) {
   Values values;
   while (!arguments.done()) values.push_back(arguments.next());
   return values;

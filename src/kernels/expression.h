@@ -78,11 +78,24 @@ class Arguments {
   size_t taken_ = 0;
 };
 
+// A function that is put together at run time.
+class Composite {
+ public:
+  virtual Values call(Arguments& arguments) const = 0;
+  virtual void specialize(Launch& launch) const = 0;
+  // How many plain functions it calls.
+  virtual size_t length() const = 0;
+
+ protected:
+  ~Composite() = default;
+};
+
 // A function without captures, so that its address identifies its kernel. It takes `Arguments&`, or one
 // Value or Argument for each operand (trailing ones may be left out), and returns Value, Values or nothing.
 class Function {
  public:
-  Function() : Function(&identity) {}
+  Function() : Function(&pass_on) {}
+  explicit Function(const Composite& composite) : composite_(&composite) {}
   template <class Result, class... Parameters>
   Function(Result (*function)(Parameters...))
       : address_(reinterpret_cast<Address>(function)), call_(&call<Result, Parameters...>) {}
@@ -94,13 +107,19 @@ class Function {
   static Function lengthy(Function function) { return function.is_lengthy_ = true, function; }
   bool is_lengthy() const { return is_lengthy_; }
 
-  Values operator()(Arguments arguments) const { return call_(address_, arguments); }
-  void specialize(Launch& launch) const { launch.specialize(address_); }
+  Values operator()(Arguments arguments) const {
+    return composite_ != nullptr ? composite_->call(arguments) : call_(address_, arguments);
+  }
+  void specialize(Launch& launch) const {
+    if (launch.specialize(address_) == nullptr) composite_->specialize(launch);
+  }
+  uintptr_t identity() const { return reinterpret_cast<uintptr_t>(address_); }
+  size_t length() const { return composite_ != nullptr ? composite_->length() : 1; }
 
  private:
   using Address = void (*)();
 
-  static Values identity(Arguments& arguments);
+  static Values pass_on(Arguments& arguments);
 
   template <class Result, class... Parameters>
   static Values call(Address address, Arguments& arguments) {
@@ -122,8 +141,9 @@ class Function {
     }
   }
 
-  Address address_;
-  Values (*call_)(Address, Arguments&);
+  Address address_ = nullptr;
+  Values (*call_)(Address, Arguments&) = nullptr;
+  const Composite* composite_ = nullptr;
   bool is_lengthy_ = false;
 };
 
@@ -142,7 +162,6 @@ struct Stream {
 };
 
 using Streams = SmallVector<Stream, 6>;
-using Views = SmallVector<View, 2>;
 
 // Consecutive entries of a launch's streams.
 struct StreamRange {

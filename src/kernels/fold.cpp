@@ -20,8 +20,15 @@ uint32_t power_of_two_above(int64_t n, uint32_t limit) {
 
 FoldAxes::FoldAxes(const Dims& shape, AxisSet folded, const Streams& streams)
     : kept_order(order_axes(shape, ~folded, streams)),
+      folded_order(order_axes(shape, folded, streams)),
       kept(shape, kept_order, streams),
-      folded(shape, order_axes(shape, folded, streams), streams) {}
+      folded(shape, folded_order, streams) {}
+
+FoldAxes::FoldAxes(const Dims& shape, const FoldAxes& model, const Streams& streams)
+    : kept_order(model.kept_order),
+      folded_order(model.folded_order),
+      kept(shape, kept_order, streams),
+      folded(shape, folded_order, streams) {}
 
 bool FoldAxes::is_inner() const {
   if (kept.sizes[0] == 1 || folded.sizes[0] == 1) return kept.sizes[0] == 1;
@@ -63,7 +70,8 @@ Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Str
     : plan_(plan),
       streams_(streams),
       kept_(launch, axes.kept, streams, {.width = plan.inner ? 1 : plan.width, .across = &axes.folded}),
-      folded_(launch, axes.folded, streams, {.width = plan.inner ? plan.width : 1, .across = &axes.kept}),
+      folded_(launch, axes.folded, streams,
+              {.width = plan.inner ? plan.width : 1, .across = &axes.kept, .lanes = plan.folded_lanes}),
       lane_bits_(launch.param(std::countr_zero(plan.lanes))),
       steps_(launch.count(ceil_div(folded_.chunks(), plan.splits * plan.lanes * plan.unroll))) {
   const int64_t kept_groups = ceil_div(kept_.chunks(), kThreads / plan.lanes);

@@ -11,11 +11,13 @@ constexpr int64_t kBusyThreads = 256 * 1024;
 // An operation's axes, divided into those that are kept and those that are folded away.
 struct FoldAxes {
   FoldAxes(const Dims& shape, AxisSet folded, const Streams& streams);
+  // The axes in the order of `model`, for other streams.
+  FoldAxes(const Dims& shape, const FoldAxes& model, const Streams& streams);
 
   // Whether the first stream's neighbours in memory lie along a folded axis.
   bool is_inner() const;
 
-  AxisList kept_order;
+  AxisList kept_order, folded_order;
   Layout kept, folded;
 };
 
@@ -28,6 +30,7 @@ struct FoldPlan {
   bool inner;
   uint32_t width, lanes = 1, unroll = 1;
   int64_t splits = 1;
+  Walk::Lanes folded_lanes = Walk::Lanes::AsAligned;
 };
 
 // The part that reductions and row programs share: walking the folded axes and combining across threads.

@@ -35,6 +35,8 @@ struct Use {
 };
 
 class Launch;
+struct Expression;
+struct Reduction;
 
 // Where skeletons send their launches: a device's queue, or a recorder.
 class Launcher {
@@ -44,6 +46,9 @@ class Launcher {
   // Memory for the launches that are made while the pointer lives.
   virtual std::shared_ptr<Storage> scratch(uint64_t bytes) = 0;
   virtual void launch(Launch& launch) = 0;
+  // True if the launcher keeps a map or a reduction for later, to fuse it with others.
+  virtual bool defer(const Dims&, const Views&, const Expression&) { return false; }
+  virtual bool defer(const Reduction&) { return false; }
 };
 
 // Collects one launch's parameters and the key of its kernel. The body is traced only when the key is new,

@@ -28,13 +28,15 @@ struct Map {
 };
 
 // A large GPU reaches its memory's speed with about 64 bytes a thread on their way. Each chunk repeats the
-// function's code, so there are fewer where they do not pay: on small GPUs, and for the slow wide types.
+// function's code, so there are fewer where they do not pay: on small GPUs, for the slow wide types, and
+// for long chains.
 uint32_t chunks_per_thread(const Map& map, uint32_t width) {
   uint32_t bytes = 0;
   for (size_t i = map.outputs.count; i < map.streams.size(); ++i)
     bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;
   const uint32_t most = map.launch.target().cores < 8 || width < 4 || bytes == 0 ? 2 : 4;
-  return std::clamp(64 / std::max(bytes, 1U), 1U, most);
+  const auto affordable = static_cast<uint32_t>(std::max<size_t>(24 / map.function.length(), 1));
+  return std::clamp(64 / std::max(bytes, 1U), 1U, std::min(most, affordable));
 }
 
 void map_lines(Map& map, bool is_lengthy) {
@@ -174,7 +176,7 @@ uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows
 }  // namespace
 
 void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
-  if (product(shape) == 0) return;
+  if (product(shape) == 0 || launcher.defer(shape, outputs, expression)) return;
   Map map(launcher, shape, outputs, expression);
   // Functions that address memory themselves are long, and gain nothing from vectors.
   const bool is_lengthy = expression.function.is_lengthy() ||

@@ -12,8 +12,45 @@ struct Ends {
   bool lifts, finishes;
 };
 
+Streams walked(const Operands& operands, Streams streams = {}) {
+  for (const Operand& operand : operands) {
+    if (operand.is_walked()) streams.push_back({&operand.view, {}});
+  }
+  return streams;
+}
+
+Streams streams_of(const Operands& element, const Reduction& reduction) {
+  Streams streams = walked(reduction.finish.operands, walked(element));
+  for (const View& output : reduction.outputs) streams.push_back({&output, {}});
+  return streams;
+}
+
+uint32_t width_for(const Operands& operands) {
+  const bool has_tables =
+      std::ranges::any_of(operands, [](const Operand& one) { return one.kind == Operand::Kind::Table; });
+  return has_tables ? 1 : vector_width(walked(operands));
+}
+
+// Everything that decides which elements meet when.
+struct Order {
+  explicit Order(const Reduction& reduction)
+      : deciding(reduction.model != nullptr ? *reduction.model : reduction.element.operands),
+        streams(streams_of(deciding, reduction)),
+        axes(reduction.shape, reduction.axes, streams),
+        plan(axes, width_for(deciding), true) {
+    if (reduction.model == nullptr) return;
+    const bool aligned = Walk::is_aligned(axes.folded, streams, {.width = plan.width, .across = &axes.kept});
+    plan.folded_lanes = aligned ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
+  }
+
+  const Operands& deciding;
+  Streams streams;
+  FoldAxes axes;
+  FoldPlan plan;
+};
+
 // With several splits, the outputs are arrays of states, `split_stride` apart.
-void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& plan, Ends ends,
+void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order, Ends ends,
               int64_t split_stride) {
   Launch launch(launcher, "reduce");
   Streams streams;
@@ -21,7 +58,7 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& pl
   const int64_t work = product(reduction.shape) * bytes_per_element(streams);
   const BoundOperands finish(launch, reduction.finish.operands, streams);
   const StreamRange outputs = bind_outputs(launch, reduction.outputs, streams);
-  const Fold fold(launch, FoldAxes(reduction.shape, reduction.axes, streams), plan, streams);
+  const Fold fold(launch, FoldAxes(reduction.shape, order.axes, streams), order.plan, streams);
   const Reducer& reducer = reduction.reducer;
   reducer.specialize(launch);
   reduction.element.function.specialize(launch);
@@ -50,20 +87,10 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const FoldPlan& pl
 }
 
 void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
-  Streams streams;
-  bool has_tables = false;
-  for (const Operand& operand : reduction.element.operands) {
-    if (operand.is_walked()) streams.push_back({&operand.view, {}});
-    has_tables |= operand.kind == Operand::Kind::Table;
-  }
-  const uint32_t width = has_tables ? 1 : vector_width(streams);
-  for (const Operand& operand : reduction.finish.operands) {
-    if (operand.is_walked()) streams.push_back({&operand.view, {}});
-  }
-  for (const View& output : reduction.outputs) streams.push_back({&output, {}});
-  const FoldAxes axes(reduction.shape, reduction.axes, streams);
-  const FoldPlan plan(axes, width, true);
-  if (plan.splits == 1) return run_pass(launcher, reduction, plan, {lifts, true}, 0);
+  const Order order(reduction);
+  const FoldAxes& axes = order.axes;
+  const FoldPlan& plan = order.plan;
+  if (plan.splits == 1) return run_pass(launcher, reduction, order, {lifts, true}, 0);
 
   // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded
   // axis.
@@ -87,7 +114,7 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
     view.strides[split_axis] = stride;
     second.element.operands.push_back(Operand::element(view));
   }
-  run_pass(launcher, first, plan, {lifts, false}, stride);
+  run_pass(launcher, first, order, {lifts, false}, stride);
   reduce_from(launcher, second, false);
 }
 
@@ -100,8 +127,21 @@ Dims without_axes(Dims shape, AxisSet axes) {
   return shape;
 }
 
+bool follows_model(const Reduction& reduction) {
+  const Order order(reduction);
+  if (!order.plan.inner) return true;
+  // Chunks must hold the same elements, though the lines that they are cut from may differ.
+  const int64_t line =
+      FoldAxes(reduction.shape, order.axes, streams_of(reduction.element.operands, reduction))
+          .folded.sizes[0];
+  const int64_t model_line = order.axes.folded.sizes[0];
+  return line == model_line || (order.plan.folded_lanes == Walk::Lanes::Neighbours &&
+                                line % order.plan.width == 0 && model_line % order.plan.width == 0);
+}
+
 void reduce(Launcher& launcher, const Reduction& reduction) {
-  if (product(without_axes(reduction.shape, reduction.axes)) > 0) reduce_from(launcher, reduction, true);
+  if (product(without_axes(reduction.shape, reduction.axes)) == 0 || launcher.defer(reduction)) return;
+  reduce_from(launcher, reduction, true);
 }
 
 }  // namespace anygpu::kernels

@@ -15,7 +15,12 @@ struct Reduction {
   Reducer reducer;
   Expression finish;
   Views outputs;
+  // If given, the order is the one that these operands would have had. Fusion then changes no bit of a sum.
+  const Operands* model = nullptr;
 };
+
+// Whether the element's own operands can be walked in the model's order.
+bool follows_model(const Reduction& reduction);
 
 void reduce(Launcher& launcher, const Reduction& reduction);
 

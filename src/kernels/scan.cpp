@@ -29,7 +29,7 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
   const FoldAxes axes(scan.shape, AxisSet{1} << scan.axis, streams);
   const Walk lines(launch, axes.kept, streams, {});
   const Walk along(launch, axes.folded, streams,
-                   {.width = plan.width, .across = &axes.kept, .neighbours = true});
+                   {.width = plan.width, .across = &axes.kept, .lanes = Walk::Lanes::Neighbours});
   launch.specialize(pass);
   launch.specialize(of_states);
   SmallVector<Table, 4> states;

@@ -30,6 +30,8 @@ struct View {
   int64_t begin = 0, end = 0;
 };
 
+using Views = SmallVector<View, 2>;
+
 inline int64_t product(const Dims& dims) {
   return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
 }

@@ -7,9 +7,8 @@ namespace anygpu::kernels {
 Walk::Walk(Launch& launch, const Layout& layout, const Streams& streams, const Options& options)
     : streams_(streams),
       width_(launch.specialize(options.width)),
-      neighbours_(launch.specialize(options.neighbours)),
+      neighbours_(launch.specialize(options.lanes == Lanes::Neighbours)),
       lines_(launch, layout, 1) {
-  bool aligned = true;
   for (size_t i = 0; i < streams.size(); ++i) {
     const int64_t stride = layout.strides[i][0];
     Step step = Step::Other;
@@ -19,9 +18,6 @@ Walk::Walk(Launch& launch, const Layout& layout, const Streams& streams, const O
     steps_.push_back(launch.specialize(step));
     strides_.push_back(step == Step::Other ? launch.param(stride) : Param{});
     has_vectors_ &= step != Step::Other || !streams[i].in_memory();
-    if (step != Step::Unit) continue;
-    aligned &= streams[i].view->offset % width_ == 0 && layout.steps_by(i, width_, 1) &&
-               (options.across == nullptr || options.across->steps_by(i, width_));
   }
   has_vectors_ &= width_ > 1;
   const int64_t per_line = ceil_div(layout.sizes[0], width_);
@@ -29,7 +25,20 @@ Walk::Walk(Launch& launch, const Layout& layout, const Streams& streams, const O
   per_line_ = launch.divisor(per_line);
   count_ = launch.count(chunks_);
   if (width_ > 1) size_ = launch.count(layout.sizes[0]);
-  if (has_vectors_) aligned_ = launch.param(aligned ? 1 : 0);
+  if (has_vectors_)
+    aligned_ = launch.param(options.lanes != Lanes::Spread && is_aligned(layout, streams, options) ? 1 : 0);
+}
+
+bool Walk::is_aligned(const Layout& layout, const Streams& streams, const Options& options) {
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const int64_t stride = layout.strides[i][0];
+    if (!streams[i].in_memory() || stride == 0) continue;
+    if (stride != 1 || streams[i].view->offset % options.width != 0 ||
+        !layout.steps_by(i, options.width, 1) ||
+        (options.across != nullptr && !options.across->steps_by(i, options.width)))
+      return false;
+  }
+  return true;
 }
 
 Chunk Walk::locate(Value item, const Values& bases) const {

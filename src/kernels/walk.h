@@ -18,13 +18,17 @@ struct Chunk {
 // still touch neighbouring elements. A parameter picks the way, so sizes and offsets never need a new kernel.
 class Walk {
  public:
+  enum class Lanes : uint8_t { AsAligned, Neighbours, Spread };
   struct Options {
     uint32_t width = 1;
     const Layout* across = nullptr;  // the operation's other axes, which also move the streams
-    bool neighbours = false;         // never spread the lanes
+    Lanes lanes = Lanes::AsAligned;
   };
 
   Walk(Launch& launch, const Layout& layout, const Streams& streams, const Options& options);
+
+  // Whether the streams allow vectors, and so make a chunk's lanes neighbours unless told otherwise.
+  static bool is_aligned(const Layout& layout, const Streams& streams, const Options& options);
 
   uint32_t width() const { return width_; }
   int64_t chunks() const { return chunks_; }

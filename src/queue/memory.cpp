@@ -59,7 +59,8 @@ Block* Queue::allocate(uint64_t bytes) {
 
 void Queue::free(Block* block) {
   const Lock lock(mutex_);
-  device_pool_.free(block);
+  device_pool_.write_off(*block);
+  fusion_.free(block);
 }
 
 std::shared_ptr<kernels::Storage> Queue::scratch(uint64_t bytes) {
@@ -115,6 +116,7 @@ bool Queue::is_pinned(const void* data) {
 }
 
 void Queue::trim() {
+  fusion_.flush();
   submit();
   commands_.wait(commands_.submitted());
   reclaim_host();

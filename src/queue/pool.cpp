@@ -64,10 +64,13 @@ void Pool::absorb_next(Block* block) {
   if (block->after != nullptr) block->after->before = block;
 }
 
-void Pool::free(Block* block) {
+void Pool::write_off(const Block& block) {
   figures_.allocations.add(-1);
-  figures_.allocated_bytes.add(-static_cast<int64_t>(block->size));
-  block->in_use = false;
+  figures_.allocated_bytes.add(-static_cast<int64_t>(block.size));
+}
+
+void Pool::recycle(Block* block) {
+  block->in_use = block->abandoned = false;
   FreeBlocks& blocks = free_blocks(block->small);
   if (block->after != nullptr && !block->after->in_use) {
     blocks.erase(block->after);

@@ -9,6 +9,8 @@
 
 namespace anygpu::queue {
 
+struct Pending;
+
 // A piece of one of the driver's allocations.
 struct Block : kernels::Storage {
   vulkan::Location at(uint64_t byte) const { return {memory.get(), offset + byte}; }
@@ -18,7 +20,9 @@ struct Block : kernels::Storage {
   uint64_t offset = 0, size = 0;
   Block *before = nullptr, *after = nullptr;
   bool small = false, in_use = false;
-  vulkan::Serial last_use = 0;  // kept for host blocks only
+  vulkan::Serial last_use = 0;    // kept for host blocks only
+  std::vector<Pending*> pending;  // what Fusion holds back that uses it
+  bool abandoned = false;         // freed by its owner, but still pending
 };
 
 struct Gauge {
@@ -42,7 +46,10 @@ class Pool {
   Pool(kernels::Launcher* owner, Source source) : owner_(owner), source_(std::move(source)) {}
 
   Block* allocate(uint64_t bytes);
-  void free(Block* block);
+  void free(Block* block) { write_off(*block), recycle(block); }
+  // The two halves of `free`: the figures, and the memory.
+  void write_off(const Block& block);
+  void recycle(Block* block);
   // Gives back the segments that are wholly free. The GPU must be done with them.
   void trim();
   MemoryFigures& figures() { return figures_; }

@@ -27,6 +27,9 @@ Queue::Queue(const vulkan::Adapter& adapter, uint32_t disabled_features)
       kernels_(device_),
       device_pool_(this, source(vulkan::Placement::Device)),
       host_pool_(this, source(vulkan::Placement::Host)),
+      fusion_(
+          *this, [this](Block* block) { device_pool_.recycle(block); },
+          [this] { return kernels_.compiles(); }),
       status_(host_pool_.allocate(sizeof(Status))) {
   target_.features &= ~disabled_features;
   word_at(*status_) = 0;
@@ -51,9 +54,15 @@ void Queue::launch(kernels::Launch& launch) {
   for (const auto& [storage, begin, end, writes] : launch.uses())
     accesses.push_back({storage->address + begin, storage->address + end, writes});
   const Lock lock(mutex_);
+  fusion_.make_way(launch.uses());
   VkPipeline pipeline = kernels_.find(launch);
   order(accesses);
-  // Long launches are cut up, so that no batch outlasts the watchdog.
+  profile_ ? time(launch, [&] { dispatch(pipeline, launch); }) : dispatch(pipeline, launch);
+  ++counts_.launches;
+}
+
+// Long launches are cut up, so that no batch outlasts the watchdog.
+void Queue::dispatch(VkPipeline pipeline, kernels::Launch& launch) {
   const int64_t groups = launch.groups();
   const int64_t slice = std::min<int64_t>(
       target_.max_groups,
@@ -64,7 +73,31 @@ void Queue::launch(kernels::Launch& launch) {
     commands_.dispatch(pipeline, launch.parameters(), count);
     recorded(launch.work() / groups * count);
   }
-  ++counts_.launches;
+}
+
+bool Queue::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
+  const Lock lock(mutex_);
+  return fusion_.defer(shape, outputs, expression);
+}
+
+bool Queue::defer(const kernels::Reduction& reduction) {
+  const Lock lock(mutex_);
+  return fusion_.defer(reduction);
+}
+
+void Queue::as_one_call(const std::function<void()>& action) {
+  Lock lock(mutex_);
+  fusion_.begin_batch();
+  lock.unlock();
+  std::exception_ptr failure;
+  try {
+    action();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  fusion_.end_batch();
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Queue::order(std::span<const Access> accesses) {
@@ -122,25 +155,32 @@ void Queue::throw_fault() {
 
 void Queue::synchronize() {
   Lock lock(mutex_);
+  fusion_.flush();
   wait(lock, commands_.latest());
   throw_fault();
 }
 
 Counts Queue::counts() {
   const Lock lock(mutex_);
+  fusion_.flush();
   return {counts_.launches,    counts_.barriers,     static_cast<int64_t>(commands_.submitted()),
           kernels_.compiles(), kernels_.disk_hits(), counts_.reads,
           counts_.bytes_read};
 }
 
+VkQueryPool Queue::stamp() {
+  if (spare_timers_.empty()) spare_timers_.push_back(commands_.create_timer());
+  VkQueryPool timer = spare_timers_.back();
+  spare_timers_.pop_back();
+  commands_.stamp(timer);
+  return timer;
+}
+
 void Queue::record(Event& event, bool timed) {
   const Lock lock(mutex_);
-  if (timed && event.timer == VK_NULL_HANDLE && spare_timers_.empty()) event.timer = commands_.create_timer();
-  if (timed && event.timer == VK_NULL_HANDLE) {
-    event.timer = spare_timers_.back();
-    spare_timers_.pop_back();
-  }
-  if (timed) commands_.stamp(event.timer);
+  fusion_.flush();
+  if (timed && event.timer != VK_NULL_HANDLE) commands_.stamp(event.timer);
+  if (timed && event.timer == VK_NULL_HANDLE) event.timer = stamp();
   event.serial = commands_.latest();
   if (timed) submit();
 }

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "kernels/expression.h"
+#include "queue/fusion.h"
 #include "queue/hazards.h"
 #include "queue/kernel_cache.h"
 #include "queue/pool.h"
@@ -28,6 +29,11 @@ struct Event {
   VkQueryPool timer = VK_NULL_HANDLE;
 };
 
+struct KernelTime {
+  std::string kernel, operators;
+  double start, duration;  // microseconds, from the first launch
+};
+
 // One GPU's memory and its single stream of work. Any thread may call any method.
 class Queue final : public kernels::Launcher {
  public:
@@ -36,10 +42,16 @@ class Queue final : public kernels::Launcher {
   const vulkan::Adapter& adapter() const { return device_.adapter; }
   const lang::Target& target() const override { return target_; }
   void launch(kernels::Launch& launch) override;
+  bool defer(const Dims& shape, const kernels::Views& outputs,
+             const kernels::Expression& expression) override;
+  bool defer(const kernels::Reduction& reduction) override;
+  // Operations made during `action` wait for fusion together, as one call's do.
+  void as_one_call(const std::function<void()>& action);
   // An operand through which a kernel makes the next synchronisation throw this Fault. "{index}" and
   // "{size}" in the message stand for what the kernel reports.
   kernels::Operand fault(const std::string& message, bool is_index);
   void synchronize();
+  // What is held back is launched first, so that it counts.
   Counts counts();
 
   void record(Event& event, bool timed);
@@ -47,6 +59,10 @@ class Queue final : public kernels::Launcher {
   bool is_done(const Event& event);
   void wait(const Event& event);
   double milliseconds_between(const Event& start, const Event& end);
+
+  // In profile.cpp. Between these, launches are timed, and run one at a time.
+  void start_profile();
+  std::vector<KernelTime> stop_profile();
 
   // In memory.cpp.
   Block* allocate(uint64_t bytes);
@@ -66,15 +82,18 @@ class Queue final : public kernels::Launcher {
   void download(void* to, const Block& from, uint64_t offset, uint64_t bytes, bool blocking);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<std::recursive_mutex>;
 
   bool fma_is_fused();
+  void dispatch(VkPipeline pipeline, kernels::Launch& launch);
   void order(std::span<const Access> accesses);
   void recorded(int64_t work);
   void submit();
   // Lets other threads in while it waits.
   void wait(Lock& lock, Serial serial);
   void throw_fault();
+  VkQueryPool stamp();
+  void time(const kernels::Launch& launch, const std::function<void()>& dispatch);
 
   Pool::Source source(vulkan::Placement placement);
   Block* allocate_from(Pool& pool, uint64_t bytes);
@@ -85,19 +104,25 @@ class Queue final : public kernels::Launcher {
   Block* find_pinned(const void* data, uint64_t bytes);
   void copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset, uint64_t bytes);
 
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  // what Fusion holds back comes in again as launches
   vulkan::Device device_;
   lang::Target target_;
   vulkan::Commands commands_;
   KernelCache kernels_;
   Hazards hazards_;
   Pool device_pool_, host_pool_;
+  Fusion fusion_;
   std::map<const std::byte*, Block*> pinned_;
   std::multimap<Serial, Block*> retired_;  // host blocks that the GPU may still be using
   uint64_t retired_bytes_ = 0;
   Block* status_;  // host memory for Operand::fault, whose code is zero or 1 + an index into faults_
   std::vector<Fault> faults_;
   std::vector<VkQueryPool> spare_timers_;
+  struct Timing {
+    KernelTime launch;
+    VkQueryPool start, end;
+  };
+  std::optional<std::vector<Timing>> profile_;
   int64_t batch_commands_ = 0, batch_work_ = 0;
   Counts counts_;
 };

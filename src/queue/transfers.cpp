@@ -23,6 +23,7 @@ void Queue::copy(const Block& to, uint64_t to_offset, const Block& from, uint64_
 void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t bytes, bool blocking) {
   if (bytes == 0) return;
   Lock lock(mutex_);
+  fusion_.make_way(std::array{Use{&to, offset, offset + bytes, true}});
   const auto* data = static_cast<const std::byte*>(from);
   if (Block* pinned = find_pinned(data, bytes)) {
     copy(to, offset, *pinned, data - pinned->mapped(), bytes);
@@ -43,6 +44,7 @@ void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t 
 void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t bytes, bool blocking) {
   if (bytes == 0) return;
   Lock lock(mutex_);
+  fusion_.flush();
   ++counts_.reads;
   counts_.bytes_read += static_cast<int64_t>(bytes);
   auto* data = static_cast<std::byte*>(to);

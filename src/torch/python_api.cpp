@@ -36,6 +36,21 @@ std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int6
           gpu.target.subgroup_size};
 }
 
+// Kernel, operators, start and duration, a list each.
+auto stop_profile(int64_t device) {
+  std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<double>, std::vector<double>>
+      columns;
+  auto& [kernels, operators, starts, durations] = columns;
+  for (const queue::KernelTime& time :
+       with_torch_errors([&] { return queue::open(resolve(device)).stop_profile(); })) {
+    kernels.push_back(time.kernel);
+    operators.push_back(time.operators);
+    starts.push_back(time.start);
+    durations.push_back(time.duration);
+  }
+  return columns;
+}
+
 // Waits without raising a fault, which nobody is left to handle.
 void drain() {
   for (queue::Queue* queue : queue::open_queues()) queue->empty_cache();
@@ -50,6 +65,8 @@ TORCH_LIBRARY(anygpu, library) {
   library.def("max_devices", [] { return int64_t{queue::kMaxDevices}; });
   library.def("properties", &properties);
   library.def("stats", &stats);
+  library.def("start_profile", [](int64_t device) { queue::open(resolve(device)).start_profile(); });
+  library.def("stop_profile", &stop_profile);
   library.def("drain", &drain);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "queue/operator_name.h"
 #include "torch/operands.h"
 
 // Registers kernels for ATen's operators. A kernel that throws lang::Unsupported hands its call to the CPU.
@@ -19,6 +20,7 @@ c10::OperatorHandle aten_operator(const std::string& name);
 template <class Result, class... Parameters>
 void implement(const std::string& name, Result (*kernel)(Parameters...)) {
   aten_library().impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
+    const queue::OperatorScope scope(op.operator_name().name.c_str());
     try {
       return with_torch_errors([&]() -> Result { return kernel(arguments...); });
     } catch (const lang::Unsupported&) {

@@ -6,6 +6,13 @@ from pathlib import Path
 
 # Where the CPU's vector and scalar paths disagree, the scalar one rules.
 os.environ["ATEN_CPU_CAPABILITY"] = "default"
+# The samples are tiny, so lavapipe's time goes into compiling and into waking its threads.
+for variable, value in {
+    "GALLIVM_PERF": "nopt",
+    "LP_NUM_THREADS": "0",
+    "MESA_SHADER_CACHE_MAX_SIZE": "8G",
+}.items():
+    os.environ.setdefault(variable, value)
 
 import torch
 

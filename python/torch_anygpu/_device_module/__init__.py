@@ -28,6 +28,7 @@ from .memory import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from .profiler import profile
 from .random import (
     get_rng_state,
     get_rng_state_all,
@@ -43,7 +44,7 @@ from .streams import Event, Stream, current_stream, default_stream, set_stream, 
 
 
 def stats() -> dict[str, int]:
-    """Running counts over all devices: launches, compiles, fallbacks, disk_cache_hits, barriers, batches."""
+    """Running counts over all devices, such as launches, compiles and fallbacks."""
     return dict(torch.ops.anygpu.stats())
 
 

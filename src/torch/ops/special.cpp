@@ -4,6 +4,7 @@
 #include <ATen/ops/igamma_meta.h>
 #include <ATen/ops/igammac_meta.h>
 #include <ATen/ops/lgamma_meta.h>
+#include <ATen/ops/mvlgamma_native.h>
 #include <ATen/ops/polygamma_meta.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/special_airy_ai_meta.h>

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+
+#include "kernels/expression.h"
+
+namespace anygpu::kernels {
+
+// A map that has not run yet. Its shape is that of the chain that holds it.
+struct Link {
+  Views outputs;
+  Expression expression;
+  const char* label = nullptr;
+};
+
+// Whether two views over one shape name the same bytes at every place.
+bool same_places(const View& a, const View& b);
+
+// Several maps over one shape, as one expression. A link that reads what an earlier one wrote gets the value
+// directly, rounded as memory would round it. Any other overlap between the links is the caller's to rule
+// out.
+class Chain final : public Composite {
+ public:
+  // Nothing is stored in a view that `is_needed` turns down. With `last`, the results are that expression's.
+  Chain(std::span<const Link> links, const std::function<bool(const View&)>& is_needed,
+        const Expression* last = nullptr);
+  Chain(const Chain&) = delete;
+
+  // It refers to this chain.
+  const Expression& expression() const { return expression_; }
+  const Views& outputs() const { return outputs_; }
+  // The same for all chains that do the same arithmetic.
+  size_t digest() const;
+
+  Values call(Arguments& arguments) const override;
+  void specialize(Launch& launch) const override;
+  size_t length() const override { return steps_.size(); }
+
+ private:
+  // An operand of the whole, or a result of an earlier step.
+  struct Source {
+    bool is_result = false;
+    uint32_t index = 0;
+    DType stored = DType::U32, as = DType::U32;
+  };
+  struct Step {
+    const Function* function = nullptr;
+    SmallVector<Source, 4> sources;
+    SmallVector<DType, 2> results;
+  };
+
+  void add_step(const Expression& expression, const Views& outputs);
+  Source source_of(const Operand& operand);
+
+  SmallVector<Step, 8> steps_;
+  SmallVector<const View*, 16> results_;
+  SmallVector<uint32_t, 4> stored_;
+  SmallVector<uint64_t, 64> key_;
+  Expression expression_;
+  Views outputs_;
+};
+
+}  // namespace anygpu::kernels

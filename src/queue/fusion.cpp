@@ -1,0 +1,242 @@
+#include "queue/fusion.h"
+
+#include "queue/operator_name.h"
+#include "queue/settings.h"
+
+namespace anygpu::queue {
+namespace {
+
+using kernels::Operand;
+
+// A group runs once this many later calls are waiting too, or this many other launches have passed it.
+constexpr size_t kPatience = 6;
+constexpr uint64_t kMostOvertaken = 3;
+constexpr size_t kMostGroups = 4096;
+
+// The first fused kernels are compiled on sight, the next only for chains that recur, and then no more.
+constexpr int64_t kEagerKernels = 192, kMostKernels = 1024;
+constexpr int kRecurrences = 8;
+constexpr size_t kMostSightings = 1 << 16;
+
+// Views name their storage as const, though the window keeps its notes there.
+Block& block_of(const Storage* storage) { return const_cast<Block&>(static_cast<const Block&>(*storage)); }
+
+// Whether no two places of the shape share an element.
+bool is_injective(const Dims& shape, const Dims& strides) {
+  int64_t reach = 0, places = 1;
+  for (const int axis : moving_axes(shape, strides)) {
+    if (strides[axis] <= reach) return false;
+    reach += strides[axis] * (shape[axis] - 1);
+    places *= shape[axis];
+  }
+  return places == kernels::product(shape);
+}
+
+}  // namespace
+
+Fusion::Fusion(kernels::Launcher& launcher, std::function<void(Block*)> recycle,
+               std::function<int64_t()> compiles)
+    : launcher_(launcher),
+      recycle_(std::move(recycle)),
+      compiles_(std::move(compiles)),
+      enabled_(setting("ANYGPU_FUSION") != "0"),
+      is_bounded_(setting("ANYGPU_FUSION") != "unbounded") {}
+
+// Whatever a launch could refuse must be refused now, while the operator can still hand its call to the CPU.
+bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
+                       const kernels::Expression& expression) const {
+  const bool has_float64 = launcher_.target().has(lang::kFloat64);
+  const auto is_usable = [&](lang::DType dtype) {
+    return has_float64 || real_type(value_type(dtype)) != lang::Type::F64;
+  };
+  const auto is_ours = [&](const View& view) {
+    return view.storage->owner == &launcher_ && is_usable(view.dtype);
+  };
+  const auto is_plain = [&](const Operand& operand) {
+    return operand.kind != Operand::Kind::Table && operand.kind != Operand::Kind::OutputTable &&
+           is_usable(operand.as) && (operand.view.storage == nullptr || is_ours(operand.view));
+  };
+  const int64_t places = kernels::product(shape);
+  return enabled_ && running_ == nullptr && !outputs.empty() && shape.size() <= 6 && places > 0 &&
+         places <= INT32_MAX && expression.operands.size() <= 16 && !expression.function.is_lengthy() &&
+         std::ranges::all_of(outputs, is_ours) && std::ranges::all_of(expression.operands, is_plain);
+}
+
+bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
+  if (!can_defer(shape, outputs, expression) ||
+      !std::ranges::all_of(outputs, [&](const View& output) { return is_injective(shape, output.strides); }))
+    return false;
+  Pending& group = window_.emplace_back(shape, kernels::Link{outputs, expression, current_operator()});
+  group.order = ++order_;
+  // A group that nothing waits for can move to the end of the window, and so into the new one.
+  for (Pending* earlier : neighbours(group, false)) {
+    if (!neighbours(*earlier, true).empty()) continue;
+    const auto uses = earlier->uses();
+    if (!group.absorb(*earlier)) continue;
+    detach(*earlier, uses);
+    window_.erase(earlier->place);
+  }
+  enter(group);
+  return true;
+}
+
+// A reduction waits only in the hope that its input is a temporary, and will be freed.
+bool Fusion::defer(const kernels::Reduction& reduction) {
+  const auto is_pending = [](const Operand& operand) {
+    return operand.kind == Operand::Kind::Element &&
+           std::ranges::any_of(block_of(operand.view.storage).pending,
+                               [&](const Pending* group) { return group->writes(operand.view.storage); });
+  };
+  if (window_.empty() || !can_defer(reduction.shape, reduction.outputs, reduction.element) ||
+      !can_defer(reduction.shape, reduction.outputs, reduction.finish) ||
+      std::ranges::none_of(reduction.element.operands, is_pending))
+    return false;
+  Pending& group = window_.emplace_back(reduction, current_operator());
+  group.order = ++order_;
+  enter(group);
+  return true;
+}
+
+void Fusion::enter(Pending& group) {
+  group.place = std::prev(window_.end());
+  group.turn = batch_depth_ > 0 ? turn_ + 1 : ++turn_;
+  group.launches = launches_;
+  attach(group);
+  run_stale();
+}
+
+void Fusion::end_batch() {
+  if (--batch_depth_ > 0) return;
+  ++turn_;
+  run_stale();
+}
+
+void Fusion::attach(Pending& group) {
+  for (const Use& use : group.uses()) {
+    std::vector<Pending*>& users = block_of(use.storage).pending;
+    if (std::ranges::find(users, &group) == users.end()) users.push_back(&group);
+  }
+}
+
+void Fusion::detach(const Pending& group, std::span<const Use> uses) {
+  for (const Use& use : uses) std::erase(block_of(use.storage).pending, &group);
+}
+
+SmallVector<Pending*, 4> Fusion::neighbours(const Pending& group, bool later) const {
+  SmallVector<Pending*, 4> found;
+  for (const Use& use : group.uses()) {
+    for (Pending* other : block_of(use.storage).pending) {
+      if (other != &group && (other->order > group.order) == later && other->conflicts_with(use) &&
+          std::ranges::find(found, other) == found.end())
+        found.push_back(other);
+    }
+  }
+  return found;
+}
+
+void Fusion::free(Block* block) {
+  if (block->pending.empty()) return recycle_(block);
+  block->abandoned = true;
+  if (running_ != nullptr) return;
+  // Its writer may have other results, and be spliced only now that the last of them is freed.
+  const auto writer =
+      std::ranges::find_if(block->pending, [&](const Pending* group) { return group->writes(block); });
+  if (writer == block->pending.end()) return;
+  Pending& group = **writer;
+  try_release(block);
+  try_splice(group);
+}
+
+bool Fusion::try_release(Block* block) {
+  if (!block->abandoned || block->pending.size() != 1 || !block->pending[0]->release(block, block->size))
+    return false;
+  block->pending.clear();
+  recycle_(block);
+  return true;
+}
+
+void Fusion::try_splice(Pending& writer) {
+  SmallVector<Block*, 4> results;
+  for (const Use& use : writer.uses()) {
+    Block& block = block_of(use.storage);
+    if (use.writes && (!block.abandoned || block.pending.size() != 2)) return;
+    if (use.writes && std::ranges::find(results, &block) == results.end()) results.push_back(&block);
+  }
+  const auto readers = neighbours(writer, true);
+  if (results.empty() || readers.size() != 1) return;
+  Pending& reader = *readers[0];
+  const auto is_read = [&](const Block* block) {
+    return std::ranges::find(block->pending, &reader) != block->pending.end();
+  };
+  const auto uses = writer.uses();
+  if (!std::ranges::all_of(results, is_read) || !reader.splice(writer)) return;
+  detach(writer, uses);
+  window_.erase(writer.place);
+  attach(reader);
+  for (Block* block : results) {
+    if (!try_release(block)) throw std::logic_error("a spliced result is still in memory");
+  }
+}
+
+void Fusion::make_way(std::span<const Use> uses) {
+  if (window_.empty() || running_ != nullptr) return;
+  uint64_t last = 0;
+  for (const Use& use : uses) {
+    for (const Pending* group : block_of(use.storage).pending)
+      last = group->conflicts_with(use) ? std::max(last, group->order) : last;
+  }
+  ++launches_;
+  while (!window_.empty() &&
+         (window_.front().order <= last || launches_ - window_.front().launches > kMostOvertaken))
+    run_oldest();
+}
+
+void Fusion::flush() {
+  while (!window_.empty() && running_ == nullptr) run_oldest();
+}
+
+void Fusion::run_stale() {
+  while (window_.size() > kMostGroups) run_oldest();
+  if (batch_depth_ > 0 || window_.size() <= kPatience) return;
+  auto group = window_.rbegin();
+  for (size_t turns = 1; turns <= kPatience;) {
+    const uint64_t turn = group->turn;
+    if (++group == window_.rend()) return;
+    turns += group->turn != turn ? 1 : 0;
+  }
+  for (const uint64_t last = group->order; !window_.empty() && window_.front().order <= last;) run_oldest();
+}
+
+// A group that fails to launch stays in the window, so that its results are never taken for written.
+void Fusion::run_oldest() {
+  Pending& group = window_.front();
+  const auto stop = [this](const Group*) { running_ = nullptr; };
+  const std::unique_ptr<const Group, decltype(stop)> mark(running_ = &group, stop);
+  const int64_t before = compiles_();
+  bool fused = false;
+  const auto is_needed = [](const Storage* storage) {
+    return !block_of(storage).abandoned || block_of(storage).pending.size() > 1;
+  };
+  group.run(launcher_, is_needed, [&](const kernels::Chain& chain) { return fused = may_fuse(chain); });
+  if (fused) fused_kernels_ += compiles_() - before;
+  SmallVector<Block*, 6> finished;
+  for (const Use& use : group.uses()) {
+    Block& block = block_of(use.storage);
+    if (std::erase(block.pending, &group) > 0 && block.abandoned && block.pending.empty())
+      finished.push_back(&block);
+  }
+  window_.pop_front();
+  for (Block* block : finished) recycle_(block);
+}
+
+bool Fusion::may_fuse(const kernels::Chain& chain) {
+  const size_t digest = chain.digest();
+  if (!is_bounded_ || fused_.contains(digest)) return true;
+  if (fused_kernels_ >= kMostKernels) return false;
+  if (sightings_.size() >= kMostSightings) sightings_.clear();
+  if (fused_kernels_ >= kEagerKernels && ++sightings_[digest] < kRecurrences) return false;
+  fused_.insert(digest);
+  return true;
+}
+
+}  // namespace anygpu::queue

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <list>
+#include <unordered_set>
+
+#include "queue/group.h"
+#include "queue/pool.h"
+
+namespace anygpu::queue {
+
+// A group in the window. Later groups have a higher `order`.
+struct Pending : Group {
+  using Group::Group;
+
+  std::list<Pending>::iterator place;
+  uint64_t order = 0;
+  uint64_t turn = 0;      // of the call that last added to it
+  uint64_t launches = 0;  // made by then, of operations that were not held back
+};
+
+// Holds back maps and reductions, merges those that pass values to each other, and runs them when something
+// else needs their memory or when they have waited a few operations. What it merges depends on the sequence
+// of calls alone, never on timing.
+class Fusion {
+ public:
+  // `recycle` takes a freed block once nothing pending needs it.
+  Fusion(kernels::Launcher& launcher, std::function<void(Block*)> recycle, std::function<int64_t()> compiles);
+
+  // False if the caller must run the operation itself.
+  bool defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression);
+  bool defer(const kernels::Reduction& reduction);
+  // Runs what must come before a command that touches `uses`.
+  void make_way(std::span<const Use> uses);
+  void flush();
+  void free(Block* block);
+
+  // All operations between these count as one call, so that a foreach operator's tensors wait together.
+  void begin_batch() { ++batch_depth_; }
+  void end_batch();
+
+  // The group that is running, if any is.
+  const Group* running() const { return running_; }
+
+ private:
+  bool can_defer(const Dims& shape, const kernels::Views& outputs,
+                 const kernels::Expression& expression) const;
+  void enter(Pending& group);
+  void attach(Pending& group);
+  void detach(const Pending& group, std::span<const Use> uses);
+  // The groups that must run after `group`, or before it.
+  SmallVector<Pending*, 4> neighbours(const Pending& group, bool later) const;
+  bool try_release(Block* block);
+  void try_splice(Pending& writer);
+  void run_oldest();
+  void run_stale();
+  bool may_fuse(const kernels::Chain& chain);
+
+  kernels::Launcher& launcher_;
+  std::function<void(Block*)> recycle_;
+  std::function<int64_t()> compiles_;
+  bool enabled_, is_bounded_;
+  std::list<Pending> window_;
+  const Group* running_ = nullptr;
+  uint64_t order_ = 0, turn_ = 0, launches_ = 0;
+  int batch_depth_ = 0;
+  std::unordered_set<size_t> fused_;           // digests of the chains that have kernels
+  std::unordered_map<size_t, int> sightings_;  // of those that have none yet
+  int64_t fused_kernels_ = 0;
+};
+
+}  // namespace anygpu::queue

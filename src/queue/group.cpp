@@ -1,0 +1,257 @@
+#include "queue/group.h"
+
+#include "kernels/map.h"
+
+namespace anygpu::queue {
+namespace {
+
+using kernels::Link;
+using kernels::Operand;
+
+// Beyond these a kernel compiles slowly, runs out of registers, or has too many parameters.
+constexpr size_t kMostLinks = 24, kMostViews = 12, kMostOperands = 64, kMostAxes = 6;
+// A broadcast repeats the arithmetic of its source, which pays only where a launch costs more.
+constexpr size_t kMostRepeatedLinks = 4;
+constexpr int64_t kMostRepeatedPlaces = 1 << 22;
+
+Use use_of(const View& view, bool writes) {
+  const uint64_t size = size_of(view.dtype);
+  return {view.storage, view.begin * size, view.end * size, writes};
+}
+
+bool is_real(const View& view) { return view.storage != nullptr && view.storage->owner != nullptr; }
+
+int fastest_axis(const Dims& shape, const Dims& strides) {
+  const kernels::AxisList axes = moving_axes(shape, strides);
+  return axes.empty() ? -1 : axes[0];
+}
+
+}  // namespace
+
+// In the order in which they are read and written. Positions count as views with no storage.
+template <class Self, class Visit>
+void Group::for_each_view(Self& self, const Visit& visit) {
+  const auto of_expression = [&](auto& expression) {
+    for (auto& operand : expression.operands) {
+      if (operand.is_walked()) visit(operand.view, false);
+    }
+  };
+  for (auto& link : self.links_) {
+    of_expression(link.expression);
+    for (auto& output : link.outputs) visit(output, true);
+  }
+  if (!self.reduction_) return;
+  of_expression(self.reduction_->element);
+  of_expression(self.reduction_->finish);
+  for (auto& output : self.reduction_->outputs) visit(output, true);
+}
+
+Group::Group(const Dims& shape, Link link) : shape_(shape) {
+  links_.push_back(std::move(link));
+  list_uses();
+}
+
+Group::Group(const kernels::Reduction& reduction, const char* label)
+    : shape_(reduction.shape),
+      reduction_(std::make_unique<kernels::Reduction>(reduction)),
+      reduction_label_(label) {
+  list_uses();
+}
+
+void Group::list_uses() {
+  uses_ = {};
+  for_each_view(*this, [&](const View& view, bool writes) {
+    if (!is_real(view)) return;
+    const Use use = use_of(view, writes);
+    const auto same = std::ranges::find_if(uses_, [&](const Use& known) {
+      return known.storage == use.storage && known.begin == use.begin && known.end == use.end;
+    });
+    (same == uses_.end() ? uses_.push_back(use) : *same).writes |= writes;
+  });
+}
+
+bool Group::conflicts_with(const Use& use) const {
+  return std::ranges::any_of(uses_, [&](const Use& own) { return conflict(own, use); });
+}
+
+bool Group::conflicts_with(const Group& other) const {
+  return std::ranges::any_of(other.uses_, [&](const Use& use) { return conflicts_with(use); });
+}
+
+bool Group::writes(const Storage* storage) const {
+  return std::ranges::any_of(uses_, [&](const Use& use) { return use.storage == storage && use.writes; });
+}
+
+bool Group::has_room_for(const Group& other) const {
+  if (other.reduction_ || links_.size() + other.links_.size() > kMostLinks ||
+      uses_.size() + other.uses_.size() > kMostViews)
+    return false;
+  size_t operands = reduction_ ? reduction_->element.operands.size() : 0;
+  SmallVector<const View*, kMostViews * 2> views;
+  for (const Group* group : {this, &other}) {
+    for (const Link& link : group->links_) operands += link.expression.operands.size();
+    for_each_view(*group, [&](const View& view, bool) {
+      const auto same = [&](const View* known) { return kernels::same_places(*known, view); };
+      if ((is_real(view) || view.storage == nullptr) && std::ranges::none_of(views, same))
+        views.push_back(&view);
+    });
+  }
+  return operands <= kMostOperands && views.size() <= kMostViews;
+}
+
+SmallVector<std::pair<const View*, const View*>, 6> Group::shared_views(const Group& other) const {
+  SmallVector<std::pair<const View*, const View*>, 6> pairs;
+  for_each_view(*this, [&](const View& own, bool own_writes) {
+    if (!is_real(own) || !other.conflicts_with(use_of(own, own_writes))) return;
+    for_each_view(other, [&](const View& theirs, bool they_write) {
+      if (theirs.storage == own.storage && conflict(use_of(own, own_writes), use_of(theirs, they_write)))
+        pairs.push_back({&theirs, &own});
+    });
+  });
+  return pairs;
+}
+
+// One under which every conflict between the two is at equal places.
+std::optional<Alignment> Group::alignment_with(const Group& earlier) const {
+  const auto pairs = shared_views(earlier);
+  if (pairs.empty() || !has_room_for(earlier)) return {};
+  const auto [written, read] = pairs[0];
+  std::optional<Alignment> found = align(earlier.shape_, written->strides, shape_, read->strides);
+  // The earlier group must visit each shared element once.
+  if (!found || found->shape.size() > kMostAxes ||
+      std::ssize(moving_axes(earlier.shape_, written->strides)) !=
+          std::ranges::count_if(earlier.shape_, [](int64_t size) { return size > 1; }))
+    return {};
+  for (const auto& [theirs, own] : pairs) {
+    if (theirs->offset != own->offset || size_of(theirs->dtype) != size_of(own->dtype) ||
+        found->writer.strides(theirs->strides) != found->reader.strides(own->strides))
+      return {};
+  }
+  return found;
+}
+
+bool Group::absorb(Group& earlier) {
+  if (reduction_) return false;
+  const std::optional<Alignment> alignment = alignment_with(earlier);
+  if (!alignment || alignment->repeats) return false;
+  const auto order = [&](const Group& group, const Refinement& refinement) {
+    return fastest_axis(alignment->shape, refinement.strides(group.links_.back().outputs[0].strides));
+  };
+  if (order(earlier, alignment->writer) != order(*this, alignment->reader)) return false;
+  prepend(earlier, *alignment);
+  return true;
+}
+
+bool Group::splice(Group& earlier) {
+  for (const Use& use : uses_) {
+    if (use.writes && earlier.conflicts_with(use)) return false;
+  }
+  // What the earlier group writes will exist only as values inside the kernel.
+  bool from_memory = false;
+  for_each_view(*this, [&](const View& view, bool) {
+    from_memory |= earlier.writes(view.storage) && !earlier.conflicts_with(use_of(view, false));
+  });
+  for (const Use& use : earlier.uses_) from_memory |= use.writes && earlier.reads_from_memory(use.storage);
+  if (from_memory) return false;
+  if (reduction_ && std::ranges::any_of(reduction_->finish.operands, &Operand::is_walked)) return false;
+  const std::optional<Alignment> alignment = alignment_with(earlier);
+  if (!alignment) return false;
+  if (alignment->repeats && (reduction_ || earlier.links_.size() > kMostRepeatedLinks ||
+                             kernels::product(shape_) > kMostRepeatedPlaces))
+    return false;
+  prepend(earlier, *alignment);
+  return true;
+}
+
+void Group::refine(const Dims& shape, const Refinement& refinement) {
+  for_each_view(*this, [&](View& view, bool) { view.strides = refinement.strides(view.strides); });
+  shape_ = shape;
+  if (!reduction_) return;
+  reduction_->shape = shape;
+  reduction_->axes = refinement.axes(reduction_->axes);
+}
+
+void Group::prepend(Group& earlier, const Alignment& alignment) {
+  earlier.refine(alignment.shape, alignment.writer);
+  refine(alignment.shape, alignment.reader);
+  std::ranges::move(links_, std::back_inserter(earlier.links_));
+  links_ = std::move(earlier.links_);
+  std::ranges::move(earlier.temporaries_, std::back_inserter(temporaries_));
+  list_uses();
+}
+
+bool Group::reads_from_memory(const Storage* storage) const {
+  SmallVector<const View*, 4> written;
+  bool found = false;
+  for_each_view(*this, [&](const View& view, bool writes) {
+    if (view.storage != storage) return;
+    if (writes) written.push_back(&view);
+    found |=
+        std::ranges::none_of(written, [&](const View* known) { return kernels::same_places(*known, view); });
+  });
+  return found;
+}
+
+bool Group::release(const Storage* storage, uint64_t bytes) {
+  const auto is_in_storage = [&](const View& view) { return view.storage == storage; };
+  if (reads_from_memory(storage) || (reduction_ && std::ranges::any_of(reduction_->outputs, is_in_storage)))
+    return false;
+  Temporary& temporary = *temporaries_.emplace_back(std::make_unique<Temporary>());
+  temporary.bytes = bytes;
+  for_each_view(*this, [&](View& view, bool) {
+    if (view.storage == storage) view.storage = &temporary;
+  });
+  list_uses();
+  return true;
+}
+
+void Group::run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
+                const std::function<bool(const kernels::Chain&)>& may_fuse) const {
+  if (links_.empty()) return kernels::reduce(launcher, *reduction_);
+  const auto is_kept = [&](const View& view) { return is_real(view) && is_needed(view.storage); };
+  if (!reduction_ && links_.size() == 1 && std::ranges::all_of(links_[0].outputs, is_kept))
+    return kernels::map(launcher, shape_, links_[0].outputs, links_[0].expression);
+  const kernels::Chain chain(links_, is_kept, reduction_ ? &reduction_->element : nullptr);
+  if (chain.length() == 0) return;
+  if (reduction_) {
+    kernels::Reduction fused = *reduction_;
+    fused.element = chain.expression();
+    fused.model = &reduction_->element.operands;
+    if (kernels::follows_model(fused) && may_fuse(chain)) return kernels::reduce(launcher, fused);
+  } else if (may_fuse(chain)) {
+    return kernels::map(launcher, shape_, chain.outputs(), chain.expression());
+  }
+  run_apart(launcher);
+}
+
+void Group::run_apart(kernels::Launcher& launcher) const {
+  std::vector<std::shared_ptr<Storage>> memory;
+  for (const auto& temporary : temporaries_) memory.push_back(launcher.scratch(temporary->bytes));
+  Group apart = reduction_ ? Group(*reduction_, nullptr) : Group(shape_, links_[0]);
+  apart.links_ = links_;
+  for_each_view(apart, [&](View& view, bool) {
+    for (size_t i = 0; i < memory.size(); ++i) {
+      if (view.storage == temporaries_[i].get()) view.storage = memory[i].get();
+    }
+  });
+  for (const Link& link : apart.links_) {
+    // A link that was broadcast runs over its own axes again.
+    Dims shape = shape_;
+    for (size_t axis = 0; axis < shape.size(); ++axis)
+      shape[axis] = link.outputs[0].strides[axis] == 0 ? 1 : shape[axis];
+    kernels::map(launcher, shape, link.outputs, link.expression);
+  }
+  if (reduction_) kernels::reduce(launcher, *apart.reduction_);
+}
+
+std::string Group::label() const {
+  std::string text;
+  const auto add = [&](const char* name) {
+    text += (text.empty() ? "" : " + ") + std::string(name == nullptr ? "?" : name);
+  };
+  for (const Link& link : links_) add(link.label);
+  if (reduction_) add(reduction_label_);
+  return text;
+}
+
+}  // namespace anygpu::queue

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/chain.h"
+#include "kernels/reduce.h"
+#include "queue/alignment.h"
+
+namespace anygpu::queue {
+
+using kernels::Storage;
+using kernels::Use;
+using kernels::View;
+
+inline bool conflict(const Use& a, const Use& b) {
+  return a.storage == b.storage && (a.writes || b.writes) && a.begin < b.end && b.begin < a.end;
+}
+
+// Pending operations that one kernel can run: maps over one shape, and perhaps a reduction of their results.
+// Wherever two of them touch the same memory and one writes it, they do so at the same place of the shape.
+class Group {
+ public:
+  Group(const Dims& shape, kernels::Link link);
+  Group(const kernels::Reduction& reduction, const char* label);
+
+  // The memory that it touches.
+  const SmallVector<Use, 6>& uses() const { return uses_; }
+  bool conflicts_with(const Use& use) const;
+  bool conflicts_with(const Group& other) const;
+  bool writes(const Storage* storage) const;
+
+  // Takes in `earlier` if the two conflict only at equal places, and run through memory in the same order.
+  bool absorb(Group& earlier);
+  // Takes in `earlier`, whose results nothing else will read, however this group's view of them is turned or
+  // broadcast.
+  bool splice(Group& earlier);
+  // Stops using a storage of `bytes` that nothing else will read, unless this group reads what it held
+  // before.
+  bool release(const Storage* storage, uint64_t bytes);
+
+  // Nothing is written to a storage that `is_needed` turns down. `may_fuse` is asked before several
+  // operations run as one kernel; if it refuses, they run one by one.
+  void run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
+           const std::function<bool(const kernels::Chain&)>& may_fuse) const;
+  std::string label() const;
+
+ private:
+  // Stands for a released storage. It has memory only if the operations run apart.
+  struct Temporary : Storage {
+    uint64_t bytes = 0;
+  };
+
+  template <class Self, class Visit>
+  static void for_each_view(Self& self, const Visit& visit);
+  void list_uses();
+  // Whether it needs any of what the storage held before the group.
+  bool reads_from_memory(const Storage* storage) const;
+  bool has_room_for(const Group& other) const;
+  // The views through which the two conflict, as (the other's, this one's).
+  SmallVector<std::pair<const View*, const View*>, 6> shared_views(const Group& other) const;
+  std::optional<Alignment> alignment_with(const Group& earlier) const;
+  void refine(const Dims& shape, const Refinement& refinement);
+  void prepend(Group& earlier, const Alignment& alignment);
+  void run_apart(kernels::Launcher& launcher) const;
+
+  Dims shape_;
+  std::vector<kernels::Link> links_;
+  std::unique_ptr<kernels::Reduction> reduction_;
+  const char* reduction_label_ = nullptr;
+  std::vector<std::unique_ptr<Temporary>> temporaries_;
+  SmallVector<Use, 6> uses_;
+};
+
+}  // namespace anygpu::queue

@@ -11,7 +11,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-add_compile_options(-Wall)
+# SmallVector copies its unused room on purpose.
+add_compile_options(-Wall $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<PLATFORM_ID:Linux>:-fno-plt>)
 
 # Torch's own CMake package needs the CUDA toolkit for CUDA builds of PyTorch, so its files are found directly.
 if(NOT TORCH_ROOT)

@@ -11,7 +11,9 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import chart
 import torch
 from models import models, models16
 from workloads import KERNEL_GROUPS, Workload
@@ -67,6 +69,7 @@ def main() -> None:
     parser.add_argument(
         "--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs"
     )
+    parser.add_argument("--chart", type=Path, help="also draw the ratios in this SVG file")
     options = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         theirs, ours = (
@@ -75,8 +78,8 @@ def main() -> None:
         )
 
     print(f"| group | workload | {baseline}, us | anygpu, us | ratio |\n| --- | --- | ---: | ---: | ---: |")
+    ratios: dict[str, dict[str, float]] = {group: {} for group in options.groups}
     for group in options.groups:
-        ratios = []
         for name, (their_time, expected, tolerance) in theirs[group].items():
             our_time, actual, _ = ours[group][name]
             if (
@@ -84,9 +87,12 @@ def main() -> None:
                 <= tolerance * torch.tensor(expected).norm()
             ):
                 sys.exit(f"{group}, {name}: the two devices' results differ")
-            ratios.append(their_time / our_time)
-            print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratios[-1]:.2f} |")
-        print(f"| **{group}** | geometric mean | | | **{statistics.geometric_mean(ratios):.2f}** |")
+            ratio = ratios[group][name] = their_time / our_time
+            print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratio:.2f} |")
+        mean = statistics.geometric_mean(ratios[group].values())
+        print(f"| **{group}** | geometric mean | | | **{mean:.2f}** |")
+    if options.chart:
+        options.chart.write_text(chart.draw(ratios, baseline))
 
 
 if __name__ == "__main__":

@@ -50,6 +50,29 @@ def views(device: str, side: int) -> Iterator[Workload]:
     yield Workload("x.cumsum(1)", lambda x: x.cumsum(1), [x])
 
 
+def chains(device: str, side: int) -> Iterator[Workload]:
+    def gelu(x: Tensor) -> Tensor:
+        return x / 2 * (torch.tanh((x * x * x * 0.044715 + x) * 0.79788) + 1)
+
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        return x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt() * weight
+
+    def gated(x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, 1)
+        return F.silu(gate) * value
+
+    def rotated(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+        first, second = x.chunk(2, 1)
+        return first * cosine - second * sine
+
+    x, y = noise(device, (side, side), (side, side))
+    yield Workload("GELU, written out", gelu, [x])
+    yield Workload("mean squared difference", lambda x, y: (x - y).square().mean(), [x, y])
+    yield Workload("RMS norm, written out", rms_norm, [x, y[0]])
+    yield Workload("SwiGLU", gated, [x])
+    yield Workload("rotary embedding", rotated, [x, *y[0].chunk(2)])
+
+
 def small(device: str, side: int) -> Iterator[Workload]:
     def independent(*tensors: Tensor) -> Tensor:
         sums = [tensor + tensors[0] for tensor in tensors]
@@ -89,4 +112,4 @@ def matmul16(device: str, side: int) -> Iterator[Workload]:
         yield Workload(f"causal attention, {name}", attention, [x.to(dtype) for x in heads], tolerance=2e-2)
 
 
-KERNEL_GROUPS = dense, views, small, matmul, matmul16
+KERNEL_GROUPS = dense, views, chains, small, matmul, matmul16

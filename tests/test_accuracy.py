@@ -1,82 +1,52 @@
-"""Errors in units of the last place, against a wider type."""
-
 import numpy as np
 import pytest
 import torch
+from accuracy import NAMES, check_specials, samples, worst_error
 from parity import DEVICE, ROUNDS
+from scipy import special
 
-UNARY = [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "cos",
-    "cosh",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "sin",
-    "sinh",
-    "sqrt",
-    "tan",
-    "tanh",
-]
-NUMPY_NAMES = {"pow": "power"} | {
-    f"a{f}": f"arc{f}" for f in ["cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2"]
-}
 COUNT = 20_000 * ROUNDS
 
 
-def samples(dtype, seed):
-    """Random bit patterns, and as many numbers of moderate size, where most functions have their work."""
-    generator = torch.Generator().manual_seed(seed)
-    bits = torch.randint(256, (COUNT * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(dtype)
-    sizes = torch.tensor([0.3, 1, 4, 40], dtype=dtype).repeat(COUNT // 4)
-    return torch.cat([bits, torch.randn(COUNT, dtype=dtype, generator=generator) * sizes])
-
-
-def worst_error(actual, exact):
-    """Subnormal results may be flushed, so they are measured by the smallest normal number."""
-    actual = actual.cpu().numpy()
-    limits = np.finfo(actual.dtype)
-    with np.errstate(all="ignore"):
-        rounded = exact.astype(actual.dtype)
-        assert np.array_equal(np.isnan(actual), np.isnan(rounded))
-        unit = np.where(np.abs(rounded) < limits.tiny, limits.tiny, np.spacing(np.abs(rounded)))
-        errors = np.where((actual == rounded) | np.isnan(rounded), 0, np.abs(actual - exact) / unit)
-    return errors.max()
-
-
-def error_of(name, inputs):
-    wider = np.float64 if inputs[0].dtype == torch.float32 else np.longdouble
-    if np.finfo(wider).bits == 8 * inputs[0].itemsize:
-        pytest.skip("this platform has no type wider than float64")
-    with np.errstate(all="ignore"):
-        exact = getattr(np, NUMPY_NAMES.get(name, name))(*(x.numpy().astype(wider) for x in inputs))
-    return worst_error(getattr(torch, name)(*(x.to(DEVICE) for x in inputs)), exact)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", [*UNARY, "atan2", "hypot", "pow", "fmod"])
+@pytest.mark.parametrize("name", NAMES)
 def test_elementary_functions_are_within_4_ulp(name, dtype):
-    assert error_of(name, [samples(dtype, seed) for seed in range(1 if name in UNARY else 2)]) <= 4
+    if dtype == torch.float64 and np.finfo(np.longdouble).bits == 64:
+        pytest.skip("this platform has no type wider than float64")
+    check_specials(name, dtype)
+    assert worst_error(name, dtype, COUNT) <= 4
 
 
-@pytest.mark.parametrize("name", ["erf", "erfc", "erfinv", "sigmoid", "rsqrt"])
-def test_other_float32_functions_are_within_4_ulp(name):
-    x, operation = samples(torch.float32, 0), getattr(torch, name)
-    assert worst_error(operation(x.to(DEVICE)), operation(x.double()).numpy()) <= 4
+POSITIVE, ANY = torch.logspace(-3, 2.5, 2000, dtype=torch.float64), torch.linspace(-25.03, 25, 2000).double()
+SPECIAL_FUNCTIONS = {
+    "gammaln": (special.gammaln, ANY),
+    "digamma": (special.digamma, ANY),
+    "erfcx": (special.erfcx, POSITIVE - 5),
+    "log_ndtr": (special.log_ndtr, ANY),
+    "ndtri": (special.ndtri, torch.logspace(-300, -0.01, 2000, dtype=torch.float64)),
+    "zeta": (special.zeta, POSITIVE / 10 + 1, POSITIVE.flip(0) + 0.1),
+    "gammainc": (special.gammainc, POSITIVE**2 * 4, POSITIVE**2 * 4 + POSITIVE * ANY.sin().abs()),
+    "gammaincc": (special.gammaincc, POSITIVE, POSITIVE.flip(0)),
+    "airy_ai": (lambda x: special.airy(x)[0], ANY),
+    "i0e": (special.i0e, ANY),
+    "i1e": (special.i1e, ANY),
+    **{f"bessel_{name}": (getattr(special, name), POSITIVE) for name in ("j0", "j1", "y0", "y1")},
+    **{f"scaled_modified_bessel_k{n}": (getattr(special, f"k{n}e"), POSITIVE) for n in (0, 1)},
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_FUNCTIONS)
+def test_special_functions_have_double_precision(name):
+    reference, *inputs = SPECIAL_FUNCTIONS[name]
+    actual = getattr(torch.special, name)(*(x.to(DEVICE) for x in inputs)).cpu()
+    torch.testing.assert_close(
+        actual, torch.from_numpy(reference(*(x.numpy() for x in inputs))), rtol=1e-13, atol=5e-14
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_division_and_square_root_round_to_nearest(dtype):
-    a, b = samples(dtype, 0), samples(dtype, 1)
+    a, b = samples(dtype, 0, COUNT), samples(dtype, 1, COUNT)
     with np.errstate(all="ignore"):
         exact = a.numpy() / b.numpy(), np.sqrt(a.numpy())
     for actual, expected in zip((a.to(DEVICE) / b.to(DEVICE), a.to(DEVICE).sqrt()), exact, strict=True):

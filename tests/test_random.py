@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from parity import DEVICE, DTYPES, FLOATS
@@ -78,3 +79,31 @@ def test_dropout_scales_what_it_keeps_and_its_gradient_follows():
     y.sum().backward()
     assert set(y.tolist()) == {0, 4} and y.mean().item() == pytest.approx(1, abs=0.05)
     assert torch.equal(x.grad, y)
+
+
+def fits(samples, distribution):
+    """A chi-squared test over the distribution's central counts and its two tails."""
+    edges = np.unique(distribution.ppf(np.linspace(0.02, 0.98, 25)))
+    observed = np.bincount(np.searchsorted(edges, samples.cpu().numpy()), minlength=len(edges) + 1)
+    expected = np.diff([0, *distribution.cdf(edges), 1]) * len(samples)
+    possible = expected > 0
+    return (
+        observed[~possible].sum() == 0
+        and stats.chisquare(observed[possible], expected[possible]).pvalue > 1e-4
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:])
+def test_distributions_with_tensor_parameters(dtype):
+    def full(value):
+        return torch.full((COUNT,), value, dtype=dtype, device=DEVICE)
+
+    for rate in 0.3, 9.9, 10, 250, 1e6:
+        assert fits(torch.poisson(full(rate)), stats.poisson(rate)), rate
+    for count, chance in (5, 0.3), (30, 0.9), (40, 0.5), (1000, 0.002), (100_000, 0.7):
+        assert fits(torch.binomial(full(count), full(chance)), stats.binom(count, chance)), count
+    for shape in 0.2, 1, 7.5, 3000:
+        assert fits(torch._standard_gamma(full(shape)), stats.gamma(shape)), shape
+    assert fits(torch.distributions.Beta(full(0.5), full(3)).sample(), stats.beta(0.5, 3))
+    assert torch.poisson(full(0)).eq(0).all()
+    assert torch.binomial(full(7)[:2], torch.tensor([0, 1], dtype=dtype, device=DEVICE)).tolist() == [0, 7]

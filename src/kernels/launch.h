@@ -99,7 +99,7 @@ class Launch {
 
   Launcher& launcher_;
   const char* name_;
-  SmallVector<uint64_t, 48> key_;
+  SmallVector<uint64_t, 96> key_;
   SmallVector<uint32_t, 64> parameters_;
   SmallVector<Use, 8> uses_;
   SmallVector<const Storage*, 8> bindings_;

@@ -1,5 +1,6 @@
 #include "lang/dtype.h"
 
+#include "lang/control.h"
 #include "lang/trace.h"
 
 namespace anygpu::lang {
@@ -22,7 +23,10 @@ Value from_half(Value word) {
 }
 
 Value to_half(Value x) {
-  if (target().has(kFloat16)) return {Type::U32, emit(Op::ToHalf, Type::U32, x.node())};
+  // NVIDIA's compiler drops a conversion to float16 and back. It cannot know that a launch's first group has
+  // a number below 2^31.
+  if (target().has(kFloat16))
+    return Value(Type::U32, emit(Op::ToHalf, Type::U32, x.node())) | (parameter(0) >> 31);
   const Value bits = bitcast(x, Type::U32), magnitude = bits & 0x7fffffff;
   const Value subnormal = convert(native_round(bitcast(magnitude, Type::F32) * 0x1p24), Type::U32);
   const Value normal = min(round_off(magnitude - kHalfRebias, 13), 0x7c00);

@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
+#include <utility>
 #include <vector>
 
 namespace anygpu {
@@ -15,7 +19,7 @@ class SmallVector {
  public:
   using value_type = T;
 
-  SmallVector() = default;
+  SmallVector() {}  // NOLINT(modernize-use-equals-default): that would zero the inline room
   SmallVector(std::initializer_list<T> items) : SmallVector(items.begin(), items.end()) {}
   SmallVector(size_t count, const T& item) {
     while (size_ < count) push_back(item);
@@ -24,31 +28,89 @@ class SmallVector {
   SmallVector(Iterator first, Iterator last) {
     for (; first != last; ++first) push_back(*first);
   }
+  SmallVector(const SmallVector& other) { copy(other); }
+  SmallVector(SmallVector&& other) noexcept { take(other); }
+  ~SmallVector() { clear(); }
 
-  T& push_back(T item) {
-    if (size_ < N) return inline_[size_++] = std::move(item);
-    if (size_++ == N) spilled_.assign(inline_.begin(), inline_.end());
-    return spilled_.emplace_back(std::move(item));
+  SmallVector& operator=(const SmallVector& other) {
+    if (this != &other) clear(), copy(other);
+    return *this;
   }
+  SmallVector& operator=(SmallVector&& other) noexcept {
+    if (this != &other) clear(), take(other);
+    return *this;
+  }
+
+  T& push_back(const T& item) { return append(item); }
+  T& push_back(T&& item) { return append(std::move(item)); }
 
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  T* data() { return size_ <= N ? inline_.data() : spilled_.data(); }
-  const T* data() const { return size_ <= N ? inline_.data() : spilled_.data(); }
-  T* begin() { return data(); }
-  T* end() { return data() + size_; }
-  const T* begin() const { return data(); }
-  const T* end() const { return data() + size_; }
-  T& operator[](size_t i) { return data()[i]; }
-  const T& operator[](size_t i) const { return data()[i]; }
-  T& back() { return data()[size_ - 1]; }
-  const T& back() const { return data()[size_ - 1]; }
+  T* data() { return data_; }
+  const T* data() const { return data_; }
+  T* begin() { return data_; }
+  T* end() { return data_ + size_; }
+  const T* begin() const { return data_; }
+  const T* end() const { return data_ + size_; }
+  T& operator[](size_t i) { return data_[i]; }
+  const T& operator[](size_t i) const { return data_[i]; }
+  T& back() { return data_[size_ - 1]; }
+  const T& back() const { return data_[size_ - 1]; }
   bool operator==(const SmallVector& other) const { return std::ranges::equal(*this, other); }
 
  private:
-  std::array<T, N> inline_{};
-  std::vector<T> spilled_;
-  size_t size_ = 0;
+  // Copying all of a small room is quicker than counting.
+  static constexpr bool kCopiesRoom = std::is_trivially_copyable_v<T> && sizeof(T) * N <= 64;
+
+  T* room() { return reinterpret_cast<T*>(room_.data()); }
+  bool is_inline() const { return capacity_ == N; }
+
+  template <class Item>
+  T& append(Item&& item) {
+    if (size_ == capacity_) [[unlikely]]
+      return grow_with(T(std::forward<Item>(item)));
+    return *std::construct_at(data_ + size_++, std::forward<Item>(item));
+  }
+
+  [[gnu::noinline]] T& grow_with(T item) {
+    const uint32_t size = size_;
+    T* larger = std::allocator<T>().allocate(size_t{2} * size);
+    std::uninitialized_move_n(data_, size, larger);
+    clear();
+    data_ = larger, size_ = size + 1, capacity_ = 2 * size;
+    return *std::construct_at(larger + size, std::move(item));
+  }
+
+  void clear() {
+    std::destroy_n(data_, size_);
+    if (!is_inline()) std::allocator<T>().deallocate(data_, capacity_);
+    data_ = room(), size_ = 0, capacity_ = N;
+  }
+
+  void copy(const SmallVector& other) {
+    if (kCopiesRoom && other.is_inline()) {
+      std::memcpy(room_.data(), other.room_.data(), room_.size());
+      size_ = other.size_;
+      return;
+    }
+    for (const T& item : other) push_back(item);
+  }
+
+  void take(SmallVector& other) {
+    if (!other.is_inline()) {
+      data_ = std::exchange(other.data_, other.room());
+      size_ = std::exchange(other.size_, 0);
+      capacity_ = std::exchange(other.capacity_, N);
+    } else if (kCopiesRoom) {
+      copy(other);
+    } else {
+      std::uninitialized_move_n(other.data_, size_ = other.size_, data_);
+    }
+  }
+
+  alignas(T) std::array<std::byte, sizeof(T) * N> room_;
+  T* data_ = room();
+  uint32_t size_ = 0, capacity_ = N;
 };
 
 }  // namespace anygpu

@@ -149,7 +149,7 @@ Value shift_right(Value x, Value count) {
 }
 
 Value gcd(Value a, Value b) {
-  Variable x(abs(a)), y(abs(b));
+  Variable x(a), y(b);
   loop_while([&] { return x != 0; },
              [&] {
                const Value divisor = x;

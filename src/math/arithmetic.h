@@ -26,6 +26,7 @@ Value trunc_divide(Value a, Value b);
 // Counts outside the type's width shift everything out.
 Value shift_left(Value x, Value count);
 Value shift_right(Value x, Value count);
+// Euclid's algorithm, which gives a negative result only for a negative operand.
 Value gcd(Value a, Value b);
 
 }  // namespace anygpu::math

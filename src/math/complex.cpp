@@ -104,7 +104,10 @@ Value complex_log(Value z) { return complex(log_magnitude(z), angle(z)); }
 
 Value complex_log1p(Value z) {
   const Value x = real(z), y = imag(z), near_zero = magnitude_below(x, -1) && magnitude_below(y, -1);
-  return complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(z + 1)), angle(z + 1));
+  const Value sum = complex(x + 1, y);
+  return select(
+      is_zero(z), z,
+      complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(sum)), angle(sum)));
 }
 
 Value complex_pow(Value base, Value exponent) { return in_double(power_by_logarithm, base, exponent); }

@@ -79,7 +79,7 @@ Extended extended_log(Value x) {
 }
 
 Value log_times(Value x, double factor, double factor_low) {
-  if (is_complex(x.type())) return divide(complex_log(x), 1 / factor);
+  if (is_complex(x.type())) return complex_log(x) * factor;
   return with_log_specials(
       x, rounded(multiply(extended_log(x), extended_constant(x.type(), factor, factor_low))));
 }
@@ -149,7 +149,10 @@ Value log(Value x) {
   return with_log_specials(x, fma(exponent, unit.high, f + tail));
 }
 
-Value log2(Value x) { return log_times(x, log2e, 0x1.777d0ffda0d24p-56); }
+// The CPU divides by a complex constant, which spreads an infinity to the other part as NaN.
+Value log2(Value x) {
+  return is_complex(x.type()) ? divide(complex_log(x), ln2) : log_times(x, log2e, 0x1.777d0ffda0d24p-56);
+}
 Value log10(Value x) { return log_times(x, std::numbers::log10e, 0x1.95355baaafad3p-57); }
 
 Value log1p(Value x) {

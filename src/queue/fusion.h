@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "queue/group.h"
@@ -12,7 +13,7 @@ namespace anygpu::queue {
 struct Pending : Group {
   using Group::Group;
 
-  std::list<Pending>::iterator place;
+  std::pmr::list<Pending>::iterator place;
   uint64_t order = 0;
   uint64_t turn = 0;      // of the call that last added to it
   uint64_t launches = 0;  // made by then, of operations that were not held back
@@ -59,7 +60,9 @@ class Fusion {
   std::function<void(Block*)> recycle_;
   std::function<int64_t()> compiles_;
   bool enabled_, is_bounded_;
-  std::list<Pending> window_;
+  // Groups are too large for malloc's quick path.
+  std::pmr::unsynchronized_pool_resource memory_{{.largest_required_pool_block = 2 * sizeof(Pending)}};
+  std::pmr::list<Pending> window_{&memory_};
   const Group* running_ = nullptr;
   uint64_t order_ = 0, turn_ = 0, launches_ = 0;
   int batch_depth_ = 0;

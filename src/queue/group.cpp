@@ -46,7 +46,7 @@ void Group::for_each_view(Self& self, const Visit& visit) {
   for (auto& output : self.reduction_->outputs) visit(output, true);
 }
 
-Group::Group(const Dims& shape, Link link) : shape_(shape) {
+Group::Group(const Dims& shape, Link&& link) : shape_(shape) {
   links_.push_back(std::move(link));
   list_uses();
 }
@@ -227,7 +227,7 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
 void Group::run_apart(kernels::Launcher& launcher) const {
   std::vector<std::shared_ptr<Storage>> memory;
   for (const auto& temporary : temporaries_) memory.push_back(launcher.scratch(temporary->bytes));
-  Group apart = reduction_ ? Group(*reduction_, nullptr) : Group(shape_, links_[0]);
+  Group apart = reduction_ ? Group(*reduction_, nullptr) : Group(shape_, Link(links_[0]));
   apart.links_ = links_;
   for_each_view(apart, [&](View& view, bool) {
     for (size_t i = 0; i < memory.size(); ++i) {

@@ -20,7 +20,7 @@ inline bool conflict(const Use& a, const Use& b) {
 // Wherever two of them touch the same memory and one writes it, they do so at the same place of the shape.
 class Group {
  public:
-  Group(const Dims& shape, kernels::Link link);
+  Group(const Dims& shape, kernels::Link&& link);
   Group(const kernels::Reduction& reduction, const char* label);
 
   // The memory that it touches.
@@ -64,7 +64,7 @@ class Group {
   void run_apart(kernels::Launcher& launcher) const;
 
   Dims shape_;
-  std::vector<kernels::Link> links_;
+  SmallVector<kernels::Link, 2> links_;
   std::unique_ptr<kernels::Reduction> reduction_;
   const char* reduction_label_ = nullptr;
   std::vector<std::unique_ptr<Temporary>> temporaries_;

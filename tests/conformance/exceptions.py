@@ -115,6 +115,12 @@ DIFFERENCES = [
         is_16_bit,
     ),
     Difference(
+        "nn.functional.conv_transpose3d",
+        "strides",
+        "Whether the CPU's result is channels-last depends on the library that it picks for the dtype.",
+        dtypes=is_16_bit,
+    ),
+    Difference(
         "nn.functional.grid_sample",
         "sample",
         "The CPU's kernel corrupts its heap on large images of 16-bit floats, so those are not run.",

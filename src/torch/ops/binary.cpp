@@ -134,8 +134,18 @@ Value logaddexp2(Value a, Value b) {
                 math::maximum(a, b) + math::log1p(math::exp2(-math::abs(a - b))) * std::numbers::log2e);
 }
 
-Value lcm(Value a, Value b) {
-  const Value divisor = math::gcd(a, b);
+Operand stored_as(const Iter& iter) {
+  return Operand::option(static_cast<int>(to_dtype(iter.common_dtype())));
+}
+
+// As on the CPU, the magnitude of the lowest integer wraps around.
+Value gcd(Value a, Value b, const Argument& stored) {
+  const auto magnitude = [&](Value x) { return round_to(static_cast<DType>(stored.option), math::abs(x)); };
+  return math::gcd(magnitude(a), magnitude(b));
+}
+
+Value lcm(Value a, Value b, const Argument& stored) {
+  const Value divisor = gcd(a, b, stored);
   return select(divisor == 0, 0, math::abs(a / select(divisor == 0, 1, divisor) * b));
 }
 
@@ -150,7 +160,7 @@ void next_after(const Iter& iter) {
                   select(math::equal(from, towards), towards, next));
   };
   if (!at::isReducedFloatingType(iter.common_dtype())) return pointwise(iter, kFloat, math::next_after);
-  pointwise(iter, kFloat, narrow, {Operand::option(static_cast<int>(to_dtype(iter.common_dtype())))});
+  pointwise(iter, kFloat, narrow, {stored_as(iter)});
 }
 
 }  // namespace
@@ -197,8 +207,10 @@ ANYGPU_OPERATORS {
   pointwise<structured_hypot>("hypot", kFloat, math::hypot);
   pointwise<structured_copysign_Tensor>("copysign.Tensor", kFloat, math::copysign);
   structured<structured_nextafter>("nextafter", [](const Iter& iter, T, T) { next_after(iter); });
-  pointwise<structured_gcd>("gcd", kInteger, math::gcd);
-  pointwise<structured_lcm>("lcm", kInteger, lcm);
+  structured<structured_gcd>(
+      "gcd", [](const Iter& iter, T, T) { pointwise(iter, kInteger, gcd, {stored_as(iter)}); });
+  structured<structured_lcm>(
+      "lcm", [](const Iter& iter, T, T) { pointwise(iter, kInteger, lcm, {stored_as(iter)}); });
 
   pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", kIntegral,
                                            [](Value a, Value b) { return a & b; });

@@ -91,7 +91,9 @@ Tensor& logspace(const Scalar& start, const Scalar& end, int64_t steps, double b
   const ScalarType dtype = out.scalar_type();
   expect(steps >= 0 && is_in(kNumber, dtype));
   const ScalarType exact = out.is_complex() ? at::kComplexDouble : at::kDouble;
-  const auto rounded = [&](const Scalar& value) { return at::scalar_tensor(value, dtype).to(exact).item(); };
+  const auto rounded = [&](const Scalar& value) {
+    return steps == 1 ? value : at::scalar_tensor(value, dtype).to(exact).item();
+  };
   Tensor exponents =
       empty({steps}, out.options().dtype(queue_of(out).target().has(kFloat64) ? exact : dtype));
   if (out.numel() != steps) out.resize_({steps});

@@ -131,6 +131,7 @@ void add_pools(const std::string& rank) {
 std::tuple<Tensor, Tensor> max_pool3d(const Tensor& self, List size, List stride, List padding, List dilation,
                                       bool ceil_mode) {
   if (stride.empty()) stride = size;
+  expect(self.dim() == 5 || self.numel() > 0);
   for (const List values : {size, stride, padding, dilation})
     expect(self.dim() >= 4 && (values.size() == 1 || values.size() == 3));
   at::DimVector sizes;

@@ -1,0 +1,152 @@
+"""Fusion saves launches and memory traffic, and changes no bit."""
+
+import json
+import threading
+
+import pytest
+import torch
+from parity import DEVICE, FLOATS, ROUNDS
+
+F = torch.nn.functional
+
+
+def launched(work):
+    """The operators of each launch, and the result."""
+    with torch.anygpu.profile() as profile:
+        result = work()
+    return [launch.operators for launch in profile.launches], result
+
+
+def one_by_one(operations, x):
+    for operation in operations:
+        x = operation(x)
+        torch.anygpu.synchronize()
+    return x
+
+
+def test_random_programs_agree_with_the_cpu_and_with_fusion_off(run_python):
+    digests = [
+        run_python("tests/programs.py", 0, 16 * ROUNDS, ANYGPU_FUSION=mode, GALLIVM_PERF="nopt").stdout
+        for mode in ("0", "unbounded")
+    ]
+    assert digests[0] == digests[1]
+    assert len(digests[0].splitlines()) == 16 * ROUNDS
+
+
+CHAINS = {
+    "arithmetic": lambda a, b: 0.5 * a * (1 + (a + 3 * a * a * b).abs()),
+    "halves": lambda a, b: a[:, :8] * b[0, :8] - a[:, 8:] * b[1, :8],
+    "casts and copies": lambda a, b: (a.half().clone() + 1).float().copy_(b + a),
+    "in place": lambda a, b: (a + b).mul_(b).neg_(),
+    "transposed": lambda a, b: (a + b).t().contiguous(),
+    "reshaped": lambda a, b: (a + b).view(4, -1, 2) * 2,
+    "broadcast": lambda a, b: a * (b[0] + 1).abs(),
+    "sum": lambda a, b: ((a - b) ** 2).sum(),
+    "sum of rows": lambda a, b: (a * b[0]).sum(1),
+    "maximum of columns": lambda a, b: (a.t() - 1).abs().amax(1),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_one_launch(name):
+    a, b = torch.randint(-5, 5, (2, 12, 16)).float()
+    on_device = a.to(DEVICE), b.to(DEVICE)
+    launches, result = launched(lambda: CHAINS[name](*on_device))
+    assert len(launches) == 1, launches
+    assert torch.equal(result.cpu(), CHAINS[name](a, b))
+
+
+def test_temporaries_take_no_memory_and_unused_results_no_launch():
+    x = torch.ones(1 << 20, device=DEVICE)
+    torch.anygpu.empty_cache()
+    before = torch.anygpu.memory_reserved()
+    for _ in range(20):
+        x = x + 1
+    assert torch.anygpu.memory_reserved() - before <= 32 << 20
+    assert x[5].item() == 21
+    assert launched(lambda: (x * 2 + 1).shape)[0] == []
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_step_is_rounded(dtype):
+    x = torch.randn(4099).to(DEVICE, dtype)
+    steps = [lambda x: x * 1.1, lambda x: x + 0.3, lambda x: x * x, torch.Tensor.float, lambda x: x - 1]
+    fused = x
+    for step in steps:
+        fused = step(fused)
+    assert torch.equal(fused, one_by_one(steps, x))
+
+
+@pytest.mark.parametrize("shape", [(7, 33), (64, 256), (3, 70_001)])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_sums_keep_their_order(shape, axis):
+    source = torch.randn(shape[0], shape[1] + 3, device=DEVICE)
+    for x in source[:, 3:], source[:, :-3].half(), source[:, 3:].t().contiguous().t():
+        steps = [lambda x: x.float() * 1.7, lambda x: x.sum(axis)]
+        assert torch.equal(steps[1](steps[0](x)).cpu(), one_by_one(steps, x).cpu())
+
+
+def test_an_optimizer_step_is_one_launch_for_each_parameter():
+    parameters = [torch.ones(5 + i, device=DEVICE, requires_grad=True) for i in range(40)]
+    optimizer = torch.optim.AdamW(parameters)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    assert len(launched(optimizer.step)[0]) == len(parameters)
+
+
+def test_a_fault_is_raised_though_its_result_is_dropped():
+    x = torch.arange(4, device=DEVICE)
+    assert (x // x + 1).shape == (4,)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        torch.anygpu.synchronize()
+
+
+def test_threads_keep_their_own_order():
+    results = {}
+
+    def count(step):
+        x = torch.zeros(100, device=DEVICE)
+        for _ in range(200):
+            x = (x + step).clone()
+        results[step] = x.tolist()
+
+    threads = [threading.Thread(target=count, args=(step,)) for step in (1, 2, 3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {step: [200.0 * step] * 100 for step in (1, 2, 3)}
+
+
+def test_chains_that_never_recur_stop_getting_kernels(run_python):
+    code = """
+import itertools, torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.tensor([-1.5 + 2j, 3j], dtype=torch.complex128)
+on_device = x.to("anygpu")
+for steps in itertools.product([torch.neg, torch.conj_physical, torch.clone], repeat=6):
+    got, want = on_device, x
+    for step in steps:
+        got, want = step(got), step(want)
+    assert torch.equal(got.cpu(), want)
+print(torch.anygpu.stats()["compiles"])
+"""
+    done = run_python("-c", code, GALLIVM_PERF="nopt", VK_INSTANCE_LAYERS="")
+    assert int(done.stdout) < 200  # of 729 chains
+
+
+def test_a_profile_gives_a_table_and_a_trace(tmp_path):
+    x = torch.ones(64, 64, device=DEVICE)
+    with torch.anygpu.profile() as profile:
+        y = F.relu(x @ x + 1)
+        with pytest.raises(RuntimeError, match="already"), torch.anygpu.profile():
+            pass
+    assert y[0, 0].item() == 65
+    product, rest = profile.launches
+    assert (product.operators, rest.operators) == ("mm", "add + relu")
+    assert 0 < product.duration_us <= rest.start_us
+    assert "add + relu" in profile.table()
+    profile.export_chrome_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["dur"] for event in events] == [product.duration_us, rest.duration_us]

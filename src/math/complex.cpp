@@ -133,7 +133,7 @@ Value complex_tanh(Value z) {
   const Value denominator = fma(rising, rising, cosine * cosine);
   const Value along = select(is_zero(x), x, divide(rising * cosh(x), denominator));
   const Value near = complex(along, select(is_zero(y), y, divide(sine * cosine, denominator)));
-  const Value faded = select(is_finite(y) || is_finite(x), 4 * sine * cosine * exp(-2 * abs(x)), 0);
+  const Value faded = select(is_finite(y) || is_finite(x), 4 * sine * cosine * exp(-2 * abs(x)), copysign(0, y));
   return select(less(22, abs(x)) && !is_nan(faded), complex(copysign(1, x), faded), near);
 }
 

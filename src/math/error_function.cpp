@@ -47,7 +47,10 @@ Value erf(Value x) {
 
 Value erfc(Value x) {
   const Value size = bounded_magnitude(x), gauss = exp_extended(exact_product(-size, size));
-  const Value tail = divide(fma(gauss, erfc_shape(size), gauss), fma(2, size, 1));
+  // The quotient (1 + shape) / (1 + 2 x) is corrected for the rounding of both sums.
+  const Value shape = erfc_shape(size), inverse = reciprocal(fma(2, size, 1)), ratio = fma(shape, inverse, inverse);
+  const Value residue = fma(fma(ratio, -size, 0.5), 2, shape - ratio);
+  const Value tail = fma(gauss, ratio, gauss * (residue * inverse));
   return select(is_nan(x), x, select(sign_bit(x), 2 - tail, tail));
 }
 

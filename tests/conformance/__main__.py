@@ -6,6 +6,8 @@ from pathlib import Path
 
 # Where the CPU's vector and scalar paths disagree, the scalar one rules.
 os.environ["ATEN_CPU_CAPABILITY"] = "default"
+# NVIDIA's driver cannot be used after a fork once it is loaded, so each worker enables the device itself.
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 # The samples are tiny, so lavapipe's time goes into compiling and into waking its threads.
 for variable, value in {
     "GALLIVM_PERF": "nopt",
@@ -17,8 +19,6 @@ for variable, value in {
 import torch
 
 import torch_anygpu
-
-torch_anygpu.enable()
 
 from conformance import exceptions, judging, report, workers  # noqa: E402
 
@@ -75,6 +75,7 @@ def main():
         problems += exceptions.unexpected(found)
     print("", *problems, report.counts(found, DTYPES), sep="\n")
     if options.table:
+        torch_anygpu.enable()
         run = f"{torch.anygpu.get_device_name()}, PyTorch {torch.__version__}, {sum(v.samples for v in found):,} samples"
         options.table.write_text(report.page(found, DTYPES, run), encoding="utf-8")
     sys.exit(bool(problems))

@@ -94,7 +94,7 @@ DIFFERENCES = [
         dtypes=lambda dtype: dtype.is_complex,
     ),
     Difference(
-        "pow",
+        "pow __rpow__",
         "values",
         "Where a complex power overflows or underflows, a huge exponent leaves its phase to rounding.",
         lambda call, name, actual, expected: same_unless_out_of_range(actual[name], expected[name]),

@@ -9,6 +9,7 @@ import warnings
 
 import torch
 
+import torch_anygpu
 from conformance.judging import Verdict, judge
 
 BATCH = 48  # a process keeps every kernel that it has compiled
@@ -24,6 +25,7 @@ def load(path):
 
 
 def _work(tasks, cap, seed, pipe):
+    torch_anygpu.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for name, dtype in tasks:

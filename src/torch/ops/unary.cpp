@@ -1,5 +1,4 @@
 #include <ATen/Dispatch.h>
-#include <ATen/native/UnaryOps.h>
 #include <ATen/ops/_resize_output_native.h>
 #include <ATen/ops/abs_native.h>
 #include <ATen/ops/acos_meta.h>
@@ -50,6 +49,7 @@
 #include <ATen/ops/tan_meta.h>
 #include <ATen/ops/tanh_meta.h>
 #include <ATen/ops/trunc_meta.h>
+#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 
@@ -84,7 +84,7 @@ Tensor& complex_to_real(const Tensor& self, Tensor& out) {
 }
 
 Value sinc(Value x) {
-  const Value angle = x * std::numbers::pi;
+  const Value angle = like(x, std::numbers::pi) * x;
   return select(math::is_zero(x), 1, math::divide(math::sin(angle), angle));
 }
 

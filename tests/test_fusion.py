@@ -77,6 +77,13 @@ def test_every_step_is_rounded(dtype):
     assert torch.equal(fused, one_by_one(steps, x))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_subnormals_do_not_depend_on_the_other_dtypes_in_a_kernel(dtype):
+    x, zero = torch.full((64,), 1e-30, device=DEVICE), torch.zeros(64, dtype=dtype, device=DEVICE)
+    steps = [lambda x: x * 1e-10, lambda x: torch.where(zero * 2 == 0, x, 1)]
+    assert steps[1](steps[0](x)).tolist() == one_by_one(steps, x).tolist()
+
+
 @pytest.mark.parametrize("shape", [(7, 33), (64, 256), (3, 70_001)])
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_sums_keep_their_order(shape, axis):

@@ -27,14 +27,7 @@ class Printer {
     declare_storage();
     ids_.resize(program_.nodes.size());
     for (size_t i = 1; i < ids_.size(); ++i) ids_[i] = print(program_.nodes[i]);
-    if (target_.preserves_specials32)
-      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
-    if (std::ranges::any_of(program_.nodes, [](const Node& node) { return node.type == Type::F64; })) {
-      if (target_.preserves_specials64)
-        float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
-      if (target_.preserves_subnormals64)
-        float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
-    }
+    declare_float_controls();
     return module_.finish();
   }
 
@@ -63,6 +56,21 @@ class Printer {
   void float_control(Capability capability, ExecutionMode mode, uint32_t bits) {
     module_.require(capability);
     module_.execution_mode(mode, {bits});
+  }
+
+  // They are the same whichever types a kernel uses, because drivers let one width's controls reach
+  // another's: a fused kernel would otherwise keep subnormals that its parts flush.
+  void declare_float_controls() {
+    if (target_.preserves_specials32)
+      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
+    if (target_.has(kFloat64) && target_.preserves_specials64)
+      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
+    if (target_.has(kFloat64) && target_.preserves_subnormals64)
+      float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
+    if (!target_.has(kFloat16)) return;
+    float_control(CapabilityRoundingModeRTE, ExecutionModeRoundingModeRTE, 16);
+    float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 16);
+    float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 16);
   }
 
   void declare_storage() {
@@ -191,9 +199,6 @@ class Printer {
 
   Id half_type() {
     module_.require(CapabilityFloat16);
-    float_control(CapabilityRoundingModeRTE, ExecutionModeRoundingModeRTE, 16);
-    float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 16);
-    float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 16);
     return module_.type(OpTypeFloat, {16});
   }
 

@@ -61,7 +61,7 @@ Value bessel_j(int order, Value x) {
   const Value size = abs(x);
   const Value value =
       choose(less(size, 4), [&] { return near_j(order, size); }, [&] { return real(far_wave(order, size)); });
-  return order == 0 ? value : negate_if(less(x, 0), value);
+  return order == 0 ? value : negate_if(sign_bit(x), value);
 }
 
 Value bessel_y(int order, Value x) {

@@ -104,9 +104,9 @@ Value complex_log(Value z) { return complex(log_magnitude(z), angle(z)); }
 
 Value complex_log1p(Value z) {
   const Value x = real(z), y = imag(z), near_zero = magnitude_below(x, -1) && magnitude_below(y, -1);
-  const Value sum = complex(x + 1, y);
+  const Value sum = z + 1;
   return select(
-      is_zero(z), z,
+      equal(sum, like(z, 1)), z,
       complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(sum)), angle(sum)));
 }
 
@@ -133,7 +133,8 @@ Value complex_tanh(Value z) {
   const Value denominator = fma(rising, rising, cosine * cosine);
   const Value along = select(is_zero(x), x, divide(rising * cosh(x), denominator));
   const Value near = complex(along, select(is_zero(y), y, divide(sine * cosine, denominator)));
-  const Value faded = select(is_finite(y) || is_finite(x), 4 * sine * cosine * exp(-2 * abs(x)), copysign(0, y));
+  const Value faded =
+      select(is_finite(y) || is_finite(x), 4 * sine * cosine * exp(-2 * abs(x)), copysign(0, y));
   return select(less(22, abs(x)) && !is_nan(faded), complex(copysign(1, x), faded), near);
 }
 

@@ -48,10 +48,12 @@ Value erf(Value x) {
 Value erfc(Value x) {
   const Value size = bounded_magnitude(x), gauss = exp_extended(exact_product(-size, size));
   // The quotient (1 + shape) / (1 + 2 x) is corrected for the rounding of both sums.
-  const Value shape = erfc_shape(size), inverse = reciprocal(fma(2, size, 1)), ratio = fma(shape, inverse, inverse);
+  const Value shape = erfc_shape(size), inverse = reciprocal(fma(2, size, 1)),
+              ratio = fma(shape, inverse, inverse);
   const Value residue = fma(fma(ratio, -size, 0.5), 2, shape - ratio);
   const Value tail = fma(gauss, ratio, gauss * (residue * inverse));
-  return select(is_nan(x), x, select(sign_bit(x), 2 - tail, tail));
+  const Value near_zero = (1 - x) - x * evaluate(kErf, x * x);
+  return select(magnitude_below(x, -1) || is_nan(x), near_zero, select(sign_bit(x), 2 - tail, tail));
 }
 
 Value erfinv(Value x) {

@@ -19,7 +19,6 @@ for variable, value in {
 import torch
 
 import torch_anygpu
-
 from conformance import exceptions, judging, report, workers  # noqa: E402
 
 DTYPES = [str(dtype).removeprefix("torch.") for dtype in judging.DTYPES]

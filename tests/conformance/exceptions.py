@@ -14,7 +14,8 @@ from conformance import comparing, placing
 # - the CPU gives the device's value when the same numbers are laid out differently. Its scalar and vector paths
 #   disagree on some special values, and a few of its kernels misread gapped tensors; or
 # - the device is within `REFEREE_FACTOR` times the CPU's own error of the float64 result. Except for the result of
-#   a pointwise operator, that error is the largest over runs whose inputs move in their last places.
+#   a pointwise operator, that error is the largest over runs whose inputs move in their last places;
+#   an infinity or NaN passes if one of those runs gives it too.
 REFEREE_FACTOR = 4
 REFEREE_DISTURBANCES = 8
 
@@ -41,6 +42,7 @@ class Difference:
     reason: str
     covers: Callable = lambda *_: True
     dtypes: Callable = lambda _: True
+    needed: bool = True  # by the samples that a default run picks
 
 
 def within(rtol, atol):
@@ -128,6 +130,39 @@ DIFFERENCES = [
         is_16_bit,
     ),
     Difference(
+        "special.bessel_[jy][01]",
+        "values",
+        "In float64 the CPU is up to 1e-6 from the true value. The device is within 1e-13 of SciPy's.",
+        within(0, 1e-6),
+        lambda dtype: dtype == torch.float64,
+    ),
+    Difference(
+        "special.airy_ai",
+        "values",
+        "In float64 the CPU is up to 1e-5 from the true value near -2.1. The device is within 1e-13 of SciPy's.",
+        within(0, 1e-5),
+        lambda dtype: dtype == torch.float64,
+    ),
+    Difference(
+        "special.zeta",
+        "values",
+        "For a huge exponent the CPU's series overflows to NaN. The device gives the limit, zero.",
+        lambda call, name, actual, expected: torch.isclose(
+            actual[name],
+            torch.where(expected[name].isnan() & (actual[name] == 0), 0, expected[name]),
+            equal_nan=True,
+        ).all(),
+        lambda dtype: dtype.is_floating_point,
+    ),
+    Difference(
+        "cov",
+        "values",
+        "With no degrees of freedom, an imaginary part that is zero but for rounding is divided by zero.",
+        lambda call, name, actual, expected: not (actual[name].isfinite() | expected[name].isfinite()).any(),
+        lambda dtype: dtype.is_complex,
+        needed=False,
+    ),
+    Difference(
         "nn.functional.ctc_loss",
         "reads",
         "PyTorch reads the sequences' lengths on the host, as it does for CUDA.",
@@ -153,7 +188,11 @@ def unexpected(verdicts):
                 for v in verdicts
                 if matches(v.entry, pattern) and difference.dtypes(getattr(torch, v.dtype))
             ]
-            if found and not any(difference.reason in verdict.excused for verdict in found):
+            if (
+                difference.needed
+                and found
+                and not any(difference.reason in verdict.excused for verdict in found)
+            ):
                 problems.append(f"{pattern} passes without its exception: {difference.reason}")
     return problems
 

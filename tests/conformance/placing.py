@@ -43,7 +43,7 @@ def moved(arguments, device):
 
     def move(value):
         if isinstance(value, torch.device | str):
-            return device if str(value) == "cpu" else value
+            return device if str(value).partition(":")[0] in ("cpu", "cuda") else value
         if not isinstance(value, torch.Tensor) or value.is_meta:
             return value
         if id(value) not in tensors:

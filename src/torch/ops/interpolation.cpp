@@ -142,8 +142,9 @@ Tensor pad(const Tensor& self, IntArrayRef padding) {
     expect(!reflects || std::max(padding[2 * i], padding[2 * i + 1]) < size);
     expect((size += padding[2 * i] + padding[2 * i + 1]) > 0);
   }
-  Tensor out = empty(sizes, self.options().memory_format(rank == axes + 2 ? self.suggest_memory_format()
-                                                                          : at::MemoryFormat::Contiguous));
+  Tensor out = empty(
+      sizes, self.options().memory_format(rank == axes + 2 || axes == 3 ? self.suggest_memory_format()
+                                                                        : at::MemoryFormat::Contiguous));
   Resampling(self, out, axes, padding_rule(padding, reflects)).apply(out, self);
   return out;
 }

@@ -1,4 +1,5 @@
 #include <ATen/Dispatch.h>
+#include <ATen/native/UnaryOps.h>
 #include <ATen/ops/_resize_output_native.h>
 #include <ATen/ops/abs_native.h>
 #include <ATen/ops/acos_meta.h>
@@ -49,7 +50,6 @@
 #include <ATen/ops/tan_meta.h>
 #include <ATen/ops/tanh_meta.h>
 #include <ATen/ops/trunc_meta.h>
-#include <ATen/native/UnaryOps.h>
 
 #include <numbers>
 

@@ -34,5 +34,6 @@ def draw(ratios: dict[str, dict[str, float]], baseline: str) -> str:
     for tick in 0.25, 0.5, 1, 2, 4, 8:
         axis.append(f'<path d="M{x_of(tick):.0f} 44V{y}" stroke="{"#333" if tick == 1 else "#ddd"}"/>')
         axis.append(text(x_of(tick), 39, f"{tick}x", "middle"))
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 8}" font-family="sans-serif" font-size="11">'
+    font = 'font-family="sans-serif" font-size="11"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 8}" {font}>'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *axis, *bars, "</svg>\n"])

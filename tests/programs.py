@@ -1,6 +1,6 @@
 """Random programs over aliasing views, with frees and reads in between.
 
-`python tests/programs.py FIRST END` checks those seeds against the CPU, and prints a digest of each one's bits.
+`python tests/programs.py FIRST END` checks those seeds against the CPU, and prints a digest for each.
 """
 
 import hashlib

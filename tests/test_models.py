@@ -116,4 +116,6 @@ def test_a_growing_context_compiles_nothing_new(name):
         assert tokens.shape == (1, 12 + count)
         return torch.anygpu.stats()["compiles"]
 
+    for _ in range(8):  # late in a process, only chains that recur get a fused kernel
+        sample(4)
     assert sample(4) == sample(70)

@@ -54,7 +54,7 @@ def test_only_conflicting_launches_get_barriers():
     xs[-1].add_(1)
     assert counted("barriers", lambda: [x.add_(1) for x in xs[:-1]]) == 0
     assert counted("barriers", lambda: [xs[0].add_(1) for _ in range(9)]) == 9
-    assert counted("launches", lambda: xs[0][1::2].neg()) == 1
+    assert counted("launches", lambda: xs.append(xs[0][1::2].neg())) == 1
 
 
 def test_memory_figures_follow_tensors():

@@ -104,10 +104,14 @@ Value complex_log(Value z) { return complex(log_magnitude(z), angle(z)); }
 
 Value complex_log1p(Value z) {
   const Value x = real(z), y = imag(z), near_zero = magnitude_below(x, -1) && magnitude_below(y, -1);
-  const Value sum = z + 1;
-  return select(
-      equal(sum, like(z, 1)), z,
-      complex(select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(sum)), angle(sum)));
+  const Value sum = complex(x + 1, y), rounded = complex(real(sum) - 1, y);
+  const Value along = select(near_zero, 0.5 * log1p(fma(x, 2 + x, y * y)), log_magnitude(sum));
+  const Value result = complex(along, angle(sum));
+  // Where the sum is inexact the CPU multiplies by a correction, which decides the sign of a zero.
+  const Value across = choose(
+      is_zero(imag(result)) && is_finite(x) && !equal(rounded, z),
+      [&] { return imag(result * divide(z, rounded)); }, [&] { return imag(result); });
+  return select(equal(sum, like(z, 1)), z, complex(along, across));
 }
 
 Value complex_pow(Value base, Value exponent) { return in_double(power_by_logarithm, base, exponent); }

@@ -16,9 +16,9 @@ for variable, value in {
 }.items():
     os.environ.setdefault(variable, value)
 
-import torch
+import torch  # noqa: E402
 
-import torch_anygpu
+import torch_anygpu  # noqa: E402
 from conformance import exceptions, judging, report, workers  # noqa: E402
 
 DTYPES = [str(dtype).removeprefix("torch.") for dtype in judging.DTYPES]
@@ -75,7 +75,8 @@ def main():
     print("", *problems, report.counts(found, DTYPES), sep="\n")
     if options.table:
         torch_anygpu.enable()
-        run = f"{torch.anygpu.get_device_name()}, PyTorch {torch.__version__}, {sum(v.samples for v in found):,} samples"
+        samples = sum(verdict.samples for verdict in found)
+        run = f"{torch.anygpu.get_device_name()}, PyTorch {torch.__version__}, {samples:,} samples"
         options.table.write_text(report.page(found, DTYPES, run), encoding="utf-8")
     sys.exit(bool(problems))
 

@@ -11,21 +11,21 @@ from torch.utils._pytree import tree_leaves
 from conformance import comparing, placing
 
 # An element outside the default tolerance goes to the referee, and its entry is counted as "refereed" if
-# - the CPU gives the device's value when the same numbers are laid out differently. Its scalar and vector paths
-#   disagree on some special values, and a few of its kernels misread gapped tensors; or
-# - the device is within `REFEREE_FACTOR` times the CPU's own error of the float64 result. Except for the result of
-#   a pointwise operator, that error is the largest over runs whose inputs move in their last places;
-#   an infinity or NaN passes if one of those runs gives it too.
+# - the CPU gives the device's value when the same numbers are laid out differently. Its scalar and vector
+#   paths disagree on some special values, and a few of its kernels misread gapped tensors; or
+# - the device is within `REFEREE_FACTOR` times the CPU's own error of the float64 result. Except for the
+#   result of a pointwise operator, that error is the largest over runs whose inputs move in their last
+#   places, and an infinity or NaN passes if one of those runs gives it too.
 REFEREE_FACTOR = 4
 REFEREE_DISTURBANCES = 8
 
 # Matrix factorizations, solvers, what is built on them, and sparse layouts. They are checked, but not counted.
 SET_ASIDE = (
-    "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* linalg.cond"
-    " linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* linalg.lstsq* linalg.lu*"
-    " linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr linalg.slogdet linalg.solve*"
-    " linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.norm* linalg.matrix_norm linalg.matrix_power norm.nuc"
-    " sparse.* to_sparse"
+    "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* "
+    "linalg.cond linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* "
+    "linalg.lstsq* linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr "
+    "linalg.slogdet linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.norm* "
+    "linalg.matrix_norm linalg.matrix_power norm.nuc sparse.* to_sparse "
 )
 
 # It exists for the CPU alone, as other entries do for CUDA.
@@ -63,7 +63,7 @@ def same_unless_out_of_range(got, want):
 
 
 def picks_equal_elements(call, name, actual, expected):
-    """The indices lead to the CPU's values, and a gradient differs only in which of equal elements gets it."""
+    """The indices lead to the CPU's values, and a gradient only moves between equal elements."""
     first, rest, keywords = call.arguments
     if name.startswith("gradient"):
         return torch.equal(actual[name].flatten().sort()[0], expected[name].flatten().sort()[0])
@@ -79,18 +79,25 @@ def picks_equal_elements(call, name, actual, expected):
 
 DIFFERENCES = [
     Difference(
-        "topk kthvalue mode sort argsort msort",
+        "topk kthvalue mode sort argsort",
         "values",
         "Which of equal elements is picked is unspecified. The device picks as a stable sort does.",
         lambda call, *rest: not call.arguments[2].get("stable") and picks_equal_elements(call, *rest),
     ),
     Difference(
-        "fft.* stft istft",
+        "msort",
+        "values",
+        "Which of equal elements gets which gradient is unspecified.",
+        picks_equal_elements,
+        needed=False,
+    ),
+    Difference(
+        "fft.*",
         "zeros",
         "The sign of a zero that comes from cancellation depends on the transform's algorithm.",
     ),
     Difference(
-        "prod cumprod masked.prod masked.cumprod",
+        "prod cumprod",
         "zeros",
         "The sign of a zero in a complex product depends on the order of the factors.",
         dtypes=lambda dtype: dtype.is_complex,
@@ -105,7 +112,7 @@ DIFFERENCES = [
     Difference(
         "sinc",
         "values",
-        "PyTorch's formula for the gradient cancels near zero, and so magnifies the last place of sin and cos.",
+        "PyTorch's formula for the gradient cancels near zero, which magnifies the errors of sin and cos.",
         lambda call, name, *results: name.startswith("gradient") and within(1e-5, 2e-3)(call, name, *results),
         lambda dtype: dtype == torch.float32,
     ),
@@ -139,7 +146,7 @@ DIFFERENCES = [
     Difference(
         "special.airy_ai",
         "values",
-        "In float64 the CPU is up to 1e-5 from the true value near -2.1. The device is within 1e-13 of SciPy's.",
+        "In float64 the CPU is up to 1e-5 off near -2.1. The device is within 1e-13 of SciPy's.",
         within(0, 1e-5),
         lambda dtype: dtype == torch.float64,
     ),

@@ -16,7 +16,7 @@ method. This run: {run}.
 | mark | verdict | meaning |
 | --- | --- | --- |
 | ✓ | pass | on the GPU, with the CPU's answers |
-| ≈ | rounding | on the GPU; somewhere outside the default tolerance, and within rounding of the exact result |
+| ≈ | refereed | on the GPU; somewhere outside the default tolerance, and accepted by the referee |
 | \\* | excepted | on the GPU; differs as listed under [Exceptions](#exceptions) |
 | CPU | fallback | right, but computed on the host for at least one sample |
 | error | refused | raises `NotImplementedError` |
@@ -26,7 +26,7 @@ An empty cell is a dtype that the CPU does not support.
 
 ## Counts
 
-Matrix factorizations, solvers and sparse layouts are left out here. "On the GPU" is pass and rounding together.
+Matrix factorizations, solvers and sparse layouts are left out. "On the GPU" is pass and refereed together.
 """
 
 

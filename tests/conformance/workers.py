@@ -35,7 +35,7 @@ def _work(tasks, cap, seed, pipe):
 
 def run(tasks, cap, seed, jobs, path):
     """Yields each verdict, once it is appended to `path`."""
-    # Importing the database takes seconds, but in a CUDA build it loads a driver that does not survive a fork.
+    # Importing the database is slow, but in a CUDA build it loads a driver that does not survive a fork.
     context = multiprocessing.get_context("spawn" if torch.version.cuda else "fork")
     size = max(1, min(BATCH, len(tasks) // (2 * jobs)))
     batches = [tasks[i : i + size] for i in range(0, len(tasks), size)]

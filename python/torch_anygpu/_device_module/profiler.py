@@ -35,9 +35,8 @@ class Profile:
         total = sum(launch.duration_us for launch in self.launches)
         lines = [f"{'GPU us':>12} {'share':>6} {'calls':>6}  {'kernel':<20} operators"]
         for (kernel, operators), times in sorted(durations.items(), key=lambda row: -sum(row[1]))[:row_limit]:
-            lines.append(
-                f"{sum(times):12.1f} {sum(times) / (total or 1):6.1%} {len(times):6}  {kernel:<20} {operators}"
-            )
+            share = sum(times) / (total or 1)
+            lines.append(f"{sum(times):12.1f} {share:6.1%} {len(times):6}  {kernel:<20} {operators}")
         return "\n".join([*lines, f"{total:12.1f} {'':6} {len(self.launches):6}  in all"])
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:

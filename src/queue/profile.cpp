@@ -18,7 +18,7 @@ void Queue::time(const kernels::Launch& launch, const std::function<void()>& dis
   commands_.barrier();
   VkQueryPool start = stamp();
   dispatch();
-  profile_->push_back({std::move(entry), start, stamp()});
+  profile_.value().push_back({std::move(entry), start, stamp()});
 }
 
 std::vector<KernelTime> Queue::stop_profile() {

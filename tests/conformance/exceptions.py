@@ -19,7 +19,7 @@ from conformance import comparing, placing
 REFEREE_FACTOR = 4
 REFEREE_DISTURBANCES = 8
 
-# Matrix factorizations, solvers, what is built on them, and sparse layouts. They are checked, but not counted.
+# Matrix factorizations, solvers, what is built on them, and sparse layouts. Checked, but not counted.
 SET_ASIDE = (
     "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* "
     "linalg.cond linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* "

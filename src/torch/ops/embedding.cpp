@@ -71,13 +71,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(const Tensor& weight, c
   expect(weight.dim() == 2 && is_in(kFloat, weight.scalar_type()) && indices.dim() == 1 &&
          is_index(indices) && offsets.dim() == 1 && is_index(offsets) && bags >= 0 && mode >= kSum &&
          mode <= kMax &&
-         (!weighted ||
-          (mode == kSum && factors->dtype() == weight.dtype() && factors->sizes() == indices.sizes())));
+         (!weighted || (mode == kSum && factors.value().dtype() == weight.dtype() &&
+                        factors.value().sizes() == indices.sizes())));
   const at::TensorOptions whole = weight.options().dtype(at::kLong);
   const Tensor edges =
       has_last_offset ? offsets.to(whole) : at::cat({offsets.to(whole), at::full({1}, total, whole)});
   if (bags > 0) assert_on_device(edges[0].eq(0), "embedding_bag: offsets[0] has to be 0");
-  const Tensor members = indices.contiguous(), scales = weighted ? factors->contiguous() : Tensor();
+  const Tensor members = indices.contiguous(), scales = weighted ? factors.value().contiguous() : Tensor();
   const Tensor out = empty({bags, weight.size(1)}, weight.options()),
                sizes = empty(out.sizes(), indices.options()), winners = at::empty_like(sizes);
   map(queue_of(weight), to_dims(out.sizes()), {output_of(out), output_of(sizes), output_of(winners)},
@@ -108,7 +108,7 @@ Tensor embedding_bag_backward(const Tensor& grad, const Tensor& indices, const T
         .scatter_add_(0, winners.to(at::kLong), grad.masked_fill(sizes.eq(0).unsqueeze(1), 0));
   const Tensor members =
       spread_to_members(mode == kMean ? grad.div(sizes.clamp_min(1).unsqueeze(1)) : grad, owners);
-  if (given(factors).defined()) members.mul_(factors->unsqueeze(1));
+  if (given(factors).defined()) members.mul_(factors.value().unsqueeze(1));
   return embedding_backward(members, indices, count, padding, by_frequency).to(grad.scalar_type());
 }
 

@@ -19,15 +19,15 @@ using Optional = const std::optional<Tensor>&;
 Tensor bincount(const Tensor& self, Optional weights, int64_t least) {
   const bool weighted = given(weights).defined();
   expect(least >= 0 && self.dim() == 1 && is_in(kInteger, self.scalar_type()) &&
-         (!weighted || weights->sizes() == self.sizes()));
+         (!weighted || weights.value().sizes() == self.sizes()));
   const at::TensorOptions whole = self.options().dtype(at::kLong);
   if (self.numel() == 0) return at::zeros({least}, whole);
   const auto [lowest, highest] = self.aminmax();
   const auto last = highest.item<int64_t>();
   expect(lowest.item<int64_t>() >= 0 && last < INT64_MAX);
-  const Tensor amounts = weighted
-                             ? weights->to(weights->scalar_type() == at::kFloat ? at::kFloat : at::kDouble)
-                             : at::ones({}, whole).expand(self.sizes());
+  const Tensor amounts =
+      weighted ? weights.value().to(weights.value().scalar_type() == at::kFloat ? at::kFloat : at::kDouble)
+               : at::ones({}, whole).expand(self.sizes());
   return at::zeros({std::max(least, last + 1)}, amounts.options()).index_add_(0, self.to(at::kLong), amounts);
 }
 
@@ -50,8 +50,8 @@ void fill_histogram(const Tensor& self, Optional weight, bool density, Tensor& h
   const int64_t axes = self.size(-1), count = c10::multiply_integers(self.sizes().slice(0, self.dim() - 1));
   const Tensor points = self.reshape({count, axes});
   const at::TensorOptions exact = self.options().dtype(math_dtype(self.scalar_type()));
-  const Tensor amounts =
-      given(weight).defined() ? weight->reshape({count}).to(exact, false, true) : at::ones({count}, exact);
+  const Tensor amounts = given(weight).defined() ? weight.value().reshape({count}).to(exact, false, true)
+                                                 : at::ones({count}, exact);
   const Tensor slots = at::zeros({count}, self.options().dtype(at::kLong));
   for (int64_t axis = 0; axis < axes; ++axis) {
     const Tensor x = points.select(1, axis), &fence = edges[axis];

@@ -68,9 +68,9 @@ template <class Real>
 void add_smooth_taps(c10::SmallVector<Tap, 4>& taps, Mode mode, Real ratio, int64_t to, int64_t from_size) {
   const Real width = std::max<Real>(ratio, 1), centre = ratio * (to + 0.5);
   const Real reach = width * (1 + static_cast<int>(mode) - static_cast<int>(Mode::SmoothLinear));
-  const int64_t end = std::min<int64_t>(centre + reach + 0.5, from_size);
+  const int64_t end = std::min<int64_t>(std::lround(centre + reach), from_size);
   double total = 0;
-  for (int64_t from = std::max<int64_t>(centre - reach + 0.5, 0); from < end; ++from)
+  for (int64_t from = std::max<int64_t>(std::lround(centre - reach), 0); from < end; ++from)
     total += taps.emplace_back(Tap{from, filter(mode, std::abs((from - centre + 0.5) / width))}).weight;
   for (Tap& tap : taps) tap.weight /= total == 0 ? 1 : total;
 }

@@ -34,7 +34,7 @@ struct Violations {
     const Tensor x = input.reshape({rows, classes});
     labels = target.reshape({rows, 1});
     amounts = x.add(at::rsub(x.gather(1, labels), margin)).clamp_min_(0).scatter_(1, labels, 0);
-    weights = given(weight).defined() ? weight->take(labels) : at::ones({}, x.options());
+    weights = given(weight).defined() ? weight.value().take(labels) : at::ones({}, x.options());
   }
 
   Tensor labels, amounts, weights;

@@ -27,7 +27,7 @@ Tensor search_sorted(const Tensor& sequence, const Tensor& self, bool narrow, bo
   const ScalarType dtype = at::result_type(sequence, self);
   expect(is_in(kSigned, dtype));
   const Tensor rows =
-      (given(sorter).defined() ? sequence.gather(-1, *sorter) : sequence).to(dtype).contiguous();
+      (given(sorter).defined() ? sequence.gather(-1, sorter.value()) : sequence).to(dtype).contiguous();
   const auto find = [](const Argument& sorted, Value row, Value length, Value x, Value after_equals) {
     return partition_point(u32(0), length, [&](Value i) {
       const Value y = sorted.table.load(row + i);

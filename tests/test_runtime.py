@@ -50,10 +50,14 @@ def test_new_sizes_and_scalars_compile_nothing():
 
 
 def test_only_conflicting_launches_get_barriers():
+    def increment(x):
+        anygpu.stats()  # launches what is held back, so that nothing fuses
+        x.add_(1)
+
     xs = [torch.ones(100, device=DEVICE) for _ in range(20)]
-    xs[-1].add_(1)
-    assert counted("barriers", lambda: [x.add_(1) for x in xs[:-1]]) == 0
-    assert counted("barriers", lambda: [xs[0].add_(1) for _ in range(9)]) == 9
+    increment(xs[-1])
+    assert counted("barriers", lambda: [increment(x) for x in xs[:-1]]) == 0
+    assert counted("barriers", lambda: [increment(xs[0]) for _ in range(9)]) == 9
     assert counted("launches", lambda: xs.append(xs[0][1::2].neg())) == 1
 
 

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(anygpu LANGUAGES CXX)
 
 option(ANYGPU_TESTS "Build the C++ tests" OFF)
+option(ANYGPU_SANITIZE "Build only the layers below PyTorch, with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,22 +11,21 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-# SmallVector copies its unused room on purpose.
-add_compile_options(-Wall $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<PLATFORM_ID:Linux>:-fno-plt>)
-
-# Torch's own CMake package needs the CUDA toolkit for CUDA builds of PyTorch, so its files are found directly.
-if(NOT TORCH_ROOT)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-    OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(MSVC)
+  add_compile_options(/bigobj /utf-8 /Zc:preprocessor)
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
+else()
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  # SmallVector copies its unused room on purpose.
+  add_compile_options(-Wall $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<PLATFORM_ID:Linux>:-fno-plt>)
 endif()
-find_path(TORCH_INCLUDE torch/library.h HINTS ${TORCH_ROOT}/include REQUIRED)
-find_library(TORCH_CPU torch_cpu HINTS ${TORCH_ROOT}/lib REQUIRED)
-find_library(TORCH_C10 c10 HINTS ${TORCH_ROOT}/lib REQUIRED)
-find_path(VULKAN_INCLUDE vulkan/vulkan_core.h REQUIRED)
-find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp REQUIRED)
+if(ANYGPU_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_path(VULKAN_INCLUDE vulkan/vulkan_core.h HINTS $ENV{VULKAN_SDK}/include REQUIRED)
+find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp HINTS $ENV{VULKAN_SDK}/include REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
@@ -34,16 +34,37 @@ target_include_directories(anygpu_core PUBLIC src)
 target_include_directories(anygpu_core SYSTEM PUBLIC ${VULKAN_INCLUDE} ${SPIRV_INCLUDE})
 target_link_libraries(anygpu_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
-add_library(anygpu SHARED ${torch_sources})
-target_include_directories(anygpu SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
-target_compile_definitions(anygpu PRIVATE AT_PER_OPERATOR_HEADERS)
-target_precompile_headers(anygpu PRIVATE src/torch/aten.h)
-# These files are mostly PyTorch's templates, and take twice as long at -O2.
-target_compile_options(anygpu PRIVATE -O1)
-target_link_libraries(anygpu PRIVATE anygpu_core ${TORCH_CPU} ${TORCH_C10})
-install(TARGETS anygpu LIBRARY DESTINATION torch_anygpu)
-
 if(ANYGPU_TESTS)
   add_subdirectory(tests/cpp)
 endif()
+if(ANYGPU_SANITIZE)
+  return()
+endif()
+
+if(NOT TORCH_ROOT)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/torch_requirement.py
+    OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
+include(cmake/TorchFiles.cmake)
+
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+add_library(anygpu SHARED ${torch_sources})
+target_include_directories(anygpu SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
+target_include_directories(anygpu PRIVATE include)
+target_compile_definitions(anygpu PRIVATE AT_PER_OPERATOR_HEADERS ANYGPU_BUILDING)
+target_compile_features(anygpu INTERFACE cxx_std_20)
+target_precompile_headers(anygpu PRIVATE src/torch/aten.h)
+# These files are mostly PyTorch's templates, and take twice as long at -O2.
+target_compile_options(anygpu PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O1>)
+target_link_libraries(anygpu PRIVATE anygpu_core ${TORCH_CPU} ${TORCH_C10})
+set_target_properties(anygpu PROPERTIES PREFIX lib INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../torch/lib)
+
+file(WRITE ${CMAKE_BINARY_DIR}/torch_version.txt ${TORCH_MINOR_VERSION})
+configure_file(cmake/anygpuConfig.cmake.in anygpuConfig.cmake @ONLY)
+install(TARGETS anygpu EXPORT anygpuTargets DESTINATION torch_anygpu INCLUDES DESTINATION torch_anygpu/include)
+install(EXPORT anygpuTargets NAMESPACE anygpu:: DESTINATION torch_anygpu/cmake)
+install(FILES ${CMAKE_BINARY_DIR}/anygpuConfig.cmake cmake/TorchFiles.cmake DESTINATION torch_anygpu/cmake)
+install(FILES ${CMAKE_BINARY_DIR}/torch_version.txt DESTINATION torch_anygpu)
+install(DIRECTORY include web DESTINATION torch_anygpu)

@@ -11,7 +11,7 @@ dependencies:
   - ninja
   - ccache
   - pip
-  - scikit-build-core
+  - scikit-build-core>=1
   - spirv-headers
   - libvulkan-headers
   - libvulkan-loader
@@ -22,7 +22,9 @@ dependencies:
   - scikit-learn
   - scipy
   - transformers
+  - safetensors>=0.7
   - tqdm
+  - nodejs
   - clang-tools=22
   - clangxx=22
   - ruff

@@ -25,7 +25,7 @@ struct FoldAxes {
 // each. A lane takes `unroll` folded chunks a step. `splits` groups share a kept chunk when there are too few
 // of those.
 struct FoldPlan {
-  FoldPlan(const FoldAxes& axes, uint32_t width, bool may_split);
+  FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split);
 
   bool inner;
   uint32_t width, lanes = 1, unroll = 1;

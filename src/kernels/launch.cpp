@@ -43,15 +43,9 @@ Bound Launch::bind(const View& view, bool writes) {
     throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
   const uint64_t size = size_of(specialize(view.dtype));
   if (view.end > view.begin) uses_.push_back({view.storage, view.begin * size, view.end * size, writes});
-  uint32_t binding = 0;
-  if (target().has(kAddresses)) {
-    binding = param(static_cast<int64_t>(view.storage->address)).slot;
-    param(static_cast<int64_t>(view.storage->address >> 32));
-  } else {
-    // WebGPU forbids binding a buffer twice if either binding writes.
-    binding = specialize(std::ranges::find(bindings_, view.storage) - bindings_.begin());
-    if (binding == bindings_.size()) bindings_.push_back(view.storage);
-  }
+  const uint32_t binding = param(static_cast<int64_t>(view.storage->address)).slot;
+  param(static_cast<int64_t>(view.storage->address >> 32));
+  buffers_.push_back({binding, view.storage});
   return {{binding, view.dtype}, param(view.offset)};
 }
 

@@ -34,11 +34,17 @@ struct Use {
   bool writes;
 };
 
+// A storage, and the first of the two parameters that hold its address.
+struct BoundStorage {
+  uint32_t slot;
+  const Storage* storage;
+};
+
 class Launch;
 struct Expression;
 struct Reduction;
 
-// Where skeletons send their launches: a device's queue, or a recorder.
+// Where skeletons send their launches.
 class Launcher {
  public:
   virtual ~Launcher() = default;
@@ -86,8 +92,7 @@ class Launch {
     return {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)};
   }
   const SmallVector<Use, 8>& uses() const { return uses_; }
-  // Without kAddresses: the storage at each binding.
-  const SmallVector<const Storage*, 8>& bindings() const { return bindings_; }
+  const SmallVector<BoundStorage, 8>& buffers() const { return buffers_; }
   // The first is the number of the first group, for launches that take several dispatches.
   SmallVector<uint32_t, 64>& parameters() { return parameters_; }
   uint32_t groups() const { return groups_; }
@@ -102,7 +107,7 @@ class Launch {
   SmallVector<uint64_t, 96> key_;
   SmallVector<uint32_t, 64> parameters_;
   SmallVector<Use, 8> uses_;
-  SmallVector<const Storage*, 8> bindings_;
+  SmallVector<BoundStorage, 8> buffers_;
   uint32_t groups_ = 0, group_size_ = 0;
   int64_t work_ = 0;
   std::function<void(Value)> body_;

@@ -31,6 +31,7 @@ struct Map {
 // function's code, so there are fewer where they do not pay: on small GPUs, for the slow wide types, and
 // for long chains.
 uint32_t chunks_per_thread(const Map& map, uint32_t width) {
+  if (!map.launch.target().has(kVectors)) return 1;
   uint32_t bytes = 0;
   for (size_t i = map.outputs.count; i < map.streams.size(); ++i)
     bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;
@@ -40,7 +41,8 @@ uint32_t chunks_per_thread(const Map& map, uint32_t width) {
 }
 
 void map_lines(Map& map, bool is_lengthy) {
-  const Walk walk(map.launch, map.layout, map.streams, {.width = is_lengthy ? 1 : vector_width(map.streams)});
+  const Walk walk(map.launch, map.layout, map.streams,
+                  {.width = is_lengthy ? 1 : vector_width(map.launch.target(), map.streams)});
   const uint32_t unroll = map.launch.specialize(is_lengthy ? 1 : chunks_per_thread(map, walk.width()));
   map.launch.run(ceil_div(walk.chunks(), kThreads * unroll), kThreads, map.work, [&](Value group) {
     const Value first = group * (kThreads * unroll) + thread_id();

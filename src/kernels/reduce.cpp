@@ -25,19 +25,19 @@ Streams streams_of(const Operands& element, const Reduction& reduction) {
   return streams;
 }
 
-uint32_t width_for(const Operands& operands) {
+uint32_t width_for(const Target& target, const Operands& operands) {
   const bool has_tables =
       std::ranges::any_of(operands, [](const Operand& one) { return one.kind == Operand::Kind::Table; });
-  return has_tables ? 1 : vector_width(walked(operands));
+  return has_tables ? 1 : vector_width(target, walked(operands));
 }
 
 // Everything that decides which elements meet when.
 struct Order {
-  explicit Order(const Reduction& reduction)
+  Order(const Target& target, const Reduction& reduction)
       : deciding(reduction.model != nullptr ? *reduction.model : reduction.element.operands),
         streams(streams_of(deciding, reduction)),
         axes(reduction.shape, reduction.axes, streams),
-        plan(axes, width_for(deciding), true) {
+        plan(target, axes, width_for(target, deciding), true) {
     if (reduction.model == nullptr) return;
     const bool aligned = Walk::is_aligned(axes.folded, streams, {.width = plan.width, .across = &axes.kept});
     plan.folded_lanes = aligned ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
@@ -87,7 +87,7 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order
 }
 
 void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
-  const Order order(reduction);
+  const Order order(launcher.target(), reduction);
   const FoldAxes& axes = order.axes;
   const FoldPlan& plan = order.plan;
   if (plan.splits == 1) return run_pass(launcher, reduction, order, {lifts, true}, 0);
@@ -127,8 +127,8 @@ Dims without_axes(Dims shape, AxisSet axes) {
   return shape;
 }
 
-bool follows_model(const Reduction& reduction) {
-  const Order order(reduction);
+bool follows_model(const Target& target, const Reduction& reduction) {
+  const Order order(target, reduction);
   if (!order.plan.inner) return true;
   // Chunks must hold the same elements, though the lines that they are cut from may differ.
   const int64_t line =

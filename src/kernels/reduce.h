@@ -20,7 +20,7 @@ struct Reduction {
 };
 
 // Whether the element's own operands can be walked in the model's order.
-bool follows_model(const Reduction& reduction);
+bool follows_model(const Target& target, const Reduction& reduction);
 
 void reduce(Launcher& launcher, const Reduction& reduction);
 

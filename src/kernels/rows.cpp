@@ -45,7 +45,7 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
   Streams streams;
   const BoundOperands operands(launch, program.operands, streams);
   const StreamRange outputs = bind_outputs(launch, program.outputs, streams);
-  const uint32_t width = vector_width(streams);
+  const uint32_t width = vector_width(launcher.target(), streams);
   const int64_t work = product(program.shape) * bytes_per_element(streams),
                 length = product(program.shape) / rows;
   Views statistic_views;
@@ -60,7 +60,7 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
   const bool too_long = length > (rows < 512 ? 1 << 14 : 1 << 20);
   if (!axes.is_inner() || too_long) return run_apart(launcher, program, axes.kept_order);
 
-  const FoldPlan plan(axes, width, false);
+  const FoldPlan plan(launcher.target(), axes, width, false);
   const Fold fold(launch, axes, plan, streams);
   launch.specialize(program.stages.size());
   for (const RowProgram::Stage& stage : program.stages) {

@@ -87,11 +87,11 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
   });
 }
 
-Plan make_plan(const Scan& scan) {
+Plan make_plan(const Target& target, const Scan& scan) {
   const Streams streams = {{&scan.inputs[0].view, {}}, {&scan.outputs.back(), {}}};
   const int64_t length = scan.shape[scan.axis], lines = product(scan.shape) / length;
   if (scan.in_order) return {1, 1, 1, length};
-  const uint32_t width = vector_width(streams);
+  const uint32_t width = vector_width(target, streams);
   const int64_t chunks = ceil_div(length, width), wanted = std::max<int64_t>(32, kBusyThreads / lines);
   const bool inner = FoldAxes(scan.shape, AxisSet{1} << scan.axis, streams).is_inner();
   const uint32_t lanes =
@@ -105,7 +105,7 @@ Plan make_plan(const Scan& scan) {
 }
 
 void run(Launcher& launcher, const Scan& scan, bool of_states) {
-  const Plan plan = make_plan(scan);
+  const Plan plan = make_plan(launcher.target(), scan);
   if (plan.segments == 1) return run_pass(launcher, scan, of_states, plan, Pass::Whole, {});
   Scan totals = {.shape = {product(scan.shape) / scan.shape[scan.axis], plan.segments},
                  .axis = 1,

@@ -135,13 +135,14 @@ void Walk::store(const Chunk& chunk, StreamRange range, const std::vector<Values
   }
 }
 
-uint32_t vector_width(const Streams& streams) {
+uint32_t vector_width(const Target& target, const Streams& streams) {
   uint32_t narrowest = 16, widest = 4;
   for (const Stream& stream : streams) {
     if (!stream.in_memory()) continue;
     narrowest = std::min(narrowest, size_of(stream.view->dtype));
     widest = std::max(widest, size_of(stream.view->dtype));
   }
+  if (!target.has(kVectors)) return std::max(4 / narrowest, 1U);
   return std::min(16 / narrowest, 32 / widest);
 }
 

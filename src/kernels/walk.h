@@ -65,8 +65,9 @@ class Walk {
   Param count_, size_, aligned_;
 };
 
-// Lanes for 16 bytes of the narrowest stream, if that is at most 32 bytes of the widest.
-uint32_t vector_width(const Streams& streams);
+// Lanes for 16 bytes of the narrowest stream, if that is at most 32 bytes of the widest. Without vectors, for
+// a word: more lanes would only repeat code, which a browser must fetch and compile.
+uint32_t vector_width(const Target& target, const Streams& streams);
 int64_t bytes_per_element(const Streams& streams);
 
 }  // namespace anygpu::kernels

@@ -83,7 +83,7 @@ struct SharedArray {
   bool operator==(const SharedArray&) const = default;
 };
 
-// A traced kernel. With kAddresses, a binding is the slot of the two parameters that hold its address.
+// A traced kernel. A binding is the slot of the two parameters that hold a buffer's address.
 struct Program {
   uint32_t group_size = 1;
   uint32_t parameters = 0;

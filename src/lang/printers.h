@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,9 @@ namespace anygpu::lang {
 // `target.inline_parameters`.
 std::vector<uint32_t> print_spirv(const Program& program, const Target& target);
 
+// WebGPU has no addresses, so each of a program's bindings is given the number of a buffer.
+using Bindings = std::map<uint64_t, size_t>;
 // Parameters are the uniform buffer at binding 0, and buffer `i` is at binding `i + 1`.
-std::string print_wgsl(const Program& program);
+std::string print_wgsl(Program program, const Bindings& buffers);
 
 }  // namespace anygpu::lang

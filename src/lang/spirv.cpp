@@ -120,10 +120,19 @@ class Printer {
     return module_.value(OpBitcast, pointer, {pair(sum, module_.value(OpIAdd, word_type(), {high, carry}))});
   }
 
-  Id memory(const Node& node) {
+  // SPIRV-Cross makes valid Metal of a block's member, but not of a bare pointer.
+  Id element_pointer(const Node& node, Id type) {
+    Id& block = blocks_[type];
+    if (block == 0) block = module_.block({type});
     const Id low = parameter(node.literal), high = parameter(node.literal + 1);
+    const Id cell = address(low, high, arg(node, 0), node.bytes, block);
+    return module_.value(OpAccessChain, module_.pointer(StorageClassPhysicalStorageBuffer, type),
+                         {cell, word(0)});
+  }
+
+  Id memory(const Node& node) {
     const Id type = node.type == Type::F32 ? module_.type(Type::F32) : memory_type(node.bytes);
-    const Id pointer = address(low, high, arg(node, 0), node.bytes, type);
+    const Id pointer = element_pointer(node, type);
     const Id scope = word(ScopeDevice), relaxed = word(MemorySemanticsMaskNone);
     if (node.type == Type::F32) {
       module_.extension("SPV_EXT_shader_atomic_float_add");
@@ -179,21 +188,21 @@ class Printer {
       return module_.type(OpTypeFloat, {16});
     }
     module_.extension("SPV_KHR_bfloat16");
-    module_.require(CapabilityBFloat16TypeKHR);
-    module_.require(CapabilityBFloat16CooperativeMatrixKHR);
-    return module_.type(OpTypeFloat, {16, FPEncodingBFloat16KHR});
+    module_.require(khr::kBfloatType);
+    module_.require(khr::kBfloatMatrix);
+    return module_.type(OpTypeFloat, {16, khr::kBfloatEncoding});
   }
 
   Id type_of(Type type, uint32_t width = 1) {
     if (!is_matrix(type)) return module_.type(type, width);
     module_.extension("SPV_KHR_cooperative_matrix");
-    module_.require(CapabilityCooperativeMatrixKHR);
+    module_.require(khr::kMatrix);
     module_.require(CapabilityVulkanMemoryModel);
     const uint32_t rows = type == Type::RightMatrix ? target_.matrix_depth : target_.matrix_rows;
     const uint32_t columns = type == Type::LeftMatrix ? target_.matrix_depth : target_.matrix_columns;
     const uint32_t use = static_cast<uint32_t>(type) - static_cast<uint32_t>(Type::LeftMatrix);
     const Id element = type == Type::SumMatrix ? module_.type(Type::F32) : matrix_element();
-    return module_.type(OpTypeCooperativeMatrixKHR,
+    return module_.type(khr::kMatrixType,
                         {element, word(ScopeSubgroup), word(rows), word(columns), word(use)});
   }
 
@@ -333,12 +342,12 @@ class Printer {
       case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
       case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});
       case MatrixLoad:
-        return module_.value(OpCooperativeMatrixLoadKHR, type,
+        return module_.value(khr::kMatrixLoad, type,
                              {shared_entry(node), arg(node, 2), arg(node, 1), shared_access()});
       case MatrixStore:
-        return statement(OpCooperativeMatrixStoreKHR,
+        return statement(khr::kMatrixStore,
                          {shared_entry(node), arg(node, 3), arg(node, 2), arg(node, 1), shared_access()});
-      case MatrixMultiplyAdd: return plain(OpCooperativeMatrixMulAddKHR);
+      case MatrixMultiplyAdd: return plain(khr::kMatrixMultiplyAdd);
       case Read: return module_.value(OpLoad, type, {variables_[node.literal]});
       case Write: return statement(OpStore, {variables_[node.literal], arg(node, 0)});
       case Barrier:
@@ -355,6 +364,7 @@ class Printer {
   const Program& program_;
   const Target& target_;
   SpirvModule module_;
+  std::map<Id, Id> blocks_;  // by the type of their one member
   Id parameters_ = 0;
   Words ids_, shared_, variables_;
   std::vector<Construct> open_;

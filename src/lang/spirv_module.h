@@ -12,6 +12,15 @@
 
 namespace anygpu::lang {
 
+// From SPV_KHR_cooperative_matrix and SPV_KHR_bfloat16, which older headers lack.
+namespace khr {
+constexpr auto kMatrix = spv::Capability(6022), kBfloatType = spv::Capability(5116),
+               kBfloatMatrix = spv::Capability(5118);
+constexpr auto kMatrixType = spv::Op(4456), kMatrixLoad = spv::Op(4457), kMatrixStore = spv::Op(4458),
+               kMatrixMultiplyAdd = spv::Op(4459);
+constexpr uint32_t kBfloatEncoding = 0;
+}  // namespace khr
+
 using Words = std::vector<uint32_t>;
 
 // The sections of a SPIR-V module with one compute entry point, each type and constant declared once.

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace anygpu::lang {
 
@@ -16,20 +18,21 @@ enum Feature : uint32_t {
   kSubgroups = 1U << 5,
   kFma = 1U << 6,  // fma rounds once
   kVectors = 1U << 7,
-  kAddresses = 1U << 8,     // buffers are device addresses, not bindings
+  kFloatAtomics = 1U << 8,
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
-  kFloatAtomics = 1U << 11,
 };
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.
 uint32_t parse_features(std::string_view names);
+std::vector<std::string> feature_names(uint32_t features);
 
 // The defaults are WebGPU's.
 struct Target {
   uint32_t features = 0;
   uint32_t cores = 32;  // that each run their own workgroups
   uint32_t max_groups = 65535;
+  uint32_t max_buffers = 8;  // of one kernel
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
   uint32_t subgroup_size = 0;

@@ -39,14 +39,15 @@ struct Binding {
 };
 
 // In a pattern, $0 to $3 are the arguments, $t the type, $l the literal and $r the node's own number.
-// Constants pass through `let`, so that the browser never folds, and rejects, an overflow or a NaN.
+// Float constants are hidden as in `must_hide`. The browser would also reject one that is not finite.
 std::string pattern(const Node& node, bool atomic) {
   using enum Op;
   const bool logical = node.type == Type::Bool;
   switch (node.op) {
     case Constant:
       if (logical) return node.literal != 0 ? "true" : "false";
-      return node.type == Type::U32 ? "$lu" : "let bits$r = $lu; let v$r = bitcast<$t>(bits$r);";
+      if (node.type == Type::U32) return "$lu";
+      return node.type == Type::F32 ? "bitcast<f32>($lu ^ group.y)" : "bitcast<i32>($lu)";
     case Parameter: return "parameters[$l / 4][$l % 4]";
     case ThreadId: return "thread";
     case GroupId: return "group.x";
@@ -100,8 +101,16 @@ std::string pattern(const Node& node, bool atomic) {
   }
 }
 
+// WGSL lets a compiler reassociate, contract, and fold `x * 0`, which would undo compensated sums and lose
+// NaN. It cannot see through an exclusive or with `group.y`, which is zero in every dispatch.
+bool must_hide(const Node& node) {
+  return node.type == Type::F32 &&
+         (node.op == Op::Add || node.op == Op::Sub || node.op == Op::Mul || node.op == Op::Div);
+}
+
 void print_node(std::ostream& out, const Node& node, size_t id, bool atomic) {
   std::string text = pattern(node, atomic);
+  if (must_hide(node)) text = "bitcast<$t>(bitcast<u32>(" + text + ") ^ group.y)";
   if (node.type != Type::Void && !text.ends_with(';')) text = "let v$r = " + text + ";";
   for (size_t i = 0; i < text.size(); ++i) {
     if (text[i] != '$') {
@@ -122,10 +131,12 @@ bool accesses_buffer(const Node& node) { return node.op >= Op::Load && node.op <
 
 }  // namespace
 
-std::string print_wgsl(const Program& program) {
+std::string print_wgsl(Program program, const Bindings& buffers) {
   std::map<uint64_t, Binding> bindings;
-  for (const Node& node : program.nodes) {
+  for (const auto& [slot, buffer] : buffers) bindings[buffer] = {};
+  for (Node& node : program.nodes) {
     if (!accesses_buffer(node)) continue;
+    node.literal = buffers.at(node.literal);
     bindings[node.literal].written |= node.op != Op::Load;
     bindings[node.literal].atomic |= node.op != Op::Load && node.op != Op::Store;
   }
@@ -144,6 +155,8 @@ std::string print_wgsl(const Program& program) {
   }
   out << kMulHigh << "@compute @workgroup_size(" << program.group_size << ")\n"
       << "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3<u32>) {\n";
+  // A pipeline's automatic layout has only the bindings that its code names.
+  for (const auto& [index, binding] : bindings) out << "_ = &b" << index << ";\n";
   for (size_t i = 0; i < program.variables.size(); ++i)
     out << "var variable" << i << ": " << type_name(program.variables[i]) << ";\n";
   for (size_t i = 1; i < program.nodes.size(); ++i) {

@@ -116,11 +116,7 @@ Value upper_fraction(Value a, Value x) {
   return sum;
 }
 
-Value horner(std::initializer_list<double> descending, Value x) {
-  Value sum = like(x, 0);
-  for (const double coefficient : descending) sum = fma(sum, x, coefficient);
-  return sum;
-}
+Value horner(const std::vector<double>& descending, Value x) { return evaluate({descending, descending}, x); }
 
 // The first terms of Temme's uniform expansion, for a large and x near a.
 Value temme(Value a, Value x, bool upper) {

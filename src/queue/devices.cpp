@@ -1,6 +1,8 @@
 #include "queue/devices.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <iostream>
 
@@ -11,7 +13,7 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  bool searched = false;
+  bool searched = false, parent_searched = false;
   std::vector<vulkan::Adapter> adapters;
   std::string why_none;
   std::array<std::atomic<Queue*>, kMaxDevices> queues = {};
@@ -22,15 +24,33 @@ bool forked = false;
 // Never destroyed: tensors may outlive any static object.
 Registry*& registry() {
   static Registry* instance = [] {
+#ifndef _WIN32
     // A driver's threads do not survive a fork. A child can start afresh only if no GPU was in use.
     pthread_atfork(nullptr, nullptr, [] {
       forked |= !open_queues().empty();
       registry() = new Registry{.searched = registry()->searched && forked,
+                                .parent_searched = registry()->searched || registry()->parent_searched,
                                 .adapters = forked ? registry()->adapters : std::vector<vulkan::Adapter>()};
     });
+#endif
     return new Registry;
   }();
   return instance;
+}
+
+// NVIDIA's driver fails in a child even if the parent only listed the GPUs.
+std::string with_advice(const std::string& failure, const char* otherwise) {
+  return failure + (registry()->parent_searched ? ". This process was forked after Vulkan had started, which "
+                                                  "some drivers refuse. Use the 'spawn' start method."
+                                                : otherwise);
+}
+
+Queue* new_queue(const vulkan::Adapter& gpu) {
+  try {
+    return new Queue(gpu, lang::parse_features(setting("ANYGPU_DISABLE")));
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(with_advice(error.what(), "."));
+  }
 }
 
 const std::vector<vulkan::Adapter>& adapters() {
@@ -53,8 +73,9 @@ int device_count() noexcept { return static_cast<int>(adapters().size()); }
 const vulkan::Adapter& adapter(int index) {
   const int count = device_count();
   if (count == 0)
-    throw std::runtime_error("anygpu found no GPU: " + registry()->why_none +
-                             ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU.");
+    throw std::runtime_error(
+        with_advice("anygpu found no GPU: " + registry()->why_none,
+                    ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU."));
   if (index < 0 || index >= count)
     throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " +
                              std::to_string(count));
@@ -73,7 +94,7 @@ Queue& open(int index) {
   const vulkan::Adapter& gpu = adapter(index);
   const std::scoped_lock lock(registry()->mutex);
   if (Queue* queue = if_open(index)) return *queue;
-  auto* queue = new Queue(gpu, lang::parse_features(setting("ANYGPU_DISABLE")));
+  Queue* queue = new_queue(gpu);
   if (index == 0 && gpu.is_software())
     std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or "
                  "another software driver: "
@@ -88,6 +109,16 @@ std::vector<Queue*> open_queues() {
     if (queue != nullptr) queues.push_back(queue);
   }
   return queues;
+}
+
+void drain() noexcept {
+  for (Queue* queue : open_queues()) {
+    try {
+      queue->empty_cache();
+    } catch (const std::exception&) {
+      continue;  // a lost device has nothing left to wait for
+    }
+  }
 }
 
 bool in_bad_fork() noexcept { return forked; }

@@ -17,6 +17,8 @@ Queue& open(int index);
 // These start nothing.
 Queue* if_open(int index) noexcept;
 std::vector<Queue*> open_queues();
+// Waits for all work, before the process exits. It raises no error, since nobody is left to handle one.
+void drain() noexcept;
 // Whether this process was forked from one that had opened a GPU. It must then leave all queues alone.
 bool in_bad_fork() noexcept;
 

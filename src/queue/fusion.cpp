@@ -72,7 +72,7 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
   for (Pending* earlier : neighbours(group, false)) {
     if (!neighbours(*earlier, true).empty()) continue;
     const auto uses = earlier->uses();
-    if (!group.absorb(*earlier)) continue;
+    if (!group.absorb(*earlier, launcher_.target())) continue;
     detach(*earlier, uses);
     window_.erase(earlier->place);
   }
@@ -148,7 +148,7 @@ void Fusion::free(Block* block) {
 }
 
 bool Fusion::try_release(Block* block) {
-  if (!block->abandoned || block->pending.size() != 1 || !block->pending[0]->release(block, block->size))
+  if (!block->abandoned || block->pending.size() != 1 || !block->pending[0]->release(block, block->bytes))
     return false;
   block->pending.clear();
   recycle_(block);
@@ -169,7 +169,7 @@ void Fusion::try_splice(Pending& writer) {
     return std::ranges::find(block->pending, &reader) != block->pending.end();
   };
   const auto uses = writer.uses();
-  if (!std::ranges::all_of(results, is_read) || !reader.splice(writer)) return;
+  if (!std::ranges::all_of(results, is_read) || !reader.splice(writer, launcher_.target())) return;
   detach(writer, uses);
   window_.erase(writer.place);
   attach(reader);
@@ -231,7 +231,7 @@ void Fusion::run_oldest() {
 
 bool Fusion::may_fuse(const kernels::Chain& chain) {
   const size_t digest = chain.digest();
-  if (!is_bounded_ || fused_.contains(digest)) return true;
+  if (!is_bounded_ || is_repeatable_ || fused_.contains(digest)) return true;
   if (fused_kernels_ >= kMostKernels) return false;
   if (sightings_.size() >= kMostSightings) sightings_.clear();
   if (fused_kernels_ >= kEagerKernels && ++sightings_[digest] < kRecurrences) return false;

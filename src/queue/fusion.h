@@ -39,6 +39,9 @@ class Fusion {
   void begin_batch() { ++batch_depth_; }
   void end_batch();
 
+  // While this is on, the limits on fused kernels are lifted, so that equal calls always get equal kernels.
+  void set_repeatable(bool repeatable) { is_repeatable_ = repeatable; }
+
   // The group that is running, if any is.
   const Group* running() const { return running_; }
 
@@ -59,7 +62,7 @@ class Fusion {
   kernels::Launcher& launcher_;
   std::function<void(Block*)> recycle_;
   std::function<int64_t()> compiles_;
-  bool enabled_, is_bounded_;
+  bool enabled_, is_bounded_, is_repeatable_ = false;
   // Groups are too large for malloc's quick path.
   std::pmr::unsynchronized_pool_resource memory_{{.largest_required_pool_block = 2 * sizeof(Pending)}};
   std::pmr::list<Pending> window_{&memory_};

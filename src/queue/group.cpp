@@ -82,7 +82,7 @@ bool Group::writes(const Storage* storage) const {
   return std::ranges::any_of(uses_, [&](const Use& use) { return use.storage == storage && use.writes; });
 }
 
-bool Group::has_room_for(const Group& other) const {
+bool Group::has_room_for(const Group& other, const lang::Target& target) const {
   if (other.reduction_ || links_.size() + other.links_.size() > kMostLinks ||
       uses_.size() + other.uses_.size() > kMostViews)
     return false;
@@ -96,7 +96,8 @@ bool Group::has_room_for(const Group& other) const {
         views.push_back(&view);
     });
   }
-  return operands <= kMostOperands && views.size() <= kMostViews;
+  // A reduction's partial results take a buffer more.
+  return operands <= kMostOperands && views.size() <= std::min<size_t>(kMostViews, target.max_buffers - 1);
 }
 
 SmallVector<std::pair<const View*, const View*>, 6> Group::shared_views(const Group& other) const {
@@ -112,9 +113,9 @@ SmallVector<std::pair<const View*, const View*>, 6> Group::shared_views(const Gr
 }
 
 // One under which every conflict between the two is at equal places.
-std::optional<Alignment> Group::alignment_with(const Group& earlier) const {
+std::optional<Alignment> Group::alignment_with(const Group& earlier, const lang::Target& target) const {
   const auto pairs = shared_views(earlier);
-  if (pairs.empty() || !has_room_for(earlier)) return {};
+  if (pairs.empty() || !has_room_for(earlier, target)) return {};
   const auto [written, read] = pairs[0];
   std::optional<Alignment> found = align(earlier.shape_, written->strides, shape_, read->strides);
   // The earlier group must visit each shared element once.
@@ -130,9 +131,9 @@ std::optional<Alignment> Group::alignment_with(const Group& earlier) const {
   return found;
 }
 
-bool Group::absorb(Group& earlier) {
+bool Group::absorb(Group& earlier, const lang::Target& target) {
   if (reduction_) return false;
-  const std::optional<Alignment> alignment = alignment_with(earlier);
+  const std::optional<Alignment> alignment = alignment_with(earlier, target);
   if (!alignment || alignment->repeats) return false;
   const auto order = [&](const Group& group, const Refinement& refinement) {
     return fastest_axis(alignment->shape, refinement.strides(group.links_.back().outputs[0].strides));
@@ -142,7 +143,7 @@ bool Group::absorb(Group& earlier) {
   return true;
 }
 
-bool Group::splice(Group& earlier) {
+bool Group::splice(Group& earlier, const lang::Target& target) {
   for (const Use& use : uses_) {
     if (use.writes && earlier.conflicts_with(use)) return false;
   }
@@ -154,7 +155,7 @@ bool Group::splice(Group& earlier) {
   for (const Use& use : earlier.uses_) from_memory |= use.writes && earlier.reads_from_memory(use.storage);
   if (from_memory) return false;
   if (reduction_ && std::ranges::any_of(reduction_->finish.operands, &Operand::is_walked)) return false;
-  const std::optional<Alignment> alignment = alignment_with(earlier);
+  const std::optional<Alignment> alignment = alignment_with(earlier, target);
   if (!alignment) return false;
   if (alignment->repeats && (reduction_ || earlier.links_.size() > kMostRepeatedLinks ||
                              kernels::product(shape_) > kMostRepeatedPlaces))
@@ -217,7 +218,8 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
     kernels::Reduction fused = *reduction_;
     fused.element = chain.expression();
     fused.model = &reduction_->element.operands;
-    if (kernels::follows_model(fused) && may_fuse(chain)) return kernels::reduce(launcher, fused);
+    if (kernels::follows_model(launcher.target(), fused) && may_fuse(chain))
+      return kernels::reduce(launcher, fused);
   } else if (may_fuse(chain)) {
     return kernels::map(launcher, shape_, chain.outputs(), chain.expression());
   }

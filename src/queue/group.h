@@ -30,10 +30,10 @@ class Group {
   bool writes(const Storage* storage) const;
 
   // Takes in `earlier` if the two conflict only at equal places, and run through memory in the same order.
-  bool absorb(Group& earlier);
+  bool absorb(Group& earlier, const lang::Target& target);
   // Takes in `earlier`, whose results nothing else will read, however this group's view of them is turned or
   // broadcast.
-  bool splice(Group& earlier);
+  bool splice(Group& earlier, const lang::Target& target);
   // Stops using a storage of `bytes` that nothing else will read, unless this group reads what it held
   // before.
   bool release(const Storage* storage, uint64_t bytes);
@@ -55,10 +55,10 @@ class Group {
   void list_uses();
   // Whether it needs any of what the storage held before the group.
   bool reads_from_memory(const Storage* storage) const;
-  bool has_room_for(const Group& other) const;
+  bool has_room_for(const Group& other, const lang::Target& target) const;
   // The views through which the two conflict, as (the other's, this one's).
   SmallVector<std::pair<const View*, const View*>, 6> shared_views(const Group& other) const;
-  std::optional<Alignment> alignment_with(const Group& earlier) const;
+  std::optional<Alignment> alignment_with(const Group& earlier, const lang::Target& target) const;
   void refine(const Dims& shape, const Refinement& refinement);
   void prepend(Group& earlier, const Alignment& alignment);
   void run_apart(kernels::Launcher& launcher) const;

@@ -36,7 +36,7 @@ Block* Queue::allocate_from(Pool& pool, uint64_t bytes) {
     return vulkan::OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " +
                                adapter().name + ", " + reason + ".");
   };
-  const uint64_t limit = adapter().max_allocation >> 21 << 21;
+  const uint64_t limit = adapter().max_allocation;
   if (bytes > limit) throw failure("where one tensor can have at most " + mebibytes(limit));
   try {
     return pool.allocate(bytes);
@@ -54,11 +54,14 @@ Block* Queue::allocate_from(Pool& pool, uint64_t bytes) {
 
 Block* Queue::allocate(uint64_t bytes) {
   const Lock lock(mutex_);
-  return allocate_from(device_pool_, bytes);
+  Block* block = allocate_from(device_pool_, bytes);
+  if (recorder_) recorder_->allocated(*block);
+  return block;
 }
 
 void Queue::free(Block* block) {
   const Lock lock(mutex_);
+  if (recorder_) recorder_->freed(*block);
   device_pool_.write_off(*block);
   fusion_.free(block);
 }

@@ -27,7 +27,7 @@ Block* Pool::new_segment(uint64_t size, bool small) {
   auto [memory, address] = source_(size);
   figures_.segments.add(1);
   figures_.reserved_bytes.add(static_cast<int64_t>(size));
-  return new Block{{owner_, address}, std::move(memory), 0, size, nullptr, nullptr, small};
+  return new Block{{owner_, address}, std::move(memory), 0, size, 0, nullptr, nullptr, small};
 }
 
 Block* Pool::allocate(uint64_t bytes) {
@@ -43,6 +43,7 @@ Block* Pool::allocate(uint64_t bytes) {
                            block->memory,
                            block->offset + size,
                            block->size - size,
+                           0,
                            block,
                            block->after,
                            small};
@@ -52,6 +53,7 @@ Block* Pool::allocate(uint64_t bytes) {
     candidates.insert(rest);
   }
   block->in_use = true;
+  block->bytes = bytes;
   figures_.allocations.add(1);
   figures_.allocated_bytes.add(static_cast<int64_t>(block->size));
   return block;

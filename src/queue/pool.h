@@ -18,6 +18,7 @@ struct Block : kernels::Storage {
 
   std::shared_ptr<vulkan::Memory> memory;
   uint64_t offset = 0, size = 0;
+  uint64_t bytes = 0;  // as asked for
   Block *before = nullptr, *after = nullptr;
   bool small = false, in_use = false;
   vulkan::Serial last_use = 0;    // kept for host blocks only

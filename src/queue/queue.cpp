@@ -18,13 +18,20 @@ struct Status {
 
 uint32_t& word_at(const Block& block) { return *reinterpret_cast<uint32_t*>(block.mapped()); }
 
+// WebGPU's features and limits, in kernels that this GPU can run too.
+lang::Target as_web(const lang::Target& gpu) {
+  return {.inline_parameters = gpu.inline_parameters, .preserves_specials32 = gpu.preserves_specials32};
+}
+
 }  // namespace
 
 Queue::Queue(const vulkan::Adapter& adapter, uint32_t disabled_features)
     : device_(adapter),
       target_(adapter.target),
+      web_target_(as_web(adapter.target)),
       commands_(device_),
       kernels_(device_),
+      web_kernels_(device_),
       device_pool_(this, source(vulkan::Placement::Device)),
       host_pool_(this, source(vulkan::Placement::Host)),
       fusion_(
@@ -55,14 +62,19 @@ void Queue::launch(kernels::Launch& launch) {
     accesses.push_back({storage->address + begin, storage->address + end, writes});
   const Lock lock(mutex_);
   fusion_.make_way(launch.uses());
-  VkPipeline pipeline = kernels_.find(launch);
+  if (recorder_) recorder_->launched(launch);
+  if (recorder_ && !runs_recorded_) return;
+  VkPipeline pipeline = (recorder_ ? web_kernels_ : kernels_).find(launch);
   order(accesses);
-  profile_ ? time(launch, [&] { dispatch(pipeline, launch); }) : dispatch(pipeline, launch);
+  int64_t work = 0;
+  const auto run = [&] { work = dispatch(pipeline, launch); };
+  profile_ ? time(launch, run) : run();
+  recorded(work);  // may end the batch, and a time must not span the wait for the next
   ++counts_.launches;
 }
 
-// Long launches are cut up, so that no batch outlasts the watchdog.
-void Queue::dispatch(VkPipeline pipeline, kernels::Launch& launch) {
+// Long launches are cut up, so that no batch outlasts the watchdog. Returns the last slice's work.
+int64_t Queue::dispatch(VkPipeline pipeline, kernels::Launch& launch) {
   const int64_t groups = launch.groups();
   const int64_t slice = std::min<int64_t>(
       target_.max_groups,
@@ -71,8 +83,10 @@ void Queue::dispatch(VkPipeline pipeline, kernels::Launch& launch) {
     const int64_t count = std::min(slice, groups - first);
     launch.parameters()[0] = first;
     commands_.dispatch(pipeline, launch.parameters(), count);
+    if (first + count == groups) return launch.work() / groups * count;
     recorded(launch.work() / groups * count);
   }
+  return 0;
 }
 
 bool Queue::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
@@ -137,6 +151,11 @@ Operand Queue::fault(const std::string& message, bool is_index) {
   return Operand::fault({.storage = status_}, index + 1);
 }
 
+std::vector<Fault> Queue::faults() {
+  const Lock lock(mutex_);
+  return faults_;
+}
+
 void Queue::throw_fault() {
   if (word_at(*status_) == 0) return;
   // Kernels still running could report the same fault again.
@@ -163,8 +182,12 @@ void Queue::synchronize() {
 Counts Queue::counts() {
   const Lock lock(mutex_);
   fusion_.flush();
-  return {counts_.launches,    counts_.barriers,     static_cast<int64_t>(commands_.submitted()),
-          kernels_.compiles(), kernels_.disk_hits(), counts_.reads,
+  return {counts_.launches,
+          counts_.barriers,
+          static_cast<int64_t>(commands_.submitted()),
+          kernels_.compiles() + web_kernels_.compiles(),
+          kernels_.disk_hits() + web_kernels_.disk_hits(),
+          counts_.reads,
           counts_.bytes_read};
 }
 

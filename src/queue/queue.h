@@ -8,6 +8,7 @@
 #include "queue/hazards.h"
 #include "queue/kernel_cache.h"
 #include "queue/pool.h"
+#include "queue/recorder.h"
 
 namespace anygpu::queue {
 
@@ -40,7 +41,7 @@ class Queue final : public kernels::Launcher {
   Queue(const vulkan::Adapter& adapter, uint32_t disabled_features);
 
   const vulkan::Adapter& adapter() const { return device_.adapter; }
-  const lang::Target& target() const override { return target_; }
+  const lang::Target& target() const override { return recorder_ ? web_target_ : target_; }
   void launch(kernels::Launch& launch) override;
   bool defer(const Dims& shape, const kernels::Views& outputs,
              const kernels::Expression& expression) override;
@@ -50,6 +51,8 @@ class Queue final : public kernels::Launcher {
   // An operand through which a kernel makes the next synchronisation throw this Fault. "{index}" and
   // "{size}" in the message stand for what the kernel reports.
   kernels::Operand fault(const std::string& message, bool is_index);
+  // A kernel reports one of these by its index plus one.
+  std::vector<Fault> faults();
   void synchronize();
   // What is held back is launched first, so that it counts.
   Counts counts();
@@ -63,6 +66,18 @@ class Queue final : public kernels::Launcher {
   // In profile.cpp. Between these, launches are timed, and run one at a time.
   void start_profile();
   std::vector<KernelTime> stop_profile();
+
+  // In recording.cpp. Between these, operations are lowered for WebGPU's default limits, and kept. They also
+  // run if `runs`, and stopping undoes what they wrote to memory that outlives a call.
+  void start_recording(bool runs);
+  Recording stop_recording();
+  bool is_recording() const { return recorder_ != nullptr; }
+  void begin_recorded_call(bool lenient);
+  int64_t recorded_index(const Block& block);
+  // As Recorder::obstruct, if there is a recording.
+  void obstruct_recording(const std::string& reason);
+  // Memory that the recording takes to have held `contents` all along.
+  std::shared_ptr<kernels::Storage> recorded_memory(std::string_view contents, bool is_constant);
 
   // In memory.cpp.
   Block* allocate(uint64_t bytes);
@@ -85,7 +100,7 @@ class Queue final : public kernels::Launcher {
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   bool fma_is_fused();
-  void dispatch(VkPipeline pipeline, kernels::Launch& launch);
+  int64_t dispatch(VkPipeline pipeline, kernels::Launch& launch);
   void order(std::span<const Access> accesses);
   void recorded(int64_t work);
   void submit();
@@ -103,12 +118,16 @@ class Queue final : public kernels::Launcher {
   void trim();
   Block* find_pinned(const void* data, uint64_t bytes);
   void copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset, uint64_t bytes);
+  // These go through staging memory, and ignore what Fusion holds back.
+  void write(const Block& to, uint64_t offset, std::string_view contents);
+  void read(Lock& lock, void* to, const Block& from, uint64_t offset, uint64_t bytes);
+  void record_upload(const Block& to, uint64_t offset, std::string_view contents);
 
   std::recursive_mutex mutex_;  // what Fusion holds back comes in again as launches
   vulkan::Device device_;
-  lang::Target target_;
+  lang::Target target_, web_target_;
   vulkan::Commands commands_;
-  KernelCache kernels_;
+  KernelCache kernels_, web_kernels_;
   Hazards hazards_;
   Pool device_pool_, host_pool_;
   Fusion fusion_;
@@ -123,6 +142,8 @@ class Queue final : public kernels::Launcher {
     VkQueryPool start, end;
   };
   std::optional<std::vector<Timing>> profile_;
+  std::unique_ptr<Recorder> recorder_;
+  bool runs_recorded_ = false;
   int64_t batch_commands_ = 0, batch_work_ = 0;
   Counts counts_;
 };

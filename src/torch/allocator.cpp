@@ -138,7 +138,6 @@ void free_pinned(void* pointer) {
 class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    at::globalContext().lazyInitDevice(kDeviceType);  // until then, PyTorch takes no pointer for pinned
     void* pointer = with_torch_errors([&] { return queue::open(current_device()).allocate_pinned(bytes); });
     return {pointer, pointer, free_pinned, c10::kCPU};
   }

@@ -161,6 +161,22 @@ at::Generator host_generator(const c10::IValue& given, c10::DeviceIndex device) 
   return at::detail::createCPUGenerator(mixed >> 32);
 }
 
+std::string why_not_on_the_web(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+  bool has_float64 = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const auto note = [&](at::ScalarType dtype) {
+      has_float64 |= c10::toRealValueType(dtype) == at::kDouble;
+    };
+    if (schema.arguments()[i].name() == "dtype" && arguments[i].isInt()) note(arguments[i].toScalarType());
+    map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      if (on_device(tensor)) note(tensor.scalar_type());
+      return tensor;
+    });
+  }
+  return schema.name() + (has_float64 ? " uses float64, which WebGPU lacks."
+                                      : " has no kernel for these arguments, so it would be a CPU fallback.");
+}
+
 void report(const c10::OperatorName& op) {
   const std::string name = c10::toString(op);
   TORCH_CHECK_NOT_IMPLEMENTED(!queue::is_on("ANYGPU_STRICT"), "anygpu has no kernel for ", name,
@@ -183,6 +199,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t count = schema.arguments().size(), first = stack->size() - count;
   const c10::Device device = common_device(schema, torch::jit::last(*stack, count));
+  if (queue::Queue* queue = queue::if_open(device.index()); queue != nullptr && queue->is_recording())
+    queue->obstruct_recording(why_not_on_the_web(schema, torch::jit::last(*stack, count)));
   Mirror mirror;
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = (*stack)[first + i];

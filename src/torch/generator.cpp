@@ -63,12 +63,16 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
   return (*generators)[resolve(device)];
 }
 
+at::Generator generator_or_default(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
+  return generator && generator->defined() ? *generator : default_generator(device);
+}
+
 std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator,
                                           c10::DeviceIndex device) {
   auto* state = at::get_generator_or_default<Generator>(generator, default_generator(device));
   const std::scoped_lock lock(state->mutex_);
   const uint64_t offset = state->get_offset();
-  state->set_offset(offset + 4);  // CUDA accepts only multiples of 4
+  state->set_offset(offset + kStreamStep);
   return {state->current_seed(), offset};
 }
 

@@ -41,6 +41,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 [[maybe_unused]] const bool kRegistered = [] {
   c10::register_privateuse1_backend("anygpu");
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  at::globalContext().lazyInitDevice(kDeviceType);  // starts nothing; until then, no pointer counts as pinned
   return true;
 }();
 

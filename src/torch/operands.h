@@ -72,6 +72,8 @@ inline Operand element(const at::TensorBase& tensor) { return element(tensor, te
 // Raises the CPU's error if the value does not fit.
 Operand scalar(const Scalar& value, ScalarType dtype);
 inline Operand math_scalar(const Scalar& value, ScalarType dtype) { return scalar(value, math_dtype(dtype)); }
+// Tells a function which dtype its values are stored in.
+inline Operand dtype_option(ScalarType dtype) { return Operand::option(static_cast<int>(to_dtype(dtype))); }
 // The place along one axis, or in row-major order.
 Operand coordinate(size_t rank, size_t axis);
 inline Operand flat_position(IntArrayRef sizes) {

@@ -51,11 +51,6 @@ auto stop_profile(int64_t device) {
   return columns;
 }
 
-// Waits without raising a fault, which nobody is left to handle.
-void drain() {
-  for (queue::Queue* queue : queue::open_queues()) queue->empty_cache();
-}
-
 TORCH_LIBRARY(anygpu, library) {
   library.def("device_count", [] { return int64_t{queue::device_count()}; });
   library.def("current_device", [] { return int64_t{current_device()}; });
@@ -64,10 +59,13 @@ TORCH_LIBRARY(anygpu, library) {
   library.def("default_generator", [](int64_t device) { return default_generator(resolve(device)); });
   library.def("max_devices", [] { return int64_t{queue::kMaxDevices}; });
   library.def("properties", &properties);
+  library.def("features", [](int64_t device) {
+    return lang::feature_names(queue::open(resolve(device)).target().features);
+  });
   library.def("stats", &stats);
   library.def("start_profile", [](int64_t device) { queue::open(resolve(device)).start_profile(); });
   library.def("stop_profile", &stop_profile);
-  library.def("drain", &drain);
+  library.def("drain", [] { queue::drain(); });
 }
 
 }  // namespace

@@ -42,9 +42,13 @@ void copy_bytes(const Place& to, const Place& from, uint64_t bytes);
 
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
+at::Generator generator_or_default(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
 // Takes the generator's next Philox stream, which is long enough for any tensor: {seed, offset}.
 std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator,
                                           c10::DeviceIndex device);
+constexpr uint64_t kStreamStep = 4;  // what that adds to the offset; CUDA accepts only multiples of 4
+// next_stream while `queue` records, when the generator must live on the device.
+kernels::Operands next_recorded_stream(queue::Queue& queue, at::Generator generator, size_t rank);
 
 // Runs an operator on the CPU, with the same strides, offsets and aliasing.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);

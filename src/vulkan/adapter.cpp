@@ -85,8 +85,9 @@ lang::Target make_target(const Adapter& adapter, const Description& gpu) {
   const bool separate_modes =
       floats.denormBehaviorIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL &&
       floats.roundingModeIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
-  lang::Target target = {.features = lang::kAddresses | lang::kVectors | lang::kFma,
+  lang::Target target = {.features = lang::kVectors | lang::kFma,
                          .max_groups = limits.maxComputeWorkGroupCount[0],
+                         .max_buffers = UINT32_MAX,
                          .shared_bytes = limits.maxComputeSharedMemorySize,
                          .inline_parameters = std::min(limits.maxPushConstantsSize, 256U) / 4,
                          .subgroup_size = gpu.properties11.subgroupSize,
@@ -143,9 +144,9 @@ std::optional<Adapter> examine(const std::shared_ptr<const Instance>& instance, 
   adapter.queue_family = family - families.begin();
   adapter.timestamp_bits = family->timestampValidBits;
   adapter.nanoseconds_per_tick = basics.limits.timestampPeriod;
-  // Kernels index with 32 bits.
-  adapter.max_allocation =
-      std::min<uint64_t>(gpu.properties11.maxMemoryAllocationSize, (uint64_t{1} << 32) - (2 << 20));
+  // Kernels index with 32 bits, and the pool asks for multiples of 2 MiB.
+  adapter.max_allocation = std::min<uint64_t>(gpu.properties11.maxMemoryAllocationSize >> 21 << 21,
+                                              (uint64_t{1} << 32) - (2 << 20));
   adapter.memory = query_memory(adapter, nullptr);
   const auto rank = [](const VkMemoryHeap& heap) {
     return std::pair(heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT, heap.size);

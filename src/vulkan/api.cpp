@@ -1,40 +1,13 @@
 #include "vulkan/api.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <string>
+
+#include "vulkan/loader.h"
 
 namespace anygpu::vulkan {
 namespace {
-
-#ifdef __APPLE__
-constexpr const char* kLoader = "libvulkan.1.dylib";
-#else
-constexpr const char* kLoader = "libvulkan.so.1";
-#endif
-
-// conda's loader does not look for drivers in its own prefix, which is where lavapipe is.
-class PrefixDrivers {
- public:
-  explicit PrefixDrivers(const void* loader_symbol) {
-    Dl_info library{};
-    dladdr(loader_symbol, &library);
-    const auto prefix = std::filesystem::weakly_canonical(library.dli_fname).parent_path().parent_path();
-    added_ = std::filesystem::exists(prefix / "conda-meta") && std::getenv(kVariable) == nullptr;
-    if (added_) setenv(kVariable, (prefix / "share/vulkan/icd.d").c_str(), 0);
-  }
-  ~PrefixDrivers() {
-    if (added_) unsetenv(kVariable);
-  }
-
- private:
-  static constexpr const char* kVariable = "VK_ADD_DRIVER_FILES";
-  bool added_;
-};
 
 std::string describe(VkResult result) {
   switch (result) {
@@ -62,16 +35,8 @@ bool lists(const std::vector<VkExtensionProperties>& extensions, const char* nam
 }
 
 Instance::Instance() {
-#ifdef __APPLE__
-  setenv("MVK_CONFIG_FAST_MATH_ENABLED", "0", 0);  // Metal's fast-math assumes that there is no NaN
-#endif
-  void* library = dlopen(kLoader, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr)
-    throw std::runtime_error(std::string("the Vulkan loader (") + kLoader + ") is not installed");
-  void* entry = dlsym(library, "vkGetInstanceProcAddr");
-  lookup = reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
-  const PrefixDrivers drivers(entry);
-
+  const Loader loader;
+  lookup = reinterpret_cast<PFN_vkGetInstanceProcAddr>(loader.entry());
   const auto list_extensions = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
       lookup(nullptr, "vkEnumerateInstanceExtensionProperties"));
   const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;  // reveals MoltenVK

@@ -1,10 +1,9 @@
 #pragma once
 
-#define VK_NO_PROTOTYPES
-#include <vulkan/vulkan_core.h>
-
 #include <stdexcept>
 #include <vector>
+
+#include "vulkan/newer.h"
 
 namespace anygpu::vulkan {
 

@@ -35,7 +35,14 @@ Commands::Commands(const Device& device) : device_(device), vk_(device.vk) {
   check(vk_.CreateSemaphore(device.handle, &semaphore, nullptr, &timeline_), "create a semaphore");
 }
 
+// Once work has been lost, no later result can be trusted.
+void Commands::check_work(VkResult result, const char* action) const {
+  if (result < VK_SUCCESS) is_lost_ = true;
+  check(is_lost_ ? VK_ERROR_DEVICE_LOST : result, action);
+}
+
 VkCommandBuffer Commands::recording() {
+  if (is_lost_) check(VK_ERROR_DEVICE_LOST, "take work");
   if (open_) return batches_.back().commands;
   Batch batch;
   if (batches_.size() == kMaxBatches) wait(batches_.front().serial);
@@ -143,7 +150,7 @@ void Commands::submit() {
   memory_barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
   const Batch& batch = batches_.back();
   open_ = false;
-  check(vk_.EndCommandBuffer(batch.commands), "finish a command buffer");
+  check_work(vk_.EndCommandBuffer(batch.commands), "finish a command buffer");
   const VkTimelineSemaphoreSubmitInfo signal = {.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
                                                 .signalSemaphoreValueCount = 1,
                                                 .pSignalSemaphoreValues = &batch.serial};
@@ -153,14 +160,14 @@ void Commands::submit() {
                              .pCommandBuffers = &batch.commands,
                              .signalSemaphoreCount = 1,
                              .pSignalSemaphores = &timeline_};
-  check(vk_.QueueSubmit(device_.queue, 1, &info, VK_NULL_HANDLE), "submit work");
+  check_work(vk_.QueueSubmit(device_.queue, 1, &info, VK_NULL_HANDLE), "submit work");
   submitted_ = batch.serial;
 }
 
 bool Commands::is_done(Serial serial) const {
-  if (serial <= known_done_) return true;
+  if (serial <= known_done_ && !is_lost_) return true;
   Serial done = 0;
-  check(vk_.GetSemaphoreCounterValue(device_.handle, timeline_, &done), "check on the GPU");
+  check_work(vk_.GetSemaphoreCounterValue(device_.handle, timeline_, &done), "check on the GPU");
   known_done_ = done;
   return serial <= done;
 }
@@ -175,7 +182,7 @@ void Commands::wait(Serial serial) const {
                                       .semaphoreCount = 1,
                                       .pSemaphores = &timeline_,
                                       .pValues = &serial};
-    check(vk_.WaitSemaphores(device_.handle, &info, UINT64_MAX), "wait for the GPU");
+    check_work(vk_.WaitSemaphores(device_.handle, &info, UINT64_MAX), "wait for the GPU");
   }
 }
 

@@ -39,6 +39,7 @@ class Commands {
   void wait(Serial serial) const;
 
  private:
+  void check_work(VkResult result, const char* action) const;
   struct Batch {
     VkCommandBuffer commands = VK_NULL_HANDLE;
     Serial serial = 0;
@@ -61,6 +62,7 @@ class Commands {
   uint32_t parameter_bytes_ = 0;
   Serial submitted_ = 0;
   mutable std::atomic<Serial> known_done_ = 0;
+  mutable std::atomic<bool> is_lost_ = false;
 };
 
 }  // namespace anygpu::vulkan

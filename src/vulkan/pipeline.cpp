@@ -2,7 +2,7 @@
 
 namespace anygpu::vulkan {
 
-Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv,
+Pipeline build_pipeline(const Device& device, DiskCache& disk, std::span<const uint32_t> spirv,
                         bool full_subgroups) {
   const DeviceApi& vk = device.vk;
   std::string key(reinterpret_cast<const char*>(spirv.data()), spirv.size_bytes());

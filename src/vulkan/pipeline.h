@@ -12,7 +12,7 @@ struct Pipeline {
   bool was_on_disk;
 };
 
-Pipeline build_pipeline(const Device& device, const DiskCache& disk, std::span<const uint32_t> spirv,
+Pipeline build_pipeline(const Device& device, DiskCache& disk, std::span<const uint32_t> spirv,
                         bool full_subgroups);
 
 }  // namespace anygpu::vulkan

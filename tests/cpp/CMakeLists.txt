@@ -4,5 +4,10 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(anygpu_tests ${test_sources})
 target_link_libraries(anygpu_tests PRIVATE anygpu_core GTest::gtest_main)
 
-add_executable(print_web_kernel print_web_kernel.cpp)
-target_link_libraries(print_web_kernel PRIVATE anygpu_core)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_library(mock_loader SHARED mock_loader.cpp)
+  target_include_directories(mock_loader SYSTEM PRIVATE ${VULKAN_INCLUDE})
+  target_link_libraries(mock_loader PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(mock_loader PROPERTIES OUTPUT_NAME vulkan SOVERSION 1 CXX_VISIBILITY_PRESET default
+                        LIBRARY_OUTPUT_DIRECTORY mock_loader)
+endif()

@@ -134,10 +134,6 @@ Value logaddexp2(Value a, Value b) {
                 math::maximum(a, b) + math::log1p(math::exp2(-math::abs(a - b))) * std::numbers::log2e);
 }
 
-Operand stored_as(const Iter& iter) {
-  return Operand::option(static_cast<int>(to_dtype(iter.common_dtype())));
-}
-
 // As on the CPU, the magnitude of the lowest integer wraps around.
 Value gcd(Value a, Value b, const Argument& stored) {
   const auto magnitude = [&](Value x) { return round_to(static_cast<DType>(stored.option), math::abs(x)); };
@@ -160,7 +156,7 @@ void next_after(const Iter& iter) {
                   select(math::equal(from, towards), towards, next));
   };
   if (!at::isReducedFloatingType(iter.common_dtype())) return pointwise(iter, kFloat, math::next_after);
-  pointwise(iter, kFloat, narrow, {stored_as(iter)});
+  pointwise(iter, kFloat, narrow, {dtype_option(iter.common_dtype())});
 }
 
 }  // namespace
@@ -207,10 +203,12 @@ ANYGPU_OPERATORS {
   pointwise<structured_hypot>("hypot", kFloat, math::hypot);
   pointwise<structured_copysign_Tensor>("copysign.Tensor", kFloat, math::copysign);
   structured<structured_nextafter>("nextafter", [](const Iter& iter, T, T) { next_after(iter); });
-  structured<structured_gcd>(
-      "gcd", [](const Iter& iter, T, T) { pointwise(iter, kInteger, gcd, {stored_as(iter)}); });
-  structured<structured_lcm>(
-      "lcm", [](const Iter& iter, T, T) { pointwise(iter, kInteger, lcm, {stored_as(iter)}); });
+  structured<structured_gcd>("gcd", [](const Iter& iter, T, T) {
+    pointwise(iter, kInteger, gcd, {dtype_option(iter.common_dtype())});
+  });
+  structured<structured_lcm>("lcm", [](const Iter& iter, T, T) {
+    pointwise(iter, kInteger, lcm, {dtype_option(iter.common_dtype())});
+  });
 
   pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", kIntegral,
                                            [](Value a, Value b) { return a & b; });

@@ -38,10 +38,9 @@ Tensor estimated_bins(const Tensor& x, const Tensor& edges) {
     return rounded(math::divide(rounded(rounded(y - left) * count), rounded(right - left)));
   };
   Tensor bins = empty(x.sizes(), x.options().dtype(at::kLong));
-  map_into(
-      bins, estimate,
-      {element(x), element(edges[0], 1), element(edges[-1], 1), scalar(edges.numel() - 1, x.scalar_type()),
-       Operand::option(static_cast<int>(to_dtype(x.scalar_type())))});
+  map_into(bins, estimate,
+           {element(x), element(edges[0], 1), element(edges[-1], 1),
+            scalar(edges.numel() - 1, x.scalar_type()), dtype_option(x.scalar_type())});
   return bins;
 }
 

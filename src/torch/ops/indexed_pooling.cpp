@@ -75,8 +75,7 @@ void fractional_pool(const Tensor& out, const Tensor& indices, const Tensor& sel
   expect(is_in(kFloat, self.scalar_type()) && samples.dtype() == self.dtype() && samples.dim() == 3 &&
          samples.size(0) >= (first == 2 ? self.size(0) : 1) && samples.size(1) == self.size(first - 1) &&
          samples.size(2) == axes);
-  Operands operands = {table(self), leading_offset(self, first, rank),
-                       Operand::option(static_cast<int>(to_dtype(self.scalar_type())))};
+  Operands operands = {table(self), leading_offset(self, first, rank), dtype_option(self.scalar_type())};
   for (int64_t axis = 0; axis < axes; ++axis) {
     // In two dimensions the samples list the width first.
     Tensor sample = (first == 2 ? samples.narrow(0, 0, self.size(0)) : samples[0])

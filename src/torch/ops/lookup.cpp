@@ -86,7 +86,7 @@ void fold_run(const Argument& table, Value base, const Argument& values, Value v
   });
 }
 
-AxisSet moving_axes(const Dims& strides) {
+AxisSet strided_axes(const Dims& strides) {
   AxisSet axes = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) axes |= AxisSet{strides[axis] != 0} << axis;
   return axes;
@@ -129,7 +129,7 @@ Operands Lookup::located() const {
 
 Operands Lookup::located_densely(AxisSet axes, int64_t& slots) const {
   Lookup dense = *this;
-  const AxisSet moving = axes & moving_axes(strides_);
+  const AxisSet moving = axes & strided_axes(strides_);
   dense.strides_ = strides_over(shape_, moving);
   slots = product(without_axes(shape_, ~moving));
   for (Index& index : dense.indices_) index.stride = std::exchange(slots, slots * index.size);
@@ -146,9 +146,9 @@ void Lookup::scatter(const Operand& values, Combine combine) const {
   AxisSet meeting = 0, deciding = 0;
   for (size_t axis = 0; axis < shape_.size(); ++axis)
     meeting |= AxisSet{strides_[axis] == 0 && shape_[axis] > 1} << axis;
-  for (const Index& index : indices_) deciding |= meeting | moving_axes(index.operand.view.strides);
+  for (const Index& index : indices_) deciding |= meeting | strided_axes(index.operand.view.strides);
   const bool alone =
-      meeting == 0 || (combine == Combine::Assign && (moving_axes(values.view.strides) & meeting) == 0);
+      meeting == 0 || (combine == Combine::Assign && (strided_axes(values.view.strides) & meeting) == 0);
   const ScalarType dtype = table_.scalar_type();
   const bool in_any_order = !at::globalContext().deterministicAlgorithms() &&
                             (dtype == at::kFloat || (dtype == at::kComplexFloat && combine == Combine::Add));

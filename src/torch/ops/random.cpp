@@ -24,7 +24,12 @@
 namespace anygpu::backend {
 
 Operands random_operands(const at::TensorBase& tensor, const std::optional<at::Generator>& generator) {
-  const auto [seed, offset] = next_stream(generator, tensor.device().index());
+  const c10::DeviceIndex device = tensor.device().index();
+  if (queue::Queue& queue = queue_of(tensor); queue.is_recording()) {
+    return Operands{flat_position(tensor.sizes())} +
+           next_recorded_stream(queue, generator_or_default(generator, device), tensor.dim());
+  }
+  const auto [seed, offset] = next_stream(generator, device);
   return {flat_position(tensor.sizes()), Operand::constant(DType::U64, &seed),
           Operand::constant(DType::U64, &offset)};
 }
@@ -85,8 +90,7 @@ void uniform(Iter& iter, double from, double to, Source generator) {
     return select(x == highest, lowest, x);  // rounding can reach the open end
   };
   fill_random(iter.output_base(), kFloat, generator, function,
-              {scalar(from, iter.dtype()), scalar(to, iter.dtype()),
-               Operand::option(static_cast<int>(to_dtype(iter.dtype())))});
+              {scalar(from, iter.dtype()), scalar(to, iter.dtype()), dtype_option(iter.dtype())});
 }
 
 // A range of 0 stands for 2^64.

@@ -129,7 +129,8 @@ void logit(Iter& iter, const Scalar& eps) {
 void logit_backward(const Iter& iter, std::optional<double> eps) {
   const auto slope = [](Value grad, Value x, Value margin) {
     const Value edge = math::maximum(margin, 0), outside = math::less(x, edge) || math::less(1 - edge, x);
-    return select(outside, select(margin < 0, math::nan_like(x), 0), math::divide(grad, x * (1 - x)));
+    return select(outside, select(margin < 0, math::nan_like(x), 0),
+                  math::divide(grad, math::abs(x) * (1 - x)));
   };
   pointwise(iter, kFloat, slope, {math_scalar(eps.value_or(-1), iter.common_dtype())});
 }

@@ -1,21 +1,21 @@
 #pragma once
 
 #include "kernels/launch.h"
+#include "lang/printers.h"
 
 namespace anygpu {
 
 // A launcher that keeps what it is given instead of running it.
-class Recorder final : public kernels::Launcher {
+class Collector final : public kernels::Launcher {
  public:
   struct Record {
     std::string key;
     lang::Program program;
-    std::vector<uint32_t> parameters;
     uint32_t groups;
-    size_t bindings;
+    lang::Bindings bindings;  // one for each operand
   };
 
-  explicit Recorder(const lang::Target& target = {}) : target_(target) {}
+  explicit Collector(const lang::Target& target = {}) : target_(target) {}
 
   const lang::Target& target() const override { return target_; }
   std::shared_ptr<kernels::Storage> scratch(uint64_t) override {
@@ -23,11 +23,9 @@ class Recorder final : public kernels::Launcher {
   }
 
   void launch(kernels::Launch& launch) override {
-    records.push_back({std::string(launch.key()),
-                       launch.trace(),
-                       {launch.parameters().begin(), launch.parameters().end()},
-                       launch.groups(),
-                       launch.bindings().size()});
+    lang::Bindings bindings;
+    for (const auto& [slot, storage] : launch.buffers()) bindings.emplace(slot, bindings.size());
+    records.push_back({std::string(launch.key()), launch.trace(), launch.groups(), bindings});
   }
 
   std::vector<Record> records;

@@ -1,0 +1,41 @@
+"""Which PyTorch a build is for. scikit-build-core asks for its requirement, and CMake for its folder."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping
+from importlib.metadata import Distribution, distributions
+from typing import Any
+
+SUPPORTED = "torch>=2.11,<2.15"
+OTHERS = ["numpy", "safetensors>=0.7", "tqdm"]
+
+
+def _installed() -> Distribution | None:
+    """pip hides the environment from its builds, but its PyTorch is the one that the user wants."""
+    return next(iter(distributions(name="torch", path=[*sys.path, sysconfig.get_path("purelib")])), None)
+
+
+def _is_native() -> bool:
+    return os.environ.get("ANYGPU_NATIVE") != "0"
+
+
+def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
+    return [SUPPORTED] if _is_native() and _installed() is None else []
+
+
+def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, list[str]]:
+    torch = _installed()
+    if torch is None or not _is_native():
+        return {"dependencies": ["torch>=2.11", *OTHERS]}
+    from packaging.requirements import Requirement
+
+    if not Requirement(SUPPORTED).specifier.contains(torch.version, prereleases=True):
+        sys.exit(f"torch-anygpu builds for {SUPPORTED}, but {torch.version} is installed.")
+    major, minor = torch.version.split(".")[:2]
+    return {"dependencies": [f"torch=={major}.{minor}.*", *OTHERS]}
+
+
+if __name__ == "__main__":
+    found = _installed() or sys.exit("PyTorch is not installed.")
+    print(found.locate_file("torch"))

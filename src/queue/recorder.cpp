@@ -1,0 +1,79 @@
+#include "queue/recorder.h"
+
+#include "lang/printers.h"
+
+namespace anygpu::queue {
+
+Recorder::Recorder(const Block& status, Reader read) : read_(std::move(read)) {
+  recording_.memory[add(status, -1)].contents = std::string(status.bytes, '\0');
+  states_[0].block = nullptr;
+}
+
+void Recorder::begin_call(bool lenient) {
+  recording_.calls.emplace_back();
+  is_lenient_ = lenient;
+}
+
+void Recorder::obstruct(const std::string& reason) {
+  if (!is_lenient_) throw std::runtime_error("The function cannot be exported: " + reason);
+  if (recording_.obstacle.empty()) recording_.obstacle = reason;
+}
+
+int64_t Recorder::add(const Block& block, int64_t call) {
+  recording_.memory.push_back({block.bytes, call});
+  states_.push_back({&block});
+  return indices_[&block] = std::ssize(states_) - 1;
+}
+
+int64_t Recorder::index_of(const Block& block) {
+  const auto known = indices_.find(&block);
+  return known != indices_.end() ? known->second : add(block, -1);
+}
+
+void Recorder::allocated(const Block& block) { add(block, current_call()); }
+
+void Recorder::filled(const Block& block, std::string_view contents, bool is_constant) {
+  recording_.memory[index_of(block)] = {block.bytes, -1, is_constant, std::string(contents)};
+}
+
+void Recorder::launched(kernels::Launch& launch) {
+  Recording::Step step = {.parameters = {launch.parameters().begin(), launch.parameters().end()}};
+  // WebGPU forbids binding a buffer twice if either binding writes, so operands share a binding.
+  lang::Bindings bindings;
+  std::string key(launch.key());
+  for (const auto& [slot, storage] : launch.buffers()) {
+    const auto& block = static_cast<const Block&>(*storage);
+    const int64_t index = index_of(block);
+    Recording::Memory& memory = recording_.memory[index];
+    if (memory.call < current_call() && !memory.contents) memory.contents = read_(block);
+    const size_t binding = bindings[slot] = std::ranges::find(step.bound, index) - step.bound.begin();
+    if (binding == step.bound.size()) step.bound.push_back(index);
+    key.push_back(static_cast<char>(binding));
+    step.parameters[slot] = step.parameters[slot + 1] = 0;
+  }
+  for (const kernels::Use& use : launch.uses()) {
+    if (!use.writes) continue;
+    const int64_t index = step.written.emplace_back(index_of(static_cast<const Block&>(*use.storage)));
+    states_[index].has_changed |= recording_.memory[index].contents.has_value();
+  }
+  if (!kernels_.contains(key)) {
+    recording_.kernels.push_back(lang::print_wgsl(launch.trace(), bindings));
+    kernels_[key] = std::ssize(recording_.kernels) - 1;
+  }
+  step.kernel = kernels_[key];
+  const int64_t most = launch.target().max_groups;
+  for (int64_t first = 0; first < launch.groups(); first += most) {
+    step.parameters[0] = first;
+    step.groups = std::min(most, launch.groups() - first);
+    recording_.calls.back().push_back(step);
+  }
+}
+
+void Recorder::undo(const std::function<void(const Block&, std::string_view)>& write) const {
+  for (size_t i = 0; i < states_.size(); ++i) {
+    if (states_[i].block != nullptr && states_[i].has_changed)
+      write(*states_[i].block, recording_.memory[i].contents.value());
+  }
+}
+
+}  // namespace anygpu::queue

@@ -1,0 +1,16 @@
+#include "anygpu.h"
+#include "torch/runtime.h"
+
+namespace anygpu {
+
+c10::Device device(c10::DeviceIndex index) {
+  // A driver that is still running kernels can crash at exit, and a thread's objects die before static ones.
+  struct Drain {
+    ~Drain() { queue::drain(); }
+  };
+  static thread_local const Drain drain;
+  queue::open(index);
+  return {backend::kDeviceType, index};
+}
+
+}  // namespace anygpu

@@ -1,0 +1,120 @@
+#include <ATen/ops/empty.h>
+
+#include "kernels/map.h"
+#include "torch/operands.h"
+
+// The operators behind `export_web`, and the generators of the recording that is under way.
+namespace anygpu::backend {
+namespace {
+
+using Numbers = std::vector<int64_t>;
+using GeneratorState = std::array<uint64_t, 2>;  // seed, offset
+
+struct RecordedGenerator {
+  at::Generator host;
+  std::shared_ptr<Storage> memory;
+  GeneratorState first, next;
+};
+
+struct Session {
+  std::mutex mutex;
+  queue::Queue* queue = nullptr;
+  std::vector<RecordedGenerator> generators;
+  std::vector<std::shared_ptr<Storage>> streams;
+};
+
+Session& session() {
+  static auto* const instance = new Session;
+  return *instance;
+}
+
+queue::Queue& recording_queue() {
+  TORCH_CHECK(session().queue != nullptr, "nothing is being recorded");
+  return *session().queue;
+}
+
+void start(int64_t device, bool runs) {
+  const std::scoped_lock lock(session().mutex);
+  TORCH_CHECK(session().queue == nullptr, "another export is under way");
+  queue::Queue& queue = queue::open(resolve(device));
+  queue.start_recording(runs);
+  session().queue = &queue;
+}
+
+int64_t index_of(const Tensor& tensor) {
+  return recording_queue().recorded_index(locate(tensor.storage().data(), tensor.device().index()).block);
+}
+
+Tensor as_tensor(std::string_view bytes) {
+  Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
+  std::ranges::copy(bytes, static_cast<char*>(tensor.mutable_data_ptr()));
+  return tensor;
+}
+
+// Unpacked by `Recording` in Python.
+auto stop() {
+  const std::scoped_lock lock(session().mutex);
+  queue::Queue& queue = recording_queue();
+  Numbers generators;
+  for (RecordedGenerator& generator : session().generators) {
+    generators.push_back(queue.recorded_index(static_cast<queue::Block&>(*generator.memory)));
+    generator.host.set_current_seed(generator.first[0]);
+    generator.host.set_offset(generator.first[1]);
+  }
+  session().queue = nullptr;
+  session().generators.clear();
+  session().streams.clear();
+  const queue::Recording recording = with_torch_errors([&] { return queue.stop_recording(); });
+
+  std::vector<std::vector<Numbers>> steps;
+  for (int64_t call = 0; call < std::ssize(recording.calls); ++call) {
+    for (const auto& [kernel, groups, parameters, bound, written] : recording.calls[call])
+      steps.push_back({{call, kernel, groups}, parameters, bound, written});
+  }
+  std::vector<Numbers> memory;
+  c10::Dict<int64_t, Tensor> contents;
+  for (const auto& [bytes, call, is_constant, earlier] : recording.memory) {
+    if (earlier) contents.insert(std::ssize(memory), as_tensor(earlier.value()));
+    memory.push_back({static_cast<int64_t>(bytes), call, is_constant ? 1 : 0});
+  }
+  std::vector<std::string> faults;
+  for (const queue::Fault& fault : queue.faults()) faults.emplace_back(fault.what());
+  return std::tuple(recording.kernels, steps, memory, contents, generators, faults, recording.obstacle);
+}
+
+TORCH_LIBRARY_FRAGMENT(anygpu, library) {
+  library.def("start_recording", &start);
+  library.def("begin_recorded_call", [](bool lenient) { recording_queue().begin_recorded_call(lenient); });
+  library.def("recorded_index", &index_of);
+  library.def("stop_recording", &stop);
+}
+
+}  // namespace
+
+Operands next_recorded_stream(queue::Queue& queue, at::Generator generator, size_t rank) {
+  const auto [seed, offset] = next_stream(generator, generator.device().index());
+  const GeneratorState state = {seed, offset};
+  const std::scoped_lock lock(session().mutex);
+  std::vector<RecordedGenerator>& generators = session().generators;
+  auto known = std::ranges::find_if(generators, [&](const auto& one) { return one.host == generator; });
+  if (known == generators.end()) {
+    const auto memory = queue.recorded_memory({reinterpret_cast<const char*>(&state), sizeof state}, false);
+    known = generators.insert(known, {std::move(generator), memory, state, state});
+  }
+  // The function has seeded it.
+  if (known->next != state)
+    queue.upload(static_cast<queue::Block&>(*known->memory), 0, &state, sizeof state, true);
+  known->next = {seed, offset + kStreamStep};
+
+  const Storage *source = known->memory.get(),
+                *stream = session().streams.emplace_back(queue.scratch(sizeof state)).get();
+  const auto word = [](const Storage* storage, int64_t index, size_t axes = 0) {
+    return View{storage, DType::U64, index, Dims(axes, 0), index, index + 1};
+  };
+  const auto take = [](Value key, Value counter) { return Values{key, counter, counter + kStreamStep}; };
+  map(queue, {}, {word(stream, 0), word(stream, 1), word(source, 1)},
+      {take, {Operand::element(word(source, 0)), Operand::element(word(source, 1))}});
+  return {Operand::element(word(stream, 0, rank)), Operand::element(word(stream, 1, rank))};
+}
+
+}  // namespace anygpu::backend

@@ -39,17 +39,24 @@ def show_faults() -> None:
         torch.testing.assert_close(ours, expected, equal_nan=True)
 
 
-def train() -> float:
-    """Returns the accuracy on held-out images."""
+def digits() -> list[Tensor]:
+    """Training images, held-out images, and the labels of each."""
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split((images / 16).astype("float32"), labels, test_size=0.2, random_state=0)
-    train_images, test_images, train_labels, test_labels = (torch.tensor(p, device="anygpu") for p in parts)
+    return [torch.tensor(part, device="anygpu") for part in parts]
 
-    torch.manual_seed(0)
-    model = nn.Sequential(
+
+def network() -> nn.Module:
+    return nn.Sequential(
         nn.Linear(64, 128), nn.LayerNorm(128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10)
     )
-    model.to("anygpu")
+
+
+def train() -> float:
+    """Returns the accuracy on held-out images."""
+    train_images, test_images, train_labels, test_labels = digits()
+    torch.manual_seed(0)
+    model = network().to("anygpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     print()
     progress = tqdm(range(EPOCHS), desc="training", unit="epoch", file=sys.stdout)

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,9 @@ if LAYERS.is_dir():
     os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(VALIDATION_LOGS / "tests.log")
     os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
     os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+
+import torch  # noqa: E402
+from browser import page  # noqa: E402, F401
 
 import torch_anygpu  # noqa: E402
 
@@ -39,11 +43,23 @@ def fallback_allowed(monkeypatch):
 
 
 @pytest.fixture
+def mock_loader(request):
+    """Variables that put tests/cpp/mock_loader.cpp between a new process and the Vulkan loader."""
+    mock = request.config.rootpath / "build/cmake/tests/cpp/mock_loader/libvulkan.so.1"
+    if not mock.exists() and "CI" not in os.environ:
+        pytest.skip("needs the mock loader that `make build` makes on Linux")
+    torch.anygpu.init()
+    real = re.search(r"/\S*/libvulkan\.so\S*", Path("/proc/self/maps").read_text())[0]
+    drivers = str(Path(sys.prefix, "share/vulkan/icd.d"))
+    return {"LD_PRELOAD": str(mock), "MOCK_REAL_LOADER": real, "VK_ADD_DRIVER_FILES": drivers}
+
+
+@pytest.fixture
 def run_python(request):
     """Runs code, or a script or module, in a new process, and returns the finished process."""
 
-    def run(*arguments, **variables):
-        log = VALIDATION_LOGS / f"{len(list(VALIDATION_LOGS.iterdir()))}.log"
+    def run(*arguments, status=0, **variables):
+        log = VALIDATION_LOGS / f"{uuid.uuid4()}.log"
         environment = os.environ | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)} | variables
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
@@ -53,7 +69,7 @@ def run_python(request):
             timeout=900,
             cwd=request.config.rootpath,
         )
-        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+        assert done.returncode == status, done.stdout[-4000:] + done.stderr[-4000:]
         done.stdout = re.sub(r"Validation Layer Info - Logging.*\n", "", done.stdout)
         return done
 

@@ -71,6 +71,15 @@ def rearrangements(rank):
 
 
 @scenario
+def calls_in_quick_succession(rank):
+    """gloo's thread needs the GIL to free one call's tensors while the next call is being queued."""
+    x = values(rank)
+    for _ in range(300):
+        dist.broadcast(x, src=1)
+    assert x.tolist() == [10, 11, 12, 13]
+
+
+@scenario
 def views_and_autograd_modes(rank):
     x = values(rank)
     dist.all_reduce(x[1::2])
@@ -213,7 +222,7 @@ if __name__ == "__main__":
     torch_anygpu.enable()
     rank = int(os.environ["RANK"])
     store, _, _ = next(dist.rendezvous("env://"))
-    for backend in ("gloo", None):
+    for backend in ("gloo", "anygpu:gloo", None):
         own_keys = dist.PrefixStore(str(backend), store)
         dist.init_process_group(
             backend, store=own_keys, rank=rank, world_size=2, timeout=timedelta(minutes=2)

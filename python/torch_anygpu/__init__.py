@@ -4,15 +4,36 @@ Importing this package changes nothing. `import torch` enables the device where 
 usable, and `enable()` does anywhere.
 """
 
-import sys
-from pathlib import Path
+# torch imports this package while it loads, so whatever needs torch is imported where it is used.
+from __future__ import annotations
 
-__all__ = ["enable"]
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["ParityError", "enable", "export_web", "verify"]
+
+_SUFFIX = {"darwin": "dylib", "win32": "dll"}.get(sys.platform, "so")
+_LIBRARY = Path(__file__).with_name(f"libanygpu.{_SUFFIX}")
+
+
+class ParityError(AssertionError):
+    """An operator's result on a device is not the CPU's."""
+
+    operator: str
+    location: str  # the file and line that called it
+    script: str  # a program that shows it again
 
 
 def enable() -> None:
     """Register the `anygpu` device and `torch.anygpu`. It starts no GPU, and may be called again."""
-    # torch imports this package while it loads, so it cannot be imported above.
     import torch
     from torch.utils import backend_registration
 
@@ -21,8 +42,9 @@ def enable() -> None:
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         raise RuntimeError(f"PyTorch has room for one added device, and '{other}' has taken it")
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    torch.ops.load_library(Path(__file__).with_name(f"libanygpu.{suffix}"))
+    if obstacle := _why_not_loadable():
+        raise RuntimeError(obstacle)
+    torch.ops.load_library(_LIBRARY)
 
     from torch_anygpu import _compile, _device_module
 
@@ -36,13 +58,53 @@ def enable() -> None:
         _distributed.install()
 
 
+def export_web(
+    fn: Callable[..., Any], example_inputs: Sequence[Tensor], directory: str | os.PathLike[str]
+) -> None:
+    """Write a static folder in which `fn`, a function or a module, runs on WebGPU.
+
+    `fn` may run backward and an optimizer's step. It is called three times, and the tensors that it
+    updates are then restored. Python state is frozen as it is in those calls.
+    """
+    from torch_anygpu._web.export import export
+
+    export(fn, example_inputs, directory)
+
+
+def verify(*, collect: bool = False) -> AbstractContextManager[list[ParityError]]:
+    """In the block, repeat each operator of any device on the CPU, and raise `ParityError` if they differ.
+
+    With `collect`, nothing is raised: the errors gather in the list that `with` gives.
+    """
+    from torch_anygpu._verify.mode import verifying
+
+    return verifying(collect)
+
+
+def _why_not_loadable() -> str | None:
+    import torch
+
+    if not _LIBRARY.exists():
+        return "torch-anygpu was installed without its native library. Install it again, with the build on."
+    built_for = _LIBRARY.with_name("torch_version.txt").read_text()
+    if torch.__version__.split(".")[:2] != built_for.split("."):
+        return (
+            f"torch-anygpu was built for PyTorch {built_for}, but this is {torch.__version__}, so there is "
+            f"no anygpu device. Install torch=={built_for}.*, or build torch-anygpu again for this version."
+        )
+    return None
+
+
 def _autoload() -> None:
     """An added device becomes the process's accelerator, so it must not displace a usable one."""
     import torch
 
-    built_for = torch.accelerator.current_accelerator()
-    if built_for is None or (
-        torch._C._get_privateuse1_backend_name() == "privateuseone"
-        and torch.get_device_module(built_for).device_count() == 0
-    ):
+    other = torch.accelerator.current_accelerator()
+    if not _LIBRARY.exists() or torch._C._get_privateuse1_backend_name() != "privateuseone":
+        return
+    if other is not None and torch.get_device_module(other).device_count() > 0:
+        return
+    try:
         enable()
+    except (RuntimeError, OSError) as error:  # which would make `import torch` fail
+        warnings.warn(str(error), stacklevel=1)

@@ -29,7 +29,7 @@ _FILLING = (
 )
 _RECEIVING = ("recv_", "recv_any_source_")
 
-# PyTorch's own kernel for the device, which hands its arguments to the group's backend.
+# A c10d operator, to be called with tensors on the host.
 Kernel = Callable[..., Any]
 
 _library = torch.library.Library("c10d", "IMPL")
@@ -38,7 +38,7 @@ _library = torch.library.Library("c10d", "IMPL")
 def install() -> None:
     dist.Backend.backend_capability["gloo"].append("anygpu")
     dist.Backend.default_device_backend_map["anygpu"] = "gloo"
-    _keep_cpu_in_default_groups()
+    _keep_cpu_in_groups()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in _UPDATING:
@@ -50,15 +50,15 @@ def install() -> None:
         _wrap_kernel("send", _send)
 
 
-def _keep_cpu_in_default_groups() -> None:
-    """Given no backend, a group serves the accelerator alone, which would break scripts on CPU tensors."""
+def _keep_cpu_in_groups() -> None:
+    """A group may serve the accelerator alone, but staging and scripts on CPU tensors need the CPU too."""
     config = dist.distributed_c10d.BackendConfig
     configure = config.__init__
 
     @functools.wraps(configure)
     def configure_with_cpu(self: Any, backend: Any) -> None:
         configure(self, backend)
-        if backend == dist.Backend.UNDEFINED and "anygpu" in self.device_backend_map:
+        if self.device_backend_map.get("anygpu") == dist.Backend.GLOO:
             self.device_backend_map = {"cpu": dist.Backend.GLOO} | self.device_backend_map
 
     config.__init__ = configure_with_cpu  # type: ignore[method-assign]
@@ -67,13 +67,14 @@ def _keep_cpu_in_default_groups() -> None:
 def _wrap_kernel(name: str, staged: Callable[..., Any]) -> None:
     if not hasattr(torch.ops.c10d, name):  # the set differs between PyTorch versions
         return
-    original = torch.library.get_kernel(f"c10d::{name}", "PrivateUse1")
+    # This releases the GIL, which gloo's threads may wait for while they hold the lock of its queue.
+    operator = getattr(torch.ops.c10d, name).default
 
     @_disable_dynamo  # a compiled function would trace into it
-    def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-        return staged(functools.partial(original.call_boxed, keys), *arguments)
+    def kernel(*arguments: Any) -> Any:
+        return staged(operator, *arguments)
 
-    _library.impl(name, kernel, "PrivateUse1", with_keyset=True)
+    _library.impl(name, kernel, "PrivateUse1")
 
 
 def _download(tensors: Any) -> Any:

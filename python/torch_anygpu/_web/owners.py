@@ -1,0 +1,71 @@
+"""The modules and optimizers that a function uses: they name its state, and must be put back as they were."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+
+class Owners:
+    def __init__(self) -> None:
+        self._modules: dict[nn.Module, None] = {}
+        self._states: dict[Optimizer, dict[Tensor, dict[str, Any]]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # A step clears gradients before any hook could tell whose they are.
+        tensors = (x for x in gc.get_objects() if type(x) in (Tensor, nn.Parameter))
+        gradients = {x: x.grad for x in tensors if x.is_leaf and x.requires_grad}
+        try:
+            with (
+                register_module_forward_pre_hook(self._see_module),
+                register_optimizer_step_pre_hook(self._see_optimizer),
+            ):
+                yield
+        finally:
+            for optimizer, state in self._states.items():
+                optimizer.state.clear()
+                optimizer.state.update(state)
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+
+    def _see_module(self, module: nn.Module, _: Any) -> None:
+        self._modules[module] = None
+
+    def _see_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in self._states:
+            return
+        # The recording restores what is on the device.
+        self._states[optimizer] = {
+            parameter: {
+                key: x.clone() if isinstance(x, Tensor) and x.is_cpu else x for key, x in state.items()
+            }
+            for parameter, state in optimizer.state.items()
+        }
+
+    def named_tensors(self) -> dict[Tensor, str]:
+        """Names as in `state_dict`, after the owner's number where there are several."""
+        inner = {child for module in self._modules for child in module.modules() if child is not module}
+        owned = ([*m.named_parameters(), *m.named_buffers()] for m in self._modules if m not in inner)
+        modules = [tensors for tensors in owned if tensors]
+        names: dict[Tensor, str] = {}
+        for number, tensors in enumerate(modules):
+            for name, tensor in tensors:
+                names.setdefault(tensor, f"module{number}.{name}" if len(modules) > 1 else name)
+        for number, optimizer in enumerate(self._states):
+            prefix = f"optimizer{number}" if len(self._states) > 1 else "optimizer"
+            for parameter in _parameters(optimizer):
+                name = names.setdefault(parameter, f"parameter{len(names)}")
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, Tensor):
+                        names.setdefault(value, f"{prefix}.{name}.{key}")
+        return names
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

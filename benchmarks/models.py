@@ -19,7 +19,9 @@ def training(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str,
         optimizer.step()
         return loss.detach()
 
-    return Workload(name, step, [inputs.to(device), labels.to(device)], 0.1 if mixed else 0.01, calls=2)
+    return Workload(
+        name, step, [inputs.to(device), labels.to(device)], 0.1 if mixed else 0.01, calls=2, trains=True
+    )
 
 
 def training_steps(device: str, mixed: bool) -> Iterator[Workload]:

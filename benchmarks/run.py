@@ -22,6 +22,8 @@ import torch_anygpu
 
 GROUPS = {group.__name__: group for group in (*KERNEL_GROUPS, models, models16)}
 WARM_ROUNDS, TIMED_ROUNDS = 3, 5
+# An idle GPU lowers its clock unless CUDA holds it, and takes about this long to raise it again.
+WARM_SECONDS = 0.4
 # Seconds a call, a sample of the result, and how far it may be from the baseline's.
 Measurement = tuple[float, list[float], float]
 
@@ -31,17 +33,23 @@ def measure(device: str, workload: Workload) -> Measurement:
     wait = torch.get_device_module(device).synchronize
     calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.calls)]
     results: list[torch.Tensor] = []
-    rounds = []
-    for _ in range(WARM_ROUNDS + TIMED_ROUNDS):
+
+    def run_round() -> float:
         results.clear()
         wait()
         began = time.perf_counter()
         results.extend(workload.run(*inputs) for inputs in calls)
         wait()
-        rounds.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    for _ in range(WARM_ROUNDS):
+        took = run_round()
+    for _ in range(0 if workload.trains else int(WARM_SECONDS / took)):
+        run_round()
+    seconds = statistics.median(run_round() for _ in range(TIMED_ROUNDS))
     last = results[-1].flatten()
     sample = last[:: 1 + len(last) // 97].float().tolist()
-    return statistics.median(rounds[WARM_ROUNDS:]) / workload.calls, sample, workload.tolerance
+    return seconds / workload.calls, sample, workload.tolerance
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:

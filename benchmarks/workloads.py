@@ -15,6 +15,7 @@ class Workload:
     inputs: list[Tensor]
     tolerance: float = 1e-3
     calls: int = 20
+    trains: bool = False  # so both devices must run it equally often
 
 
 def noise(device: str, *shapes: tuple[int, ...]) -> list[Tensor]:

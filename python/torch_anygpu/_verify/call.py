@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import compute_required_storage_length
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # A storage this small is copied whole, so that a script repeats even a read of the wrong place.
@@ -15,9 +16,7 @@ _SMALL_BYTES = 1 << 16
 
 def extent(x: Tensor) -> int:
     """How many elements lie from its first to its last."""
-    return x.numel() and 1 + sum(
-        (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-    )
+    return compute_required_storage_length(x.shape, x.stride(), 0)
 
 
 def on_host(tree: Any) -> Any:

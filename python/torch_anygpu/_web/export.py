@@ -45,7 +45,8 @@ def export(function: Callable[..., Any], inputs: Sequence[Tensor], directory: st
         raise ValueError(f"example_inputs must be on one anygpu device, not on {sorted(map(str, devices))}")
     recording, names = _record(function, inputs, device)
     warm_up, second, third = recording.calls
-    if essence(recording, second) != essence(recording, third):
+    repeated = essence(recording, second)
+    if essence(recording, third) != repeated:
         raise RuntimeError(_CALLS_DIFFER)
     for port in second.inputs + second.outputs:
         if port.dtype not in _ARRAYS:
@@ -53,7 +54,7 @@ def export(function: Callable[..., Any], inputs: Sequence[Tensor], directory: st
 
     # Optimizers make their state in their first step, so the browser's first call must be that step too.
     calls = {"next": second}
-    if _state(recording, second) and essence(recording, warm_up) != essence(recording, second):
+    if _state(recording, second) and essence(recording, warm_up) != repeated:
         if recording.obstacle:
             raise RuntimeError(f"The function's first call cannot be exported: {recording.obstacle}")
         calls["first"] = warm_up

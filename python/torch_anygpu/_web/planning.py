@@ -1,6 +1,5 @@
 """Gives a recording's memory its WebGPU buffers. The manifest's format is in docs/web.md."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -9,11 +8,13 @@ from .recording import FAULTS, Call, Recording
 
 # A buffer that is free may serve a temporary this many times smaller or larger.
 _MOST_WASTE = 4
+# A kind, and then what tells it from others of that kind.
+Identity = tuple[str | int | bytes, ...]
 
 
-def identities(recording: Recording, call: Call) -> dict[int, Hashable]:
+def identities(recording: Recording, call: Call) -> dict[int, Identity]:
     """What each memory is to the call, in terms that are the same in any equal call."""
-    found: dict[int, Hashable] = {FAULTS: ("kept", FAULTS)}
+    found: dict[int, Identity] = {FAULTS: ("kept", FAULTS)}
     for number, port in enumerate(call.inputs):
         found.setdefault(port.memory, ("input", number))
     for index in [*(i for step in call.steps for i in step.bound), *(port.memory for port in call.outputs)]:
@@ -43,16 +44,14 @@ class Plan:
         self._recording, self._kernels = recording, kernels
         self.sizes = [recording.memory[FAULTS].size]
         self.lasting: dict[int, int] = {}  # the memory behind each buffer that has contents of its own
-        self._fixed: dict[Hashable, int] = {("kept", FAULTS): 0}
+        self._fixed: dict[Identity, int] = {("kept", FAULTS): 0}
         self._temporaries: list[int] = []
 
     def program(self, call: Call) -> dict[str, Any]:
         names = identities(self._recording, call)
         last_use = {index: number for number, step in enumerate(call.steps) for index in step.bound}
         last_use |= {port.memory: len(call.steps) for port in call.outputs}
-        buffers = {
-            i: self._fixed_buffer(i, name) for i, name in names.items() if not self._is_temporary(i, call)
-        }
+        buffers = {i: self._fixed_buffer(i, name) for i, name in names.items() if name[0] != "temporary"}
         free = list(self._temporaries)
 
         def buffer_of(index: int) -> int:
@@ -70,7 +69,7 @@ class Plan:
                     "buffers": [buffer_of(index) for index in step.bound],
                 }
             )
-            free += [buffers[i] for i in step.bound if last_use[i] == number and self._is_temporary(i, call)]
+            free += [buffers[i] for i in step.bound if last_use[i] == number and names[i][0] == "temporary"]
         return {
             "inputs": [buffers[port.memory] for port in call.inputs],
             "outputs": [buffer_of(port.memory) for port in call.outputs],
@@ -82,10 +81,7 @@ class Plan:
         assert contents is not None
         return contents
 
-    def _is_temporary(self, index: int, call: Call) -> bool:
-        return self._recording.memory[index].contents is None and all(p.memory != index for p in call.inputs)
-
-    def _fixed_buffer(self, index: int, name: Any) -> int:
+    def _fixed_buffer(self, index: int, name: Identity) -> int:
         if name not in self._fixed:
             self._fixed[name] = len(self.sizes)
             if name[0] != "input":

@@ -1,8 +1,5 @@
 #include "lang/buffer.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "lang/control.h"
 #include "lang/trace.h"
 
@@ -68,13 +65,13 @@ void store_words(uint32_t binding, Value index, uint32_t bytes, const Values& wo
 
 void update_word(uint32_t binding, Value index, const std::function<Value(Value)>& change) {
   Variable seen(load_words(binding, index, 4)[0]), done(constant(Type::Bool, 0));
-  loop_while([&] { return !done; },
-             [&] {
-               const Value expected = seen;
-               seen = Value(Type::U32, access(Op::CompareExchange, binding, index, 4, expected.node(),
-                                              change(expected).node()));
-               done = seen == expected;
-             });
+  repeat([&] {
+    break_unless(!done);
+    const Value expected = seen;
+    seen = Value(Type::U32,
+                 access(Op::CompareExchange, binding, index, 4, expected.node(), change(expected).node()));
+    done = seen == expected;
+  });
 }
 
 }  // namespace

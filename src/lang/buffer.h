@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "lang/dtype.h"
 
 namespace anygpu::lang {

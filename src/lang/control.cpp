@@ -1,7 +1,5 @@
 #include "lang/control.h"
 
-#include <optional>
-
 #include "lang/trace.h"
 
 namespace anygpu::lang {
@@ -55,20 +53,21 @@ Value choose(Value condition, const std::function<Value()>& then, const std::fun
   return branch(condition, [&] { return Values{then()}; }, [&] { return Values{otherwise()}; })[0];
 }
 
-void loop_while(const std::function<Value()>& condition, const Block& body) {
+void repeat(const Block& body) {
   emit(Op::Loop, Type::Void);
-  emit(Op::BreakUnless, Type::Void, condition().node());
   body();
   emit(Op::EndLoop, Type::Void);
 }
 
+void break_unless(Value condition) { emit(Op::BreakUnless, Type::Void, condition.node()); }
+
 void loop(Value begin, Value end, Value step, const std::function<void(Value)>& body) {
   Variable index(typed(begin, end.is_literal() ? Type::U32 : end.type()));
-  loop_while([&] { return index < end; },
-             [&] {
-               body(index);
-               index = index + step;
-             });
+  repeat([&] {
+    break_unless(index < end);
+    body(index);
+    index = index + step;
+  });
 }
 
 Value parameter(uint32_t slot) {

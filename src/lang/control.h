@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "lang/value.h"
 
 namespace anygpu::lang {
@@ -41,7 +39,9 @@ void when(Value condition, const Block& then, const Block& otherwise = {});
 Values branch(Value condition, const std::function<Values()>& then, const std::function<Values()>& otherwise);
 Value choose(Value condition, const std::function<Value()>& then, const std::function<Value()>& otherwise);
 
-void loop_while(const std::function<Value()>& condition, const Block& body);
+// The body must call break_unless, outside any branch.
+void repeat(const Block& body);
+void break_unless(Value condition);
 void loop(Value begin, Value end, Value step, const std::function<void(Value)>& body);
 inline void loop(Value count, const std::function<void(Value)>& body) { loop(0, count, 1, body); }
 

@@ -6,7 +6,7 @@
 namespace anygpu::lang {
 namespace {
 
-constexpr uint32_t kInfinity = 0x7f800000;
+constexpr uint32_t kInfinity = 0x7f800000, kQuietNan = 0x7fc00000;
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 
 // Drops `count` bits, rounding to nearest even.
@@ -39,10 +39,62 @@ Value to_bfloat(Value x) {
   return select((bits & 0x7fffffff) > kInfinity, 0x7fc0, round_off(bits, 16));
 }
 
+// An 8-bit float with a sign. Its codes are compared without that sign.
+struct Float8 {
+  int fraction_bits;
+  uint32_t bias, largest;
+  uint32_t overflow;  // the code for values above the largest
+  uint32_t nan;       // 0x80 in the formats that spend their negative zero on it
+
+  Value decode(Value word) const {
+    const Value code = word & 0x7f;
+    const Value subnormal = bitcast(convert(code, Type::F32) * unit(), Type::U32);
+    const Value normal = (code << (23 - fraction_bits)) + rebias();
+    Value bits = select(code < (1U << fraction_bits), subnormal, normal);
+    bits = select(nan == 0x80 ? (word & 0xff) == nan : code > largest, kQuietNan, bits);
+    if (overflow != largest && overflow != nan) bits = select(code == overflow, kInfinity, bits);
+    return bitcast(bits | ((word & 0x80) << 24), Type::F32);
+  }
+
+  Value encode(Value x) const {
+    const Value bits = bitcast(x, Type::U32), magnitude = bits & 0x7fffffff, sign = (bits >> 24) & 0x80;
+    const Value subnormal = convert(native_round(bitcast(magnitude, Type::F32) * (1 / unit())), Type::U32);
+    const Value normal = round_off(magnitude - rebias(), 23 - fraction_bits);
+    const Value code = select(magnitude < rebias() + (1U << 23), subnormal,
+                              select(magnitude > kInfinity, nan, select(normal > largest, overflow, normal)));
+    return nan == 0x80 ? select(code == 0, 0, code | sign) : code | sign;
+  }
+
+  double unit() const { return std::ldexp(1.0, 1 - static_cast<int>(bias) - fraction_bits); }
+  uint32_t rebias() const { return (127 - bias) << 23; }
+};
+
+Float8 float8(DType dtype) {
+  switch (dtype) {
+    case DType::E4M3: return {3, 7, 0x7e, 0x7f, 0x7f};
+    case DType::E4M3Saturating: return {3, 7, 0x7e, 0x7e, 0x7f};
+    case DType::E4M3Fnuz: return {3, 8, 0x7f, 0x80, 0x80};
+    case DType::E5M2: return {2, 15, 0x7b, 0x7c, 0x7f};
+    default: return {2, 16, 0x7f, 0x80, 0x80};
+  }
+}
+
+// E8M0 is a float32's exponent alone. Code 0 stands for 2^-127, and ties round away from it.
+Value from_exponent(Value word) {
+  const Value code = word & 0xff;
+  return bitcast(select(code == 0 || code == 0xff, u32(1 << 22), 0) | (code << 23), Type::F32);
+}
+
+Value to_exponent(Value x) {
+  const Value magnitude = bitcast(x, Type::U32) & 0x7fffffff;
+  return select(magnitude == (1 << 22), 0, min((magnitude + (1 << 22)) >> 23, 0xff));
+}
+
 }  // namespace
 
 Value decode(DType dtype, const Values& words) {
   const Value word = words[0];
+  if (is_float8(dtype)) return dtype == DType::E8M0 ? from_exponent(word) : float8(dtype).decode(word);
   switch (dtype) {
     case DType::Bool: return (word & 0xff) != 0;
     case DType::U8: return bitcast(word & 0xff, Type::I32);
@@ -61,6 +113,7 @@ Value decode(DType dtype, const Values& words) {
 
 Values encode(DType dtype, Value x) {
   x = typed(x, value_type(dtype));
+  if (is_float8(dtype)) return {dtype == DType::E8M0 ? to_exponent(x) : float8(dtype).encode(x)};
   switch (dtype) {
     case DType::Bool: return {convert(x, Type::U32)};
     case DType::U8:

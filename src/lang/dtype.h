@@ -5,28 +5,19 @@
 namespace anygpu::lang {
 
 // How an element is stored.
+// clang-format off
 enum class DType : uint8_t {
-  Bool,
-  U8,
-  I8,
-  U16,
-  I16,
-  U32,
-  I32,
-  U64,
-  I64,
-  F16,
-  BF16,
-  F32,
-  F64,
-  C32,
-  C64,
-  C128
+  Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, C32, C64, C128,
+  // The 8-bit floats. PyTorch's E4M3 overflows to NaN in some releases, and saturates in others.
+  E4M3, E4M3Saturating, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0,
 };
+// clang-format on
+
+constexpr bool is_float8(DType dtype) { return dtype >= DType::E4M3; }
 
 constexpr uint32_t size_of(DType dtype) {
   constexpr std::array<uint8_t, 16> kSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 4, 8, 16};
-  return kSizes[static_cast<size_t>(dtype)];
+  return is_float8(dtype) ? 1 : kSizes[static_cast<size_t>(dtype)];
 }
 
 // What an element is computed in: narrow types widen to 32 bits.
@@ -34,7 +25,7 @@ constexpr Type value_type(DType dtype) {
   using enum Type;
   constexpr std::array kTypes = {Bool, I32, I32, I32, I32, U32, I32, U64,
                                  I64,  F32, F32, F32, F64, C64, C64, C128};
-  return kTypes[static_cast<size_t>(dtype)];
+  return is_float8(dtype) ? F32 : kTypes[static_cast<size_t>(dtype)];
 }
 
 // The dtype that holds any value of a type.

@@ -36,6 +36,16 @@ Values exchange(Values values, Value partner) {
   return values;
 }
 
+Feature feature_for(DType dtype) { return dtype == DType::F16 ? kHalfMatrices : kBfloatMatrices; }
+
+NodeId access(Op op, Type type, const MatrixPlace& place, NodeId stored = kNoNode) {
+  return emit({.op = op,
+               .type = type,
+               .args = {typed(place.index, Type::U32).node(), u32(place.pitch).node(),
+                        u32(place.by_columns ? 1 : 0).node(), stored},
+               .literal = place.memory.array()});
+}
+
 }  // namespace
 
 Shared::Shared(Type type, uint32_t count, uint32_t width)
@@ -89,13 +99,16 @@ void butterfly(Variables& state, Value first, Value end,
                const std::function<void(Value, const Values&)>& step) {
   Variable distance(typed(first, Type::U32));
   const auto rounds_below = [&](Value limit, const std::function<Values()>& fetch) {
-    loop_while([&] { return distance < limit; },
-               [&] {
-                 step(distance, fetch());
-                 distance = distance << 1;
-               });
+    repeat([&] {
+      break_unless(distance < limit);
+      step(distance, fetch());
+      distance = distance << 1;
+    });
   };
-  if (target().has(kSubgroups)) {
+  // Vulkan promises full subgroups of a size that may vary only to groups that the largest size divides.
+  if (target().has(kSubgroups) &&
+      (program().matrices != 0 || program().group_size % target().largest_subgroup == 0)) {
+    program().has_subgroups = true;
     rounds_below(min(end, Value(Type::U32, emit(Op::SubgroupSize, Type::U32))), [&] {
       Values theirs = state;
       for (Value& x : theirs) x = shuffle_xor(x, distance);
@@ -103,6 +116,25 @@ void butterfly(Variables& state, Value first, Value end,
     });
   }
   rounds_below(end, [&] { return exchange(state, thread_id() ^ distance); });
+}
+
+bool has_matrices(const Target& target, DType dtype) {
+  return (dtype == DType::F16 || dtype == DType::BF16) && target.has(feature_for(dtype));
+}
+void use_matrices(DType dtype) {
+  program().matrices = feature_for(dtype);
+  program().has_subgroups = true;
+}
+Value subgroup_id() { return {Type::U32, emit(Op::SubgroupId, Type::U32)}; }
+
+Value load_matrix(Type type, const MatrixPlace& place) { return {type, access(Op::MatrixLoad, type, place)}; }
+void store_matrix(const MatrixPlace& place, Value sums) {
+  access(Op::MatrixStore, Type::Void, place, sums.node());
+}
+
+Value multiply_add(Value left, Value right, Value sums) {
+  return {Type::SumMatrix,
+          emit(Op::MatrixMultiplyAdd, Type::SumMatrix, left.node(), right.node(), sums.node())};
 }
 
 }  // namespace anygpu::lang

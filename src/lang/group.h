@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lang/control.h"
+#include "lang/dtype.h"
 
 // How the threads of one workgroup work together. All of them must reach a barrier or an exchange.
 namespace anygpu::lang {
@@ -32,5 +33,26 @@ void barrier();
 // `state` of thread `thread_id() ^ distance`. Reductions and scans are both such butterflies.
 void butterfly(Variables& state, Value first, Value end,
                const std::function<void(Value, const Values&)>& step);
+
+// Cooperative matrices: small 16-bit matrices, of the target's sizes, that a whole subgroup multiplies at
+// once. They are Values of the matrix types. A SumMatrix holds float32, starts as constant(SumMatrix, 0), and
+// `*` multiplies two of them element by element.
+
+bool has_matrices(const Target& target, DType dtype);
+// Sets the dtype of the kernel's factors.
+void use_matrices(DType dtype);
+Value subgroup_id();
+
+// A matrix's bits in shared memory: from entry `index`, with `pitch` entries between rows or columns.
+struct MatrixPlace {
+  const Shared& memory;
+  Value index;
+  uint32_t pitch;
+  bool by_columns = false;
+};
+
+Value load_matrix(Type type, const MatrixPlace& place);
+void store_matrix(const MatrixPlace& place, Value sums);
+Value multiply_add(Value left, Value right, Value sums);
 
 }  // namespace anygpu::lang

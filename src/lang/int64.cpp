@@ -68,7 +68,7 @@ Value to_float(Value x, Type type) {
   const Value length = (bitcast(convert(high(magnitude), type), Type::U32) >> 23) - 126;
   const Value dropped = select(high(magnitude) == 0, 0, min(length, 32));
   const Value kept = magnitude >> dropped;
-  const Value word = low(kept) | convert(kept << dropped != magnitude, Type::U32);
+  const Value word = low(kept) | convert((kept << dropped) != magnitude, Type::U32);
   const Value result = convert(word, type) * bitcast((dropped + 127) << 23, type);
   return select(negative, -result, result);
 }

@@ -1,29 +1,13 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <vector>
-
 #include "lang/target.h"
 
 namespace anygpu::lang {
 
 // Complex types exist only while tracing: a node is always one machine scalar, or a vector of them in memory.
-enum class Type : uint8_t {
-  Void,
-  Bool,
-  I32,
-  U32,
-  I64,
-  U64,
-  F32,
-  F64,
-  C64,
-  C128,
-  LeftMatrix,
-  RightMatrix,
-  SumMatrix
-};
+// clang-format off
+enum class Type : uint8_t { Void, Bool, I32, U32, I64, U64, F32, F64, C64, C128, LeftMatrix, RightMatrix, SumMatrix };
+// clang-format on
 
 constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
 constexpr bool is_complex(Type type) { return type == Type::C64 || type == Type::C128; }
@@ -39,6 +23,9 @@ constexpr Type unsigned_type(Type type) { return is_wide(type) ? Type::U64 : Typ
 constexpr uint32_t size_of(Type type) {
   return (is_wide(real_type(type)) ? 8 : 4) * (is_complex(type) ? 2 : 1);
 }
+constexpr uint64_t all_bits(Type type) {
+  return type == Type::Bool ? 1 : is_wide(type) ? UINT64_MAX : UINT32_MAX;
+}
 
 // clang-format off
 enum class Op : uint8_t {
@@ -49,6 +36,8 @@ enum class Op : uint8_t {
   And, Or, Xor, Not, Shl, Shr, Equal, Less, LessEqual, Select,
   // Join, Low and High move between a 64-bit value and its words. A half is the low 16 bits of a word.
   Convert, Bitcast, Join, Low, High, FromHalf, ToHalf,
+  // Its float, in a form that a compiler cannot see through.
+  Opaque,
   // Extract takes component `literal` of a vector.
   Vector, Extract,
   // `literal` names the binding. The index counts units of `bytes`.
@@ -61,6 +50,17 @@ enum class Op : uint8_t {
 };
 // clang-format on
 
+// Its value depends on its arguments and the thread alone.
+constexpr bool is_pure(Op op) { return op <= Op::Extract || op == Op::MatrixMultiplyAdd; }
+constexpr bool accesses_buffer(Op op) { return op >= Op::Load && op <= Op::CompareExchange; }
+// It matters even if nothing uses its value.
+constexpr bool has_effect(Op op) {
+  return !is_pure(op) && op != Op::Load && op != Op::SharedLoad && op != Op::Read && op != Op::MatrixLoad &&
+         op != Op::Shuffle;
+}
+constexpr bool opens_block(Op op) { return op == Op::If || op == Op::Else || op == Op::Loop; }
+constexpr bool closes_block(Op op) { return op == Op::Else || op == Op::EndIf || op == Op::EndLoop; }
+
 using NodeId = int32_t;
 constexpr NodeId kNoNode = 0;  // every program starts with a placeholder
 
@@ -72,7 +72,7 @@ struct Node {
   uint8_t width = 1;
   uint8_t bytes = 4;
 
-  bool operator==(const Node&) const = default;
+  auto operator<=>(const Node&) const = default;
 };
 
 struct SharedArray {
@@ -87,7 +87,8 @@ struct SharedArray {
 struct Program {
   uint32_t group_size = 1;
   uint32_t parameters = 0;
-  uint32_t matrices = 0;  // the one Feature that its cooperative matrices need, if it has any
+  uint32_t matrices = 0;       // the one Feature that its cooperative matrices need, if it has any
+  bool has_subgroups = false;  // it needs them full, and numbers its threads by them
   std::vector<Node> nodes = {Node{}};
   std::vector<Type> variables;
   std::vector<SharedArray> shared;

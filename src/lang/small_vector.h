@@ -1,15 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <initializer_list>
-#include <iterator>
-#include <memory>
-#include <utility>
-#include <vector>
+#include "standard.h"
 
 namespace anygpu {
 
@@ -54,6 +45,8 @@ class SmallVector {
   const T* end() const { return data_ + size_; }
   T& operator[](size_t i) { return data_[i]; }
   const T& operator[](size_t i) const { return data_[i]; }
+  // Only for items with no destructor.
+  void remove(const T& item) { size_ = std::remove(begin(), end(), item) - begin(); }
   T& back() { return data_[size_ - 1]; }
   const T& back() const { return data_[size_ - 1]; }
   bool operator==(const SmallVector& other) const { return std::ranges::equal(*this, other); }
@@ -63,7 +56,7 @@ class SmallVector {
   static constexpr bool kCopiesRoom = std::is_trivially_copyable_v<T> && sizeof(T) * N <= 64;
 
   T* room() { return reinterpret_cast<T*>(room_.data()); }
-  bool is_inline() const { return capacity_ == N; }
+  bool is_inline() const { return static_cast<const void*>(data_) == room_.data(); }
 
   template <class Item>
   T& append(Item&& item) {
@@ -89,11 +82,17 @@ class SmallVector {
 
   void copy(const SmallVector& other) {
     if (kCopiesRoom && other.is_inline()) {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
       std::memcpy(room_.data(), other.room_.data(), room_.size());
+#pragma GCC diagnostic pop
       size_ = other.size_;
-      return;
+    } else if (other.size_ <= N) {
+      std::uninitialized_copy_n(other.data_, other.size_, data_);
+      size_ = other.size_;
+    } else {
+      for (const T& item : other) push_back(item);
     }
-    for (const T& item : other) push_back(item);
   }
 
   void take(SmallVector& other) {

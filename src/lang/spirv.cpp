@@ -1,7 +1,5 @@
 #include <spirv/unified1/GLSL.std.450.h>
 
-#include <algorithm>
-
 #include "lang/printers.h"
 #include "lang/spirv_module.h"
 
@@ -25,6 +23,7 @@ class Printer {
     module_.execution_mode(ExecutionModeLocalSize, {program_.group_size, 1, 1});
     begin_block(module_.fresh());
     declare_storage();
+    number_threads();
     ids_.resize(program_.nodes.size());
     for (size_t i = 1; i < ids_.size(); ++i) ids_[i] = print(program_.nodes[i]);
     declare_float_controls();
@@ -53,24 +52,41 @@ class Printer {
     return ids;
   }
 
-  void float_control(Capability capability, ExecutionMode mode, uint32_t bits) {
-    module_.require(capability);
-    module_.execution_mode(mode, {bits});
+  void float_control(Capability capability, ExecutionMode mode, uint32_t widths) {
+    for (const uint32_t bits : {16, 32, 64}) {
+      if ((widths & bits) == 0) continue;
+      module_.require(capability);
+      module_.execution_mode(mode, {bits});
+    }
   }
 
   // They are the same whichever types a kernel uses, because drivers let one width's controls reach
   // another's: a fused kernel would otherwise keep subnormals that its parts flush.
   void declare_float_controls() {
-    if (target_.preserves_specials32)
-      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 32);
-    if (target_.has(kFloat64) && target_.preserves_specials64)
-      float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 64);
-    if (target_.has(kFloat64) && target_.preserves_subnormals64)
-      float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 64);
-    if (!target_.has(kFloat16)) return;
-    float_control(CapabilityRoundingModeRTE, ExecutionModeRoundingModeRTE, 16);
-    float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, 16);
-    float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve, 16);
+    const FloatControls& floats = target_.floats;
+    float_control(CapabilitySignedZeroInfNanPreserve, ExecutionModeSignedZeroInfNanPreserve,
+                  floats.keeps_specials);
+    float_control(CapabilityDenormPreserve, ExecutionModeDenormPreserve, floats.keeps_subnormals);
+    float_control(CapabilityRoundingModeRTE, ExecutionModeRoundingModeRTE, floats.rounds_to_even);
+  }
+
+  // Drivers compile narrower than their SubgroupSize says, but they count their subgroups right. Nor need a
+  // subgroup hold neighbouring invocations, so threads are numbered subgroup by subgroup.
+  void number_threads() {
+    if (!program_.has_subgroups) {
+      thread_ = module_.builtin(BuiltInLocalInvocationIndex, 1);
+      return;
+    }
+    module_.require(CapabilityGroupNonUniform);
+    subgroup_size_ =
+        program_.matrices != 0
+            ? word(target_.subgroup_size)
+            : module_.value(OpUDiv, word_type(),
+                            {word(program_.group_size), module_.builtin(BuiltInNumSubgroups, 1)});
+    const Id first =
+        module_.value(OpIMul, word_type(), {module_.builtin(BuiltInSubgroupId, 1), subgroup_size_});
+    thread_ =
+        module_.value(OpIAdd, word_type(), {first, module_.builtin(BuiltInSubgroupLocalInvocationId, 1)});
   }
 
   void declare_storage() {
@@ -130,36 +146,25 @@ class Printer {
                          {cell, word(0)});
   }
 
-  Id memory(const Node& node) {
+  Id memory(const Node& node, spv::Op atomic = OpNop) {
     const Id type = node.type == Type::F32 ? module_.type(Type::F32) : memory_type(node.bytes);
     const Id pointer = element_pointer(node, type);
     const Id scope = word(ScopeDevice), relaxed = word(MemorySemanticsMaskNone);
     if (node.type == Type::F32) {
       module_.extension("SPV_EXT_shader_atomic_float_add");
       module_.require(CapabilityAtomicFloat32AddEXT);
-      return module_.value(OpAtomicFAddEXT, type, {pointer, scope, relaxed, arg(node, 1)});
     }
-    switch (node.op) {
-      case lang::Op::Load: {
-        const Id loaded = module_.value(OpLoad, type, {pointer, MemoryAccessAlignedMask, node.bytes});
-        return node.bytes < 4 ? module_.value(OpUConvert, word_type(), {loaded}) : loaded;
-      }
-      case lang::Op::Store: {
-        const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
-        return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
-      }
-      case lang::Op::AtomicAnd:
-        return module_.value(OpAtomicAnd, type, {pointer, scope, relaxed, arg(node, 1)});
-      case lang::Op::AtomicOr:
-        return module_.value(OpAtomicOr, type, {pointer, scope, relaxed, arg(node, 1)});
-      case lang::Op::AtomicAdd:
-        return module_.value(OpAtomicIAdd, type, {pointer, scope, relaxed, arg(node, 1)});
-      case lang::Op::AtomicMax:
-        return module_.value(OpAtomicUMax, type, {pointer, scope, relaxed, arg(node, 1)});
-      default:
-        return module_.value(OpAtomicCompareExchange, type,
-                             {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
+    if (node.op == lang::Op::Load) {
+      const Id loaded = module_.value(OpLoad, type, {pointer, MemoryAccessAlignedMask, node.bytes});
+      return node.bytes < 4 ? module_.value(OpUConvert, word_type(), {loaded}) : loaded;
     }
+    if (node.op == lang::Op::Store) {
+      const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
+      return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
+    }
+    if (node.op != lang::Op::CompareExchange)
+      return module_.value(atomic, type, {pointer, scope, relaxed, arg(node, 1)});
+    return module_.value(atomic, type, {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});
   }
 
   Id shared_entry(const Node& node) {
@@ -183,10 +188,7 @@ class Printer {
   }
 
   Id matrix_element() {
-    if (program_.matrices == kHalfMatrices) {
-      module_.require(CapabilityFloat16);
-      return module_.type(OpTypeFloat, {16});
-    }
+    if (program_.matrices == kHalfMatrices) return half_type();
     module_.extension("SPV_KHR_bfloat16");
     module_.require(khr::kBfloatType);
     module_.require(khr::kBfloatMatrix);
@@ -268,12 +270,28 @@ class Printer {
     return id;
   }
 
+  // SPIRV-Cross turns an uncontracted sum or product into a call of an unoptimised function, and loses the
+  // sign of a zero product. An fma gives the same bits and cannot be contracted, as long as the compiler does
+  // not see its constant: it cannot know that a launch's first group has a number below 2^31.
+  Id as_fma(const Node& node) {
+    const Id type = module_.type(Type::F32), a = arg(node, 0), b = arg(node, 1);
+    const auto hidden = [&](float number) {
+      const Id zero = module_.value(OpShiftRightLogical, word_type(), {parameter(0), word(31)});
+      const Id bits = module_.value(OpBitwiseOr, word_type(), {zero, word(std::bit_cast<uint32_t>(number))});
+      return module_.value(OpBitcast, type, {bits});
+    };
+    const Words operands = node.op == lang::Op::Mul ? Words{a, b, hidden(-0.0F)}
+                                                    : Words{b, hidden(node.op == lang::Op::Add ? 1 : -1), a};
+    return uncontracted(node, module_.standard(GLSLstd450Fma, type, operands));
+  }
+
   Id print(const Node& node) {
     using enum lang::Op;
     const Id type = type_of(node.type, node.width);
     const bool logical = node.type == Type::Bool;
     const auto plain = [&](spv::Op op) { return module_.value(op, type, args(node)); };
     const auto arithmetic = [&](spv::Op floating, spv::Op integer) {
+      if (target_.tuning.through_metal && node.type == Type::F32 && node.op != Div) return as_fma(node);
       return uncontracted(node, plain(is_integer(node.type) ? integer : floating));
     };
     const auto standard = [&](GLSLstd450 function) { return module_.standard(function, type, args(node)); };
@@ -284,14 +302,10 @@ class Printer {
       case Constant:
         return is_matrix(node.type) ? module_.zero(type) : module_.constant(node.type, node.literal);
       case Parameter: return parameter(node.literal);
-      case ThreadId: return module_.builtin(BuiltInLocalInvocationIndex, 1);
+      case ThreadId: return thread_;
       case GroupId: return component(module_.builtin(BuiltInWorkgroupId, 3), 0);
-      case SubgroupSize:
-        module_.require(CapabilityGroupNonUniform);
-        return module_.builtin(BuiltInSubgroupSize, 1);
-      case SubgroupId:
-        module_.require(CapabilityGroupNonUniform);
-        return module_.builtin(BuiltInSubgroupId, 1);
+      case SubgroupSize: return subgroup_size_;
+      case SubgroupId: return module_.builtin(BuiltInSubgroupId, 1);
       case Add: return arithmetic(OpFAdd, OpIAdd);
       case Sub: return arithmetic(OpFSub, OpISub);
       case Mul: return arithmetic(OpFMul, OpIMul);
@@ -333,12 +347,12 @@ class Printer {
       case Vector: return plain(OpCompositeConstruct);
       case Extract: return component(arg(node, 0), node.literal);
       case Load:
-      case Store:
-      case AtomicAnd:
-      case AtomicOr:
-      case AtomicAdd:
-      case AtomicMax:
-      case CompareExchange: return memory(node);
+      case Store: return memory(node);
+      case AtomicAnd: return memory(node, OpAtomicAnd);
+      case AtomicOr: return memory(node, OpAtomicOr);
+      case AtomicAdd: return memory(node, node.type == Type::F32 ? OpAtomicFAddEXT : OpAtomicIAdd);
+      case AtomicMax: return memory(node, OpAtomicUMax);
+      case CompareExchange: return memory(node, OpAtomicCompareExchange);
       case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
       case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});
       case MatrixLoad:
@@ -365,7 +379,7 @@ class Printer {
   const Target& target_;
   SpirvModule module_;
   std::map<Id, Id> blocks_;  // by the type of their one member
-  Id parameters_ = 0;
+  Id parameters_ = 0, thread_ = 0, subgroup_size_ = 0;
   Words ids_, shared_, variables_;
   std::vector<Construct> open_;
 };

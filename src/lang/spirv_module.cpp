@@ -1,8 +1,5 @@
 #include "lang/spirv_module.h"
 
-#include <cstring>
-#include <string_view>
-
 namespace anygpu::lang {
 namespace {
 

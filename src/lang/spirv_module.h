@@ -1,11 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
-#include <set>
-#include <string>
-#include <vector>
-
 #include <spirv/unified1/spirv.hpp>
 
 #include "lang/ir.h"

@@ -1,9 +1,5 @@
 #include "lang/target.h"
 
-#include <map>
-#include <sstream>
-#include <string>
-
 namespace anygpu::lang {
 
 namespace {

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "standard.h"
 
 namespace anygpu::lang {
 
@@ -27,6 +23,23 @@ enum Feature : uint32_t {
 uint32_t parse_features(std::string_view names);
 std::vector<std::string> feature_names(uint32_t features);
 
+// What suits a family of GPUs. vulkan/families.cpp has a row for each.
+struct Tuning {
+  const char* family = "WebGPU";
+  // The most float32 sums that a thread keeps in registers: in a plain product, in one of cooperative
+  // matrices (which 0 turns off), and in attention.
+  uint32_t plain_sums = 64, matrix_sums = 0, attention_sums = 256;
+  // Whether there are registers to spare for loading ahead, and for loops that are written out.
+  bool prefetches = true;
+  // Whether SPIRV-Cross turns the kernels into Metal.
+  bool through_metal = false;
+};
+
+// The floats that each of Vulkan's controls is declared for, as a sum of their widths: 16, 32 and 64.
+struct FloatControls {
+  uint32_t keeps_specials = 0, keeps_subnormals = 0, rounds_to_even = 0;
+};
+
 // The defaults are WebGPU's.
 struct Target {
   uint32_t features = 0;
@@ -35,11 +48,11 @@ struct Target {
   uint32_t max_buffers = 8;  // of one kernel
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
-  uint32_t subgroup_size = 0;
+  uint32_t subgroup_size = 0;      // of kernels with cooperative matrices; the driver chooses for the others
+  uint32_t largest_subgroup = 0;
   uint32_t matrix_rows = 0, matrix_columns = 0, matrix_depth = 0;
-  bool preserves_specials32 = false;
-  bool preserves_specials64 = false;
-  bool preserves_subnormals64 = false;
+  FloatControls floats;
+  Tuning tuning;
 
   bool has(Feature feature) const { return (features & feature) != 0; }
 };
@@ -48,5 +61,6 @@ struct Target {
 struct Unsupported : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+constexpr const char* kNoFloat64 = "this GPU has no float64";
 
 }  // namespace anygpu::lang

@@ -4,7 +4,6 @@ namespace anygpu::lang {
 namespace {
 
 struct Tracer {
-  explicit Tracer(const Target& target) : target(target) { current = this; }
   ~Tracer() { current = nullptr; }
 
   static Tracer& get() {
@@ -21,9 +20,8 @@ struct Tracer {
 
 Program trace(const Target& target, uint32_t group_size, uint32_t parameters,
               const std::function<void()>& body) {
-  Tracer tracer(target);
-  tracer.program.group_size = group_size;
-  tracer.program.parameters = parameters;
+  Tracer tracer = {target, {group_size, parameters}};
+  Tracer::current = &tracer;
   body();
   return std::move(tracer.program);
 }
@@ -32,7 +30,7 @@ const Target& target() { return Tracer::get().target; }
 Program& program() { return Tracer::get().program; }
 
 NodeId emit(const Node& node) {
-  if (node.type == Type::F64 && !target().has(kFloat64)) throw Unsupported("this GPU has no float64");
+  if (node.type == Type::F64 && !target().has(kFloat64)) throw Unsupported(kNoFloat64);
   std::vector<Node>& nodes = program().nodes;
   nodes.push_back(node);
   return static_cast<NodeId>(nodes.size() - 1);

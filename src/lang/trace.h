@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "lang/ir.h"
 
 namespace anygpu::lang {

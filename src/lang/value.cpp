@@ -1,7 +1,5 @@
 #include "lang/value.h"
 
-#include <bit>
-
 #include "lang/int64.h"
 #include "lang/trace.h"
 
@@ -9,11 +7,6 @@ namespace anygpu::lang {
 namespace {
 
 bool is_emulated(Type type) { return is_long(type) && !target().has(kInt64); }
-
-void unify(Value& a, Value& b) {
-  a = typed(a, a.is_literal() ? b.type() : a.type());
-  b = typed(b, a.type());
-}
 
 Value unary(Op op, Value x) { return {x.type(), emit(op, x.type(), x.node())}; }
 
@@ -56,8 +49,7 @@ Value quotient(Op op, Value a, Value b) {
 
 Value from_bits(Type type, uint64_t bits) {
   if (is_emulated(type)) return join(type, u32(bits), u32(bits >> 32));
-  return {type,
-          emit({.op = Op::Constant, .type = type, .literal = is_wide(type) ? bits : bits & UINT32_MAX})};
+  return {type, emit({.op = Op::Constant, .type = type, .literal = bits & all_bits(type)})};
 }
 
 Value constant(Type type, double number) {
@@ -76,6 +68,11 @@ Value typed(Value x, Type type) {
   if (x.is_literal()) return constant(type, x.literal());
   if (x.type() != type) throw std::logic_error("a kernel mixes types without a conversion");
   return x;
+}
+
+void unify(Value& a, Value& b) {
+  a = typed(a, a.is_literal() ? b.type() : a.type());
+  b = typed(b, a.type());
 }
 
 std::vector<Type> part_types(Type type) {
@@ -168,7 +165,14 @@ Value operator-(Value x) {
 
 Value operator/(Value a, Value b) { return quotient(Op::Div, a, b); }
 Value operator%(Value a, Value b) { return quotient(Op::Rem, a, b); }
-Value mul_high(Value a, Value b) { return binary(Op::MulHigh, a, b); }
+
+Value mul_high(Value a, Value b) {
+  unify(a, b);
+  // SPIRV-Cross makes a call of an unoptimised function of the instruction.
+  if (target().tuning.through_metal && target().has(kInt64))
+    return high(convert(a, Type::U64) * convert(b, Type::U64));
+  return binary(Op::MulHigh, a, b);
+}
 
 Value fma(Value a, Value b, Value c) {
   const Type type = a.is_literal() ? b.type() : a.type();
@@ -204,9 +208,25 @@ Value select(Value condition, Value a, Value b) {
   return from_parts(a.type(), chosen);
 }
 
-Value native_floor(Value x) { return unary(Op::Floor, x); }
-Value native_trunc(Value x) { return unary(Op::Trunc, x); }
-Value native_round(Value x) { return unary(Op::RoundEven, x); }
+// Lavapipe leaves a float64 above 2^24 unrounded, so those round by an addition that drops their fraction.
+Value native_round(Value x) {
+  if (x.type() != Type::F64) return unary(Op::RoundEven, x);
+  const Value large = select(x < 0, like(x, -0x1p52), 0x1p52);
+  return select(x > -0x1p52 && x < 0x1p52, (x + large) - large, x);
+}
+
+Value native_floor(Value x) {
+  if (x.type() != Type::F64) return unary(Op::Floor, x);
+  const Value nearest = native_round(x);
+  return select(nearest > x, nearest - 1, nearest);
+}
+
+Value native_trunc(Value x) {
+  if (x.type() != Type::F64) return unary(Op::Trunc, x);
+  const Value whole = native_floor(select(x < 0, -x, x));
+  return select(x < 0, -whole, whole);
+}
+
 Value native_rsqrt(Value x) { return unary(Op::InverseSqrt, x); }
 Value native_exp2(Value x) { return unary(Op::Exp2, x); }
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <concepts>
-#include <cstdint>
-#include <vector>
-
 #include "lang/ir.h"
 
 namespace anygpu::lang {
@@ -37,6 +33,7 @@ inline Value u32(uint64_t number) { return from_bits(Type::U32, static_cast<uint
 inline Value like(Value model, double number) { return constant(model.type(), number); }
 // `x` itself, or a constant if it is a literal.
 Value typed(Value x, Type type);
+void unify(Value& a, Value& b);  // gives a literal the other's type
 
 // The machine scalars that make up a value, and back.
 std::vector<Type> part_types(Type type);

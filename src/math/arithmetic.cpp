@@ -1,7 +1,4 @@
-#include "math/arithmetic.h"
-
-#include "math/complex.h"
-#include "math/extended.h"
+#include "math/elementary.h"
 
 namespace anygpu::math {
 namespace {
@@ -38,12 +35,12 @@ Value fmod_magnitudes(Value a, Value b) {
   const auto [b_mantissa, b_exponent] = decompose(b);
   const Value divisor = integer_mantissa(b_mantissa);
   Variable rest(integer_mantissa(a_mantissa) % divisor), shifts(a_exponent - b_exponent);
-  loop_while([&] { return shifts > 0; },
-             [&] {
-               const Value count = min(shifts, format.wide ? 11 : 8);
-               rest = (rest << count) % divisor;
-               shifts = shifts - count;
-             });
+  repeat([&] {
+    break_unless(shifts > 0);
+    const Value count = min(shifts, format.wide ? 11 : 8);
+    rest = (rest << count) % divisor;
+    shifts = shifts - count;
+  });
   return scale(convert(rest, a.type()), b_exponent - format.fraction_bits);
 }
 
@@ -59,8 +56,7 @@ Value signs_differ(Value rest, Value b) { return !is_zero(rest) && (sign_bit(res
 }  // namespace
 
 Value divide(Value a, Value b) {
-  a = typed(a, a.is_literal() ? b.type() : a.type());
-  b = typed(b, a.type());
+  unify(a, b);
   if (is_complex(a.type())) return complex_divide(a, b);
   return choose(
       is_moderate(a) && is_moderate(b), [&] { return divide_moderate(a, b); },
@@ -150,12 +146,12 @@ Value shift_right(Value x, Value count) {
 
 Value gcd(Value a, Value b) {
   Variable x(a), y(b);
-  loop_while([&] { return x != 0; },
-             [&] {
-               const Value divisor = x;
-               x = y % divisor;
-               y = divisor;
-             });
+  repeat([&] {
+    break_unless(x != 0);
+    const Value divisor = x;
+    x = y % divisor;
+    y = divisor;
+  });
   return y;
 }
 

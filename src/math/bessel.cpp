@@ -1,19 +1,11 @@
-#include "math/bessel.h"
+#include "math/special.h"
 
-#include <numbers>
-
-#include "math/arithmetic.h"
-#include "math/cast.h"
-#include "math/exponential.h"
 #include "math/polynomials.h"
-#include "math/trigonometric.h"
 
 namespace anygpu::math {
 namespace {
 
-using std::numbers::inv_pi;
-using std::numbers::inv_sqrtpi;
-using std::numbers::sqrt2;
+using namespace std::numbers;
 
 Value times_power(Value value, Value x, int order) { return order == 0 ? value : value * x; }
 
@@ -90,7 +82,9 @@ Value bessel_k(int order, Value x, bool scaled) {
   const Value growth = exp(scaled ? x : -x);
   const auto near = [&] {
     const Value rest = evaluate(order == 0 ? kBesselK0 : kBesselK1, fma(x * 0.5, x, -1));
-    const Value singular = log(0.5 * x) * near_i(order, x);
+    // Half of a tiny number would be flushed.
+    const Value tiny = magnitude_below(x, 2 - Format(x).bias);
+    const Value singular = (log(select(tiny, x, 0.5 * x)) - select(tiny, like(x, ln2), 0)) * near_i(order, x);
     const Value value = order == 0 ? rest - singular : divide(rest, x) + singular;
     return scaled ? value * growth : value;
   };

@@ -1,9 +1,6 @@
 #include "math/bits.h"
 
-#include <bit>
-#include <limits>
-
-#include "math/arithmetic.h"
+#include "math/elementary.h"
 
 namespace anygpu::math {
 namespace {
@@ -28,8 +25,7 @@ uint32_t top_word_of_power(const Format& format, int exponent) {
 }
 
 Value ordered(Value a, Value b, Value (*compare)(Value, Value)) {
-  a = typed(a, a.is_literal() ? b.type() : a.type());
-  b = typed(b, a.type());
+  unify(a, b);
   if (!is_float(a.type())) return compare(a, b);
   return compare(order_key(a), order_key(b)) && !is_nan(a) && !is_nan(b);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lang/control.h"
+#include "lang/dtype.h"
 
 // Scalar functions with the CPU's special values. Each takes every type that it makes sense for.
 //
@@ -48,8 +49,7 @@ Value maximum(Value a, Value b);
 Value minimum(Value a, Value b);
 Value next_after(Value from, Value towards);
 
-// |x| = mantissa * 2^exponent with the mantissa in about [lowest, 2 * lowest), for finite non-zero x,
-// subnormals included.
+// |x| = mantissa * 2^exponent with the mantissa in about [lowest, 2 * lowest), for any finite x but 0.
 struct Decomposed {
   Value mantissa, exponent;
 };
@@ -60,5 +60,13 @@ Value integer_mantissa(Value x);
 Value power_of_two(Value exponent, Type type);
 // x * 2^exponent, for an exponent up to twice as far from zero as a normal number's.
 Value scale(Value x, Value exponent);
+
+// The CPU's conversion. Floats that no integer of the type holds become its lowest value, as on x86.
+Value cast(Value x, Type type);
+// The same, towards a dtype. The result still needs round_to, or a store.
+Value cast(Value x, DType dtype);
+
+// `function` in double precision, where the GPU has it: for formulas that magnify their own rounding errors.
+Value in_double(Value (*function)(Value, Value), Value a, Value b);
 
 }  // namespace anygpu::math

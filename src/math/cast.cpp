@@ -1,4 +1,3 @@
-#include "math/cast.h"
 
 #include "lang/trace.h"
 #include "math/bits.h"

@@ -1,11 +1,5 @@
-#include "math/complex.h"
 
-#include <numbers>
-
-#include "math/arithmetic.h"
-#include "math/cast.h"
-#include "math/exponential.h"
-#include "math/trigonometric.h"
+#include "math/elementary.h"
 
 // Special values follow Annex G of the C standard; the inverse functions use Kahan's formulas.
 namespace anygpu::math {
@@ -50,6 +44,17 @@ Value multiply_keeping_infinity(Value a, Value b) {
   return select(lost, direction(a) * direction(b) * infinity_like(real(a)), product);
 }
 
+// A power of two that moves `z` away from the ends of the range, and its inverse.
+std::pair<Value, Value> margin(Value z) {
+  const int bias = Format(z).bias;
+  const auto below = [&](int exponent) {
+    return magnitude_below(real(z), exponent) && magnitude_below(imag(z), exponent);
+  };
+  const Value tiny = below(30 - bias), moderate = below(bias - 3), one = like(real(z), 1);
+  return {select(tiny, 0x1p30, select(moderate, one, 0x1p-4)),
+          select(tiny, 0x1p-30, select(moderate, one, 0x1p4))};
+}
+
 Value power_by_logarithm(Value base, Value exponent) {
   const Value product = multiply_keeping_infinity(exponent, complex_log(base));
   // The NaN that x86 makes is negative, which shows in the sign of a zero here.
@@ -64,15 +69,17 @@ Value angle(Value z) {
   return select(is_nan(z), z, select(less(z, 0), like(z, pi), 0));
 }
 
-// Smith's method, which divides through by the larger part of the divisor.
-Value complex_divide(Value a, Value b) {
+// Smith's method, which divides through by the divisor's larger part. The margins keep its steps normal.
+Value complex_divide(Value dividend, Value divisor) {
+  const auto [a_scale, a_unit] = margin(dividend);
+  const Value b_scale = margin(divisor).first, a = dividend * a_scale, b = divisor * b_scale;
   const Value flat = less_equal(abs(imag(b)), abs(real(b)));
   const Value larger = select(flat, real(b), imag(b)), smaller = select(flat, imag(b), real(b));
   const Value first = select(flat, real(a), imag(a)), second = select(flat, imag(a), real(a));
   const Value ratio = divide(smaller, larger), factor = reciprocal(larger + smaller * ratio);
   const Value quotient =
       complex(first + second * ratio, select(flat, second - first * ratio, first * ratio - second)) * factor;
-  return select(is_zero(b), a * infinity_like(ratio), quotient);
+  return select(is_zero(divisor), dividend * infinity_like(ratio), quotient * (a_unit * b_scale));
 }
 
 Value complex_sqrt(Value z) {

@@ -1,9 +1,5 @@
-#include "math/error_function.h"
+#include "math/special.h"
 
-#include <numbers>
-
-#include "math/arithmetic.h"
-#include "math/exponential.h"
 #include "math/polynomials.h"
 
 namespace anygpu::math {
@@ -37,11 +33,12 @@ Value erf(Value x) {
   const Value size = bounded_magnitude(x), gauss = exp(-(size * size));
   const Value outer = copysign(1 - fma(gauss, erfc_shape(size), gauss) / fma(2, size, 1), x);
   const Value slope = evaluate(kErf, x * x);
-  const auto of_subnormal = [&] {
+  // An fma that rounds twice would flush the product.
+  const auto of_tiny = [&] {
     const auto [mantissa, exponent] = decompose(x);
     return copysign(scale(fma(mantissa, slope, mantissa), exponent), x);
   };
-  return choose(magnitude_below(x, 1 - Format(x).bias) && !is_zero(x), of_subnormal,
+  return choose(magnitude_below(x, 5 - Format(x).bias) && !is_zero(x), of_tiny,
                 [&] { return select(magnitude_below(x, 0) || is_nan(x), fma(x, slope, x), outer); });
 }
 

@@ -1,9 +1,5 @@
-#include "math/exponential.h"
 
-#include <numbers>
-
-#include "math/arithmetic.h"
-#include "math/complex.h"
+#include "math/elementary.h"
 #include "math/polynomials.h"
 
 namespace anygpu::math {
@@ -86,12 +82,12 @@ Value log_times(Value x, double factor, double factor_low) {
 
 Value integer_pow(Value base, Value exponent) {
   Variable result(like(base, 1)), square(base), bits(exponent);
-  loop_while([&] { return bits > 0; },
-             [&] {
-               result = select((bits & 1) != 0, result * square, result);
-               square = square * square;
-               bits = bits >> 1;
-             });
+  repeat([&] {
+    break_unless(bits > 0);
+    result = select((bits & 1) != 0, result * square, result);
+    square = square * square;
+    bits = bits >> 1;
+  });
   const Value of_unit = select((exponent & 1) != 0, base, 1);
   return select(exponent < 0, select(base == 1 || base == -1, of_unit, 0), result);
 }

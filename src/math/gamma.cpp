@@ -1,15 +1,6 @@
-#include "math/gamma.h"
 
-#include <numbers>
-
-#include <cmath>
-
-#include "math/arithmetic.h"
-#include "math/cast.h"
-#include "math/error_function.h"
-#include "math/exponential.h"
 #include "math/polynomials.h"
-#include "math/trigonometric.h"
+#include "math/special.h"
 
 namespace anygpu::math {
 namespace {
@@ -44,15 +35,10 @@ Value lgamma_right(Value x) {
 // The Euler-Maclaurin formula, for x > 1 and q > 0.
 Value zeta_right(Value x, Value q) {
   // Bernoulli numbers over factorials: B(2k) / (2k)!.
-  constexpr std::array kTerms = {1.0 / 12,
-                                 -1.0 / 720,
-                                 1.0 / 30240,
-                                 -1.0 / 1209600,
-                                 1.0 / 47900160,
-                                 -691 / 1307674368000.0,
-                                 1 / 74724249600.0,
-                                 -3617 / 10670622842880000.0,
-                                 43867 / 5109094217170944000.0};
+  // clang-format off
+  constexpr std::array kTerms = {1.0 / 12, -1.0 / 720, 1.0 / 30240, -1.0 / 1209600, 1.0 / 47900160,
+      -691 / 1307674368000.0, 1 / 74724249600.0, -3617 / 10670622842880000.0, 43867 / 5109094217170944000.0};
+  // clang-format on
   constexpr int kDirect = 12;
   Variable sum(like(x, 0)), last(like(x, 0));
   loop(u32(kDirect), [&](Value k) {
@@ -92,27 +78,27 @@ Value log_minus_linear(Value u, Value ratio) {
 
 Value lower_series(Value a, Value x) {
   Variable term(like(x, 1)), sum(like(x, 1)), divisor(a);
-  loop_while([&] { return term > epsilon_like(x) * sum; },
-             [&] {
-               divisor = divisor + 1;
-               term = term * divide(x, divisor);
-               sum = sum + term;
-             });
+  repeat([&] {
+    break_unless(term > epsilon_like(x) * sum);
+    divisor = divisor + 1;
+    term = term * divide(x, divisor);
+    sum = sum + term;
+  });
   return divide(sum, a);
 }
 
 // Legendre's continued fraction, summed as the differences of its convergents (Steed's method).
 Value upper_fraction(Value a, Value x) {
   Variable b(x - a + 1), d(reciprocal(b)), step(Value{d}), sum(Value{d}), n(like(x, 0));
-  loop_while([&] { return abs(step) > epsilon_like(x) * sum && n < 10000; },
-             [&] {
-               n = n + 1;
-               b = b + 2;
-               const Value pull = n * (n - a) * d;
-               d = reciprocal(b - pull);
-               step = step * pull * d;
-               sum = sum + step;
-             });
+  repeat([&] {
+    break_unless(abs(step) > epsilon_like(x) * sum && n < 10000);
+    n = n + 1;
+    b = b + 2;
+    const Value pull = n * (n - a) * d;
+    d = reciprocal(b - pull);
+    step = step * pull * d;
+    sum = sum + step;
+  });
   return sum;
 }
 
@@ -167,11 +153,11 @@ Value lgamma(Value x) {
 Value digamma(Value x) {
   const Value reflects = less(x, 0);
   Variable y(select(reflects, 1 - x, x)), steps(like(x, 0));
-  loop_while([&] { return less(y, kAsymptotic); },
-             [&] {
-               steps = steps + reciprocal(y);
-               y = y + 1;
-             });
+  repeat([&] {
+    break_unless(less(y, kAsymptotic));
+    steps = steps + reciprocal(y);
+    y = y + 1;
+  });
   const Value inverse = reciprocal(y), square = inverse * inverse;
   const Value right = log(y) - fma(square, evaluate(kDigamma, 128 * square - 1), 0.5 * inverse) - steps;
   const auto left = [&] {
@@ -183,7 +169,7 @@ Value digamma(Value x) {
 // Like the CPU, this rounds pi x, and so is finite at the poles.
 Value trigamma(Value x) {
   const Value reflects = less(x, 0.5), sine = sin(pi * x), y = select(reflects, 1 - x, x);
-  const Value right = select(is_inf(y), 0, zeta_right(like(x, 2), y));
+  const Value right = select(magnitude_below(y, 55), zeta_right(like(x, 2), y), reciprocal(y));
   return select(reflects, divide(pi * pi, sine * sine) - right, right);
 }
 

@@ -1,9 +1,5 @@
-#include <numbers>
 
-#include "math/arithmetic.h"
-#include "math/complex.h"
-#include "math/exponential.h"
-#include "math/trigonometric.h"
+#include "math/elementary.h"
 
 namespace anygpu::math {
 namespace {

@@ -1,11 +1,5 @@
-#include "math/trigonometric.h"
 
-#include <cmath>
-#include <numbers>
-
-#include "math/arithmetic.h"
-#include "math/complex.h"
-#include "math/extended.h"
+#include "math/elementary.h"
 #include "math/polynomials.h"
 
 namespace anygpu::math {

@@ -1,10 +1,4 @@
-#include "math/distributions.h"
-
-#include <cmath>
-
-#include "math/arithmetic.h"
-#include "math/exponential.h"
-#include "math/gamma.h"
+#include "math/random.h"
 
 namespace anygpu::math {
 namespace {
@@ -16,25 +10,24 @@ struct Try {
 // Bad parameters accept nothing, and end with the last try.
 Value until_accepted(Type type, const std::function<Try(Value n)>& attempt) {
   Variable sample(constant(type, 0)), done(constant(Type::Bool, 0)), n(u32(0));
-  loop_while([&] { return !done && n < 200; },
-             [&] {
-               const Try result = attempt(n);
-               sample = result.sample;
-               done = result.accepted;
-               n = n + 1;
-             });
+  repeat([&] {
+    break_unless(!done && n < 200);
+    const Try result = attempt(n);
+    sample = result.sample;
+    done = result.accepted;
+    n = n + 1;
+  });
   return sample;
 }
 
 // How many waits fit into `span`.
 Value count_waits(const RandomSource& source, Value span, const std::function<Value(Value)>& wait) {
   Variable n(u32(0)), spent(like(span, 0));
-  loop_while(
-      [&] {
-        spent = spent + wait(log(open_uniform(source(n), span.type())));
-        return less_equal(spent, span) && n < 1000;
-      },
-      [&] { n = n + 1; });
+  repeat([&] {
+    spent = spent + wait(log(open_uniform(source(n), span.type())));
+    break_unless(less_equal(spent, span) && n < 1000);
+    n = n + 1;
+  });
   return convert(n, span.type());
 }
 
@@ -110,6 +103,34 @@ Value sample_binomial(const RandomSource& source, Value count, Value chance) {
   };
   const Value k = select(p <= 0, 0, choose(mean >= 10, large, small));
   return select(count <= 0, 0, select(is_nan(chance), chance, select(mirrored, count - k, k)));
+}
+
+RandomBits philox(RandomBits counter, Value key_low, Value key_high) {
+  const Value first = u32(0xD2511F53), second = u32(0xCD9E8D57);
+  for (int round = 0; round < 10; ++round) {
+    counter = {mul_high(second, counter[2]) ^ counter[1] ^ key_low, second * counter[2],
+               mul_high(first, counter[0]) ^ counter[3] ^ key_high, first * counter[0]};
+    key_low = key_low + 0x9E3779B9U;
+    key_high = key_high + 0xBB67AE85U;
+  }
+  return counter;
+}
+
+Value uniform(const RandomBits& bits, Type type, int digits, int draw) {
+  const size_t word = draw == 0 ? 0 : 2;
+  const Value whole = digits <= 32 ? bits[word] >> (32 - digits)
+                                   : join(Type::U64, bits[word + 1], bits[word]) >> (64 - digits);
+  return convert(whole, type) * std::ldexp(1.0, -digits);
+}
+
+Value uniform(const RandomBits& bits, Type type) {
+  return uniform(bits, type, Format(type).fraction_bits + 1);
+}
+
+// Box and Muller's transform.
+Value standard_normal(const RandomBits& bits, Type type) {
+  const Value turn = uniform(bits, type, Format(type).fraction_bits + 1, 1);
+  return sqrt(-2 * log(1 - uniform(bits, type))) * cos(2 * std::numbers::pi * turn);
 }
 
 }  // namespace anygpu::math

@@ -1,9 +1,8 @@
-#include <cfloat>
-#include <cmath>
 
 #include "kernels/attention_pass.h"
 #include "kernels/expression.h"
-#include "math/exponential.h"
+#include "lang/trace.h"
+#include "math/elementary.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -21,12 +20,12 @@ class BlockPair {
         sequences_{&first, &second},
         length_(length) {}
 
-  // Starts to load the blocks that the next `advance` shows.
+  // Starts to load the blocks that the next `advance` shows, if there are registers to hold them.
   void request(const Head& head, Value position) {
+    if (!target().tuning.prefetches) return;
     Values words;
     for (size_t i = 0; i < blocks.size(); ++i) {
-      for (const Value word : blocks[i].fetch(pass_.source(*sequences_[i], head, position, length_)))
-        words.push_back(word);
+      for (const Value word : blocks[i].fetch(source(i, head, position))) words.push_back(word);
     }
     if (fetched_) {
       *fetched_ = words;
@@ -35,21 +34,28 @@ class BlockPair {
     }
   }
 
-  // Shows the requested blocks, which were at `position`, and requests those at `next`, unless that is a
-  // literal.
-  void advance(const Head& head, Value position, Value next = 0) {
-    const Values words = fetched_.value();
+  // Shows the blocks at `position`, which were requested, and requests those at `next`.
+  void advance(const Head& head, Value position, std::optional<Value> next = {}) {
+    const Values words = fetched_ ? Values(*fetched_) : Values();
     const auto middle = words.begin() + static_cast<int64_t>(words.size() / 2);
     barrier();
-    blocks[0].stash(pass_.source(*sequences_[0], head, position, length_), {words.begin(), middle});
-    blocks[1].stash(pass_.source(*sequences_[1], head, position, length_), {middle, words.end()});
-    if (!next.is_literal()) request(head, next);
+    if (fetched_) {
+      blocks[0].stash(source(0, head, position), {words.begin(), middle});
+      blocks[1].stash(source(1, head, position), {middle, words.end()});
+    } else {
+      for (size_t i = 0; i < blocks.size(); ++i) blocks[i].load(source(i, head, position));
+    }
+    if (next) request(head, *next);
     barrier();
   }
 
   const std::array<SharedBlock, 2> blocks;
 
  private:
+  SharedBlock::Source source(size_t i, const Head& head, Value position) const {
+    return pass_.source(*sequences_[i], head, position, length_);
+  }
+
   const AttentionPass& pass_;
   std::array<const Sequence*, 2> sequences_;
   Value length_;
@@ -71,26 +77,49 @@ BlockPlan plan_for(const Launcher& launcher, const Attention& attention, bool ba
 }
 
 Value last_key(const AttentionPass& pass, Value first_query) {
-  return pass.causal ? min(pass.keys, first_query + pass.plan.rows) : pass.keys;
+  return pass.causal ? min(pass.end, first_query + pass.plan.rows) : pass.end;
 }
+
+// A group's steps cannot be cut for the watchdog, so `length` columns, each visited `repeats` times, are.
+std::vector<Span> spans(const BlockPlan& plan, int64_t length, int64_t repeats = 1) {
+  const int64_t most = (int64_t{plan.cooperative ? 8 : 2} << 20) / (plan.features + 32) / repeats;
+  const int64_t size = ceil_div(ceil_div(length, ceil_div(length, most + 1)), plan.columns) * plan.columns;
+  std::vector<Span> all;
+  for (int64_t begin = 0; begin < length; begin += size)
+    all.push_back({begin, std::min(begin + size, length)});
+  return all;
+}
+
+bool narrows_in_place(const BlockPlan& plan) {
+  return !plan.cooperative || plan.columns / plan.parts >= target().matrix_depth;
+}
+
+// Where a float32 block's parts go once they are narrowed. A matrix cannot be read across the gaps between
+// short parts, so those close up, after a barrier.
+SharedBlock narrowed(const BlockPlan& plan, const SharedBlock& block) {
+  return block.narrowed(plan.dtype, narrows_in_place(plan) ? plan.columns / plan.parts : plan.columns);
+}
+
+enum Gradients : uint8_t { kOfQueries = 1, kOfKeys = 2, kOfValues = 4 };
 
 // With keys as rows, a pass gives the gradients of the keys and the values; with queries, that of the
 // queries. Each recomputes the probabilities, and neither needs atomics.
 void backward_pass(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients,
-                   bool by_keys) {
-  const BlockPlan plan = plan_for(launcher, attention, true);
+                   const BlockPlan& plan, Span span, int wanted) {
+  const bool by_keys = wanted != kOfQueries, needs_slopes = wanted != kOfValues,
+             needs_weights = (wanted & kOfValues) != 0;
   Launch launch(launcher, "attention backward");
-  const AttentionPass pass(launch, attention, plan,
-                           launch.specialize(by_keys) ? attention.key_heads : attention.heads,
-                           by_keys ? attention.keys : attention.queries);
+  launch.specialize(wanted);
+  const AttentionPass pass(launch, attention, plan, by_keys ? attention.key_heads : attention.heads,
+                           by_keys ? attention.keys : attention.queries, span);
   const Sequence query(launch, attention.query, false), key(launch, attention.key, false),
       value(launch, attention.value, false), upstream(launch, gradients.of_output, false);
   const Sequence first_result(launch, by_keys ? gradients.of_key : gradients.of_query, true),
       second_result = by_keys ? Sequence(launch, gradients.of_value, true) : first_result;
-  const Table log_sums = {launch.bind(attention.log_sums, false)},
-              row_terms = {launch.bind(gradients.row_terms, false)};
+  const Bound log_sums = launch.bind(attention.log_sums, false),
+              row_terms = launch.bind(gradients.row_terms, false);
 
-  launch.run(pass.groups(), 2 * plan.rows, 2 * pass.work(), [&](Value group) {
+  launch.run(pass.groups(), plan.threads(), 2 * pass.work(), [&](Value group) {
     if (plan.cooperative) use_matrices(plan.dtype);
     const auto place = pass.place(group, !by_keys);
     const Head own = place.first;
@@ -100,39 +129,43 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
     BlockPair &kept = by_keys ? keys : queries, &passing = by_keys ? queries : keys;
     const SharedBlock products(DType::F32, plan.rows, plan.columns),
         slopes(DType::F32, plan.rows, plan.columns);
-    const Shared statistics(Type::F32, 2 * plan.rows);
+    const uint32_t statistic_count = 2 * (by_keys ? plan.columns : plan.rows);
+    const Shared statistics(Type::F32, statistic_count);
     BlockProduct first_sums(plan.rows, plan.features, false, plan.cooperative),
         second_sums(plan.rows, plan.features, false, plan.cooperative);
     const auto fill_statistics = [&](const Head& head, Value first_query) {
-      const Value index = pass.flat_query(head, min(first_query + thread_id() / 2, pass.queries - 1));
-      statistics.store(thread_id(),
-                       select(thread_id() % 2 == 0, log_sums.load(index), row_terms.load(index)));
+      when(thread_id() < statistic_count, [&] {
+        const Value index = pass.flat_query(head, min(first_query + thread_id() / 2, pass.queries - 1));
+        statistics.store(thread_id(),
+                         select(thread_id() % 2 == 0, log_sums.load(index), row_terms.load(index)));
+      });
     };
     const auto passing_head = [&](const Head& head) {
-      return by_keys ? head : Head{head.batch, pass.sharing.divide(head.head).first};
+      return by_keys ? head : Head{head.batch, pass.sharing.divide(head.head).whole};
     };
     const auto step = [&](const Head& head, Value first_column) {
       if (by_keys) fill_statistics(head, first_column);
       passing.advance(passing_head(head), first_column, first_column + plan.columns);
       store_products(plan, kept.blocks[0], passing.blocks[0], products);
-      store_products(plan, kept.blocks[1], passing.blocks[1], slopes);
+      if (needs_slopes) store_products(plan, kept.blocks[1], passing.blocks[1], slopes);
       barrier();
-      const Value half = pass.half(plan.columns);
+      const Value part = pass.part(plan.columns);
       Values weights = pass.scores(products, head, first_row, first_column, by_keys),
-             changes = slopes.read(pass.row(), half, plan.columns / 2);
+             changes = slopes.read(pass.row(), part, plan.columns / plan.parts);
       const Values factors = pass.dropped(Values(weights.size(), constant(Type::F32, 1)), head, first_row,
                                           first_column, by_keys);
       for (uint32_t i = 0; i < weights.size(); ++i) {
-        const Value entry = 2 * (by_keys ? half + i : pass.row()),
-                    probability = decay(weights[i] - statistics.load(entry));
+        const Value entry = 2 * (by_keys ? part + i : pass.row()),
+                    probability = fast_exp(weights[i] - statistics.load(entry));
         changes[i] = probability * (changes[i] * factors[i] - statistics.load(entry + 1));
         weights[i] = probability * factors[i];
       }
-      slopes.narrowed(plan.dtype).write(pass.row(), half, changes);
-      if (by_keys) products.narrowed(plan.dtype).write(pass.row(), half, weights);
+      if (!narrows_in_place(plan)) barrier();
+      if (needs_slopes) narrowed(plan, slopes).write(pass.row(), part, changes);
+      if (needs_weights) narrowed(plan, products).write(pass.row(), part, weights);
       barrier();
-      first_sums.add(slopes.narrowed(plan.dtype), passing.blocks[0]);
-      if (by_keys) second_sums.add(products.narrowed(plan.dtype), passing.blocks[1]);
+      if (needs_slopes) first_sums.add(narrowed(plan, slopes), passing.blocks[0]);
+      if (needs_weights) second_sums.add(narrowed(plan, products), passing.blocks[1]);
     };
 
     const auto sweep = [&](const Head& head, Value begin, Value end) {
@@ -144,76 +177,100 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
     kept.request(own, first_row);
     kept.advance(own, first_row);
     if (by_keys) {
-      loop(own.head * pass.sharing.size, (own.head + 1) * pass.sharing.size, 1,
-           [&](Value head) { sweep({own.batch, head}, pass.causal ? first_row : u32(0), pass.queries); });
-      pass.write(second_sums, products, 1, second_result, own, first_row, length);
+      loop(own.head * pass.sharing.size, (own.head + 1) * pass.sharing.size, 1, [&](Value head) {
+        sweep({own.batch, head}, pass.causal ? max(first_row, pass.begin) : pass.begin, pass.end);
+      });
+      if (needs_weights) pass.write(second_sums, products, 1, 1, second_result, own, first_row, length);
     } else {
-      sweep(own, u32(0), last_key(pass, first_row));
+      sweep(own, pass.begin, last_key(pass, first_row));
     }
-    pass.write(first_sums, products, bitcast(pass.scale, Type::F32), first_result, own, first_row, length);
+    if (needs_slopes)
+      pass.write(first_sums, products, bitcast(pass.scale, Type::F32), 1, first_result, own, first_row,
+                 length);
   });
 }
 
-}  // namespace
-
 // The online softmax: sums so far are rescaled whenever a row's highest score rises.
-void attend(Launcher& launcher, const Attention& attention) {
-  const BlockPlan plan = plan_for(launcher, attention, false);
+void forward_pass(Launcher& launcher, const Attention& attention, const BlockPlan& plan, Span span) {
   Launch launch(launcher, "attention");
-  const AttentionPass pass(launch, attention, plan, attention.heads, attention.queries);
+  const AttentionPass pass(launch, attention, plan, attention.heads, attention.queries, span);
   const Sequence query(launch, attention.query, false), key(launch, attention.key, false),
       value(launch, attention.value, false), output(launch, attention.output, true);
-  const Table log_sums = {launch.bind(attention.log_sums, true)};
+  const Bound log_sums = launch.bind(attention.log_sums, true);
 
-  launch.run(pass.groups(), 2 * plan.rows, pass.work(), [&](Value group) {
+  launch.run(pass.groups(), plan.threads(), pass.work(), [&](Value group) {
     if (plan.cooperative) use_matrices(plan.dtype);
     const auto place = pass.place(group, true);
-    const Head head = place.first, key_head = {head.batch, pass.sharing.divide(head.head).first};
+    const Head head = place.first, key_head = {head.batch, pass.sharing.divide(head.head).whole};
     const Value first_query = place.second;
     const SharedBlock queries(plan.dtype, plan.rows, plan.features),
-        products(DType::F32, plan.rows, plan.columns), weights = products.narrowed(plan.dtype);
+        products(DType::F32, plan.rows, plan.columns), weights = narrowed(plan, products);
     BlockPair keys(pass, plan.columns, key, value, pass.keys);
     const Shared rescales(Type::F32, plan.rows);
     BlockProduct sums(plan.rows, plan.features, false, plan.cooperative);
     Variable highest(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0));
 
-    const SharedBlock::Source source = pass.source(query, head, first_query, pass.queries);
-    queries.stash(source, queries.fetch(source));
-    keys.request(key_head, u32(0));
-    loop(0, last_key(pass, first_query), plan.columns, [&](Value first_key) {
+    queries.load(pass.source(query, head, first_query, pass.queries));
+    keys.request(key_head, pass.begin);
+    loop(pass.begin, last_key(pass, first_query), plan.columns, [&](Value first_key) {
       keys.advance(key_head, first_key, first_key + plan.columns);
       store_products(plan, queries, keys.blocks[0], products);
       barrier();
       Values scores = pass.scores(products, head, first_query, first_key, false);
       Value top = highest;
       for (const Value score : scores) top = max(top, score);
-      top = pass.of_partner(top, max);
-      const Value rescale = decay(highest - top);
+      top = pass.of_row(top, max);
+      const Value rescale = fast_exp(highest - top);
       Value sum = total * rescale;
-      for (Value& score : scores) sum = sum + (score = decay(score - top));
+      for (Value& score : scores) sum = sum + (score = fast_exp(score - top));
       highest = top;
       total = sum;
-      weights.write(pass.row(), pass.half(plan.columns),
+      if (!narrows_in_place(plan)) barrier();
+      weights.write(pass.row(), pass.part(plan.columns),
                     pass.dropped(scores, head, first_query, first_key, false));
-      rescales.store(pass.row(), rescale);
+      when(pass.part(plan.columns) == 0, [&] { rescales.store(pass.row(), rescale); });
       barrier();
       sums.scale_rows(rescales);
       sums.add(weights, keys.blocks[1]);
     });
 
-    const Value whole = pass.of_partner(total, lang::operator+), sees_none = math::is_zero(whole),
-                own = first_query + pass.row();
-    pass.write(sums, products, select(sees_none, 0, 1 / whole), output, head, first_query, pass.queries);
+    const Value own = first_query + pass.row();
+    Value top = highest, whole = pass.of_row(total, lang::operator+), added = 1, kept = 0;
+    if (pass.continues) {
+      // The earlier spans count as one key, whose score is their log-sum and whose value is their result.
+      const Value stored = log_sums.load(pass.flat_query(head, min(own, pass.queries - 1)));
+      const Value earlier = select(math::is_inf(stored), -stored, stored);
+      top = max(top, earlier);
+      added = fast_exp(highest - top);
+      kept = fast_exp(earlier - top);
+      whole = fma(whole, added, kept);
+    }
+    const Value sees_none = math::is_zero(whole), share = select(sees_none, 0, 1 / whole);
+    pass.write(sums, products, share * added, share * kept, output, head, first_query, pass.queries);
     // With an infinite sum, the backward pass finds every probability zero.
-    when(own < pass.queries, [&] {
-      log_sums.store(pass.flat_query(head, own), select(sees_none, INFINITY, highest + math::log(whole)));
+    when(own < pass.queries && pass.part(plan.columns) == 0, [&] {
+      log_sums.store(pass.flat_query(head, own), select(sees_none, INFINITY, top + math::log(whole)));
     });
   });
 }
 
+}  // namespace
+
+void attend(Launcher& launcher, const Attention& attention) {
+  const BlockPlan plan = plan_for(launcher, attention, false);
+  for (const Span span : spans(plan, attention.keys)) forward_pass(launcher, attention, plan, span);
+}
+
 void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients) {
-  backward_pass(launcher, attention, gradients, true);
-  backward_pass(launcher, attention, gradients, false);
+  const BlockPlan plan = plan_for(launcher, attention, true);
+  // The sums for both keys and values may be too many for the registers.
+  const bool apart = 2 * plan.features / plan.parts > launcher.target().tuning.attention_sums;
+  for (const Span span : spans(plan, attention.queries, attention.heads / attention.key_heads)) {
+    backward_pass(launcher, attention, gradients, plan, span, apart ? kOfKeys : kOfKeys | kOfValues);
+    if (apart) backward_pass(launcher, attention, gradients, plan, span, kOfValues);
+  }
+  for (const Span span : spans(plan, attention.keys))
+    backward_pass(launcher, attention, gradients, plan, span, kOfQueries);
 }
 
 }  // namespace anygpu::kernels

@@ -1,22 +1,22 @@
 #pragma once
 
-#include <optional>
-
 #include "kernels/launch.h"
 
 namespace anygpu::kernels {
 
+struct AttentionOptions {
+  float scale, dropout;
+  bool causal;  // query i sees keys 0 to i
+  uint64_t seed = 0, offset = 0;
+};
+
 // softmax(query key^T * scale + bias) value, a block at a time, so that the scores never reach memory.
 // Views are over (batch, head, position, feature), with adjacent features and rows at multiples of 16 bytes.
-struct Attention {
+struct Attention : AttentionOptions {
   int64_t batches, heads, key_heads, queries, keys, features;
   View query, key, value, output;
   View log_sums;             // dense float32, over (batch, head, query)
   std::optional<View> bias;  // over (batch, head, query, key)
-  float scale;
-  bool causal;  // query i sees keys 0 to i
-  float dropout;
-  uint64_t seed, offset;
 };
 
 struct AttentionGradients {
@@ -30,5 +30,7 @@ bool can_attend(const Target& target, DType dtype, int64_t features, bool backwa
 // Writes `output` and `log_sums`. A query that sees no key gets zeros.
 void attend(Launcher& launcher, const Attention& attention);
 void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients);
+// What dropout multiplies each probability by, over (batch, head, query, key).
+void dropout_factors(Launcher& launcher, const Attention& attention, const View& factors);
 
 }  // namespace anygpu::kernels

@@ -1,40 +1,65 @@
 #include "kernels/attention_pass.h"
 
-#include <bit>
-#include <cmath>
-#include <numbers>
-
+#include "kernels/skeletons.h"
 #include "lang/trace.h"
-#include "math/philox.h"
+#include "math/random.h"
 
 namespace anygpu::kernels {
 namespace {
 
-// The two threads of a row are this far apart, so that neighbouring threads meet different banks.
-constexpr uint32_t kRowsPerBand = 16;
+// The threads of a row lie within this many, as far apart as can be, so that neighbours meet different banks.
+constexpr uint32_t kBand = 32;
+
+// Empty unless the blocks fit in shared memory, in whole entries for a thread and matrices for a subgroup.
+std::optional<BlockPlan> fitted(const Target& target, BlockPlan plan, uint32_t sets) {
+  constexpr uint32_t kReserved = 1024;
+  const uint32_t workers = plan.cooperative ? plan.threads() / target.subgroup_size : 0;
+  const uint32_t across = std::max(workers * target.matrix_rows / plan.rows * target.matrix_columns, 32U);
+  plan.features = ceil_div(plan.features, across) * across;
+  const uint32_t bytes = sets * (SharedBlock::bytes(plan.dtype, plan.rows, plan.features) +
+                                 SharedBlock::bytes(DType::F32, plan.rows, plan.columns)) +
+                         2 * SharedBlock::bytes(plan.dtype, plan.columns, plan.features);
+  if (plan.threads() > 256 || plan.threads() < 2 * plan.columns || plan.columns / plan.parts < 8 ||
+      plan.columns < across || bytes + kReserved > target.shared_bytes)
+    return {};
+  return plan;
+}
+
+int64_t drop_threshold(const Attention& attention) {
+  return std::min<int64_t>(std::llround(attention.dropout * 0x1p32), UINT32_MAX);
+}
+
+uint32_t keep_factor_bits(const Attention& attention) {
+  return std::bit_cast<uint32_t>(attention.dropout < 1 ? 1 / (1 - attention.dropout) : 0.0F);
+}
 
 }  // namespace
 
 std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t features, bool backward) {
   if (features > 256 || features * size_of(dtype) % 16 != 0 || !target.has(kVectors)) return {};
   const bool cooperative = has_matrices(target, dtype);
-  const DType stored = cooperative ? dtype : DType::F32;
-  const auto padded = static_cast<uint32_t>(ceil_div(features, 32) * 32);
-  const uint32_t sets = backward ? 2 : 1, reserved = 1024;
-  for (const auto& [rows, columns] : {std::pair(64U, 64U), {64, 32}, {32, 32}}) {
-    const uint32_t bytes =
-        sets * (SharedBlock::bytes(stored, rows, padded) + SharedBlock::bytes(DType::F32, rows, columns)) +
-        2 * SharedBlock::bytes(stored, columns, padded);
-    if (bytes + reserved <= target.shared_bytes) return BlockPlan{cooperative, stored, rows, columns, padded};
+  const uint32_t sets = backward ? 2 : 1;
+  std::optional<BlockPlan> leanest;
+  for (const auto& [rows, columns] : {std::pair(64U, 64U), {64, 32}, {32, 32}, {32, 64}, {16, 32}}) {
+    // Blocks of 16 rows read their columns twice as often, so they are for GPUs with little shared memory.
+    if (rows == 16 && (leanest || target.shared_bytes > 32768)) break;
+    for (const uint32_t parts : {2, 4, 8}) {
+      const auto plan = fitted(target,
+                               {cooperative, cooperative ? dtype : DType::F32, rows, columns,
+                                static_cast<uint32_t>(features), parts},
+                               sets);
+      if (plan && sets * (plan->features + columns) / parts <= target.tuning.attention_sums) return plan;
+      if (plan && (!leanest || parts > leanest->parts)) leanest = plan;
+    }
   }
-  return {};
+  return leanest;
 }
 
 bool can_attend(const Target& target, DType dtype, int64_t features, bool backward) {
   return plan_blocks(target, dtype, features, backward).has_value();
 }
 
-Value decay(Value x) { return native_exp2(x * std::numbers::log2e); }
+Value fast_exp(Value x) { return native_exp2(x * std::numbers::log2e); }
 
 Sequence::Sequence(Launch& launch, const View& view, bool writes)
     : bound(launch.bind(view, writes)),
@@ -47,32 +72,35 @@ Value Sequence::offset(Value batch, Value head, Value position) const {
 }
 
 AttentionPass::AttentionPass(Launch& launch, const Attention& attention, const BlockPlan& plan,
-                             int64_t grouped_heads, int64_t length)
+                             int64_t grouped_heads, int64_t length, Span span)
     : plan(plan),
       causal(launch.specialize(attention.causal)),
+      continues(launch.specialize(span.begin > 0)),
       heads(launch.count(attention.heads)),
       queries(launch.count(attention.queries)),
       keys(launch.count(attention.keys)),
       scale(launch.param(std::bit_cast<uint32_t>(attention.scale))),
+      begin(launch.count(span.begin)),
+      end(launch.count(span.end)),
       sharing(launch.divisor(attention.heads / attention.key_heads)),
       features_(launch.specialize(attention.features)),
       groups_(attention.batches * grouped_heads * ceil_div(length, plan.rows)),
-      work_(attention.batches * attention.heads * std::max<int64_t>(attention.queries, plan.rows) *
-            attention.keys * plan.features / (plan.cooperative ? 8 : 1)),
+      work_(attention.batches * attention.heads * std::max<int64_t>(length, plan.rows) *
+            (span.end - span.begin) * plan.features / (plan.cooperative ? 8 : 1)),
       grouped_heads_(launch.divisor(grouped_heads)),
       all_heads_(launch.divisor(attention.batches * grouped_heads)),
       blocks_(launch.count(ceil_div(length, plan.rows))),
       drops_(launch.specialize(attention.dropout > 0)) {
   launch.specialize(plan.columns);
+  launch.specialize(plan.parts);
   launch.specialize(attention.bias.has_value());
   if (attention.bias) {
     bias_.emplace(launch, *attention.bias, false);
     bias_stride_ = launch.param(attention.bias->strides[3]);
   }
   if (!drops_) return;
-  drop_below_ = launch.param(std::min<int64_t>(std::llround(attention.dropout * 0x1p32), UINT32_MAX));
-  keep_factor_ =
-      launch.param(std::bit_cast<uint32_t>(attention.dropout < 1 ? 1 / (1 - attention.dropout) : 0.0F));
+  drop_below_ = launch.param(drop_threshold(attention));
+  keep_factor_ = launch.param(keep_factor_bits(attention));
   generator_ = launch.param(static_cast<int64_t>(attention.offset));
   for (const uint64_t word : {attention.offset >> 32, attention.seed, attention.seed >> 32})
     launch.param(static_cast<int64_t>(word));
@@ -85,13 +113,17 @@ std::pair<AttentionPass::Head, Value> AttentionPass::place(Value group, bool lon
 }
 
 Value AttentionPass::row() const {
-  return thread_id() % kRowsPerBand + thread_id() / (2 * kRowsPerBand) * kRowsPerBand;
+  const uint32_t rows = kBand / plan.parts;
+  return thread_id() % rows + thread_id() / kBand * rows;
 }
-Value AttentionPass::half(uint32_t columns) const { return thread_id() / kRowsPerBand % 2 * (columns / 2); }
 
-Value AttentionPass::of_partner(Value x, Value (*combine)(Value, Value)) const {
+Value AttentionPass::part(uint32_t columns) const {
+  return thread_id() / (kBand / plan.parts) % plan.parts * (columns / plan.parts);
+}
+
+Value AttentionPass::of_row(Value x, Value (*combine)(Value, Value)) const {
   Variables both({x});
-  butterfly(both, kRowsPerBand, u32(2ULL * kRowsPerBand),
+  butterfly(both, kBand / plan.parts, u32(kBand),
             [&](Value, const Values& theirs) { both[0] = combine(both[0], theirs[0]); });
   return both[0];
 }
@@ -104,8 +136,8 @@ SharedBlock::Source AttentionPass::source(const Sequence& sequence, const Head& 
 
 Values AttentionPass::scores(const SharedBlock& products, const Head& head, Value first_row,
                              Value first_column, bool transposed) const {
-  const Value mine = first_row + row(), first = first_column + half(plan.columns);
-  Values scores = products.read(row(), half(plan.columns), plan.columns / 2);
+  const Value mine = first_row + row(), first = first_column + part(plan.columns);
+  Values scores = products.read(row(), part(plan.columns), plan.columns / plan.parts);
   for (uint32_t i = 0; i < scores.size(); ++i) {
     const Value query = transposed ? first + i : mine, key = transposed ? mine : first + i;
     scores[i] = scores[i] * bitcast(scale, Type::F32);
@@ -118,40 +150,63 @@ Values AttentionPass::scores(const SharedBlock& products, const Head& head, Valu
     Values shown = scores;
     for (uint32_t i = 0; i < shown.size(); ++i) {
       const Value query = transposed ? first + i : mine, key = transposed ? mine : first + i;
-      const Value exists = transposed ? query < queries : key < keys;
+      const Value exists = first + i < end;
       shown[i] = select(causal ? exists && key <= query : exists, shown[i], -INFINITY);
     }
     return shown;
   };
   // Most blocks lie wholly inside.
-  Value inside = first_column + plan.columns <= (transposed ? queries : keys);
+  Value inside = first_column + plan.columns <= end;
   if (causal)
     inside = inside && (transposed ? first_row + plan.rows <= first_column + 1
                                    : first_column + plan.columns <= first_row + 1);
   return branch(inside, [&] { return scores; }, hide);
 }
 
-// One draw of four words serves a square of two queries by two keys, so that rows of either kind use half of
-// it.
+// One draw of four words serves two queries by two keys, so that rows of either kind use half of it.
 Values AttentionPass::dropped(Values values, const Head& head, Value first_row, Value first_column,
                               bool transposed) const {
   if (!drops_) return values;
-  const Value mine = first_row + row(), first = first_column + half(plan.columns), odd = (mine & 1) != 0;
+  const Value mine = first_row + row(), first = first_column + part(plan.columns), odd = (mine & 1) != 0;
   const auto word = [&](uint32_t i) { return parameter(generator_.slot + i); };
-  for (uint32_t i = 0; i < values.size(); i += 2) {
+  Variable drops(u32(0));  // a bit for each value
+  unroll_if_roomy(values.size(), 2, [&](Value i) {
     const Value query = transposed ? first + i : mine, key = transposed ? mine : first + i;
     const math::RandomBits bits =
         math::philox({word(0), word(1), flat_query(head, query & ~1U), key / 2}, word(2), word(3));
     for (uint32_t j = 0; j < 2; ++j) {
       const Value draw =
           transposed ? select(odd, bits[2 * j + 1], bits[2 * j]) : select(odd, bits[2 + j], bits[j]);
-      values[i + j] = select(draw < drop_below_, 0, values[i + j] * bitcast(keep_factor_, Type::F32));
+      drops = drops | select(draw < drop_below_, u32(1) << (i + j), 0);
     }
-  }
+  });
+  for (uint32_t i = 0; i < values.size(); ++i)
+    values[i] = select((drops & (1U << i)) != 0, 0, values[i] * bitcast(keep_factor_, Type::F32));
   return values;
 }
 
-void AttentionPass::write(BlockProduct& sums, const SharedBlock& stage, Value factor,
+void dropout_factors(Launcher& launcher, const Attention& attention, const View& factors) {
+  Operands operands;
+  const auto position = [&](const Dims& strides) { return operands.add(Operand::position(strides)); };
+  const Input flat_query = position({attention.heads * attention.queries, attention.queries, 1, 0}),
+              query = position({0, 0, 1, 0}), key = position({0, 0, 0, 1}),
+              offset = operands.add(Operand::constant(DType::U64, &attention.offset)),
+              seed = operands.add(Operand::constant(DType::U64, &attention.seed)),
+              threshold = operands.add(Operand::word(drop_threshold(attention))),
+              kept = operands.add(Operand::word(keep_factor_bits(attention)));
+  const auto factor = [=] {
+    const Value odd_query = query & 1, odd_key = (key & 1) != 0;
+    const math::RandomBits bits =
+        math::philox({low(offset), high(offset), flat_query - odd_query, key / 2}, low(seed), high(seed));
+    const Value draw =
+        select(odd_query != 0, select(odd_key, bits[3], bits[2]), select(odd_key, bits[1], bits[0]));
+    return select(draw < threshold, 0, bitcast(kept, Type::F32));
+  };
+  map(launcher, {attention.batches, attention.heads, attention.queries, attention.keys}, {factors},
+      {Function::lengthy(factor), operands});
+}
+
+void AttentionPass::write(BlockProduct& sums, const SharedBlock& stage, Value factor, Value kept,
                           const Sequence& sequence, const Head& head, Value first_row, Value length) const {
   const Buffer& buffer = sequence.bound.buffer;
   const uint32_t width = 16 / size_of(buffer.dtype);
@@ -159,13 +214,15 @@ void AttentionPass::write(BlockProduct& sums, const SharedBlock& stage, Value fa
     barrier();
     sums.store(stage, first);
     barrier();
-    for (uint32_t i = 0; i < stage.columns() / 2; i += width) {
-      const Value column = half(stage.columns()) + i;
+    for (uint32_t i = 0; i < stage.columns() / plan.parts; i += width) {
+      const Value column = part(stage.columns()) + i;
       Values values = stage.read(row(), column, width);
       for (Value& x : values) x = x * factor;
       when(first_row + row() < length && first + column < features_, [&] {
-        buffer.store_vector(sequence.offset(head.batch, head.head, first_row + row()) + first + column,
-                            values);
+        const Value index = sequence.offset(head.batch, head.head, first_row + row()) + first + column;
+        const Values before = continues ? buffer.load_vector(index, width) : Values();
+        for (size_t j = 0; j < before.size(); ++j) values[j] = fma(before[j], kept, values[j]);
+        buffer.store_vector(index, values);
       });
     }
   }

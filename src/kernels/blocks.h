@@ -1,11 +1,10 @@
 #pragma once
 
 #include "kernels/launch.h"
-#include "lang/matrix.h"
+#include "lang/group.h"
 
-// Matrices in shared memory and their products, for kernels that chain several. A group has two threads for
-// each row of its blocks. The factors are 16-bit and go through cooperative matrices, or else they are
-// float32.
+// Matrices in shared memory and their products, for kernels that chain several. The factors are 16-bit and go
+// through cooperative matrices, or else they are float32.
 namespace anygpu::kernels {
 
 // A row-major matrix in entries of 16 bytes, with one of padding after each row against bank conflicts.
@@ -28,9 +27,9 @@ class SharedBlock {
     return {memory_, entry(row, column), pitch_, by_columns};
   }
 
-  // The same memory, with `dtype` elements at the start of each half of a row: a thread can then narrow its
-  // half of a float32 row in place.
-  SharedBlock narrowed(DType dtype) const;
+  // The same memory, with `dtype` elements at the start of every `run` columns: a thread that has such a run
+  // of a float32 row can then narrow it in place.
+  SharedBlock narrowed(DType dtype, uint32_t run) const;
 
   // Copies `rows` rows of `columns` elements, `stride` apart, in two steps so that other work can hide the
   // wait. The rest of the block becomes zero. Rows must start at multiples of 16 bytes.
@@ -41,17 +40,29 @@ class SharedBlock {
   };
   Values fetch(const Source& source) const;
   void stash(const Source& source, const Values& fetched) const;
+  // Both steps at once.
+  void load(const Source& source) const;
 
  private:
   Value entry(Value row, Value column) const;
-  void for_each_piece(const Source& source,
-                      const std::function<void(Value row, Value column, Value valid)>& visit) const;
+  // 16 bytes of the source, one for each thread in each of `passes`.
+  struct Piece {
+    Value row, column, valid;
+  };
+  uint32_t passes(const Source& source) const;
+  Piece piece(const Source& source, Value pass) const;
+  Values fetch(const Source& source, const Piece& piece) const;
+  void stash(const Source& source, const Piece& piece, Values words) const;
 
   DType dtype_;
   uint32_t rows_, columns_, pitch_;
-  bool in_halves_ = false;
+  uint32_t run_ = 0;  // if it is narrowed
   Shared memory_;
 };
+
+// Calls `body` with 0, `step` ... below `end`. Written out, later steps' loads and addresses are worked out
+// ahead, so where registers are few it is a loop.
+void unroll_if_roomy(uint32_t end, uint32_t step, const std::function<void(Value)>& body);
 
 // Float32 sums in registers, shared out among the group's threads.
 class BlockProduct {

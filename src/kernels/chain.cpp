@@ -1,6 +1,6 @@
 #include "kernels/chain.h"
 
-#include "math/cast.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -59,7 +59,7 @@ Chain::Chain(std::span<const Link> links, const std::function<bool(const View&)>
 
 void Chain::add_step(const Expression& expression, const Views& outputs) {
   Step step = {&expression.function};
-  key_.push_back(expression.function.identity());
+  expression.function.identify([&](uint64_t word) { key_.push_back(word); });
   key_.push_back(expression.operands.size() << 8 | outputs.size());
   for (const Operand& operand : expression.operands) {
     const Source source = step.sources.push_back(source_of(operand));
@@ -84,12 +84,10 @@ Chain::Source Chain::source_of(const Operand& operand) {
     if (same_places(*results_[source.index], operand.view)) return source;
   }
   source.is_result = false;
-  source.index = std::ranges::find_if(operands,
-                                      [&](const Operand& known) {
-                                        return known.kind == operand.kind && known.as == source.stored &&
-                                               same_places(known.view, operand.view);
-                                      }) -
-                 operands.begin();
+  const auto is_same = [&](const Operand& known) {
+    return known.kind == operand.kind && known.as == source.stored && same_places(known.view, operand.view);
+  };
+  source.index = std::ranges::find_if(operands, is_same) - operands.begin();
   if (source.index == operands.size()) operands.push_back(Operand::element(operand.view));
   return source;
 }
@@ -104,20 +102,21 @@ void Chain::specialize(Launch& launch) const {
   for (const uint64_t word : key_) launch.specialize(word);
 }
 
-Values Chain::call(Arguments& arguments) const {
+Values Chain::call(const Arguments& arguments) const {
   std::vector<std::pair<DType, Value>> results;
   Values returned;
   for (const Step& step : steps_) {
-    std::vector<Argument> taken;
+    Arguments taken;
     for (const Source& source : step.sources) {
-      Argument& argument = taken.emplace_back(source.is_result ? Argument() : arguments[source.index]);
+      Arguments::Argument& argument = taken.operands.emplace_back();
+      if (!source.is_result) argument = arguments.operands[source.index];
       if (source.is_result)
         argument.value =
             decode(source.stored, encode(results[source.index].first, results[source.index].second));
       if (source.stored != source.as)
         argument.value = round_to(source.as, math::cast(argument.value, source.as));
     }
-    returned = (*step.function)(Arguments(std::move(taken)));
+    returned = step.function->call(taken);
     for (size_t i = 0; i < step.results.size(); ++i)
       results.emplace_back(step.results[i], math::cast(returned.at(i), step.results[i]));
   }

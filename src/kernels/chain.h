@@ -1,24 +1,27 @@
 #pragma once
 
-#include <span>
-
 #include "kernels/expression.h"
 
 namespace anygpu::kernels {
+
+// The operator call that work stems from, for profiles.
+struct Caller {
+  const char* name = nullptr;
+  uint64_t event = 0;  // its number in PyTorch's profiler
+};
 
 // A map that has not run yet. Its shape is that of the chain that holds it.
 struct Link {
   Views outputs;
   Expression expression;
-  const char* label = nullptr;
+  Caller caller;
 };
 
 // Whether two views over one shape name the same bytes at every place.
 bool same_places(const View& a, const View& b);
 
 // Several maps over one shape, as one expression. A link that reads what an earlier one wrote gets the value
-// directly, rounded as memory would round it. Any other overlap between the links is the caller's to rule
-// out.
+// directly, rounded as memory would round it. The caller must rule out any other overlap between links.
 class Chain final : public Composite {
  public:
   // Nothing is stored in a view that `is_needed` turns down. With `last`, the results are that expression's.
@@ -32,7 +35,7 @@ class Chain final : public Composite {
   // The same for all chains that do the same arithmetic.
   size_t digest() const;
 
-  Values call(Arguments& arguments) const override;
+  Values call(const Arguments& arguments) const override;
   void specialize(Launch& launch) const override;
   size_t length() const override { return steps_.size(); }
 

@@ -1,52 +1,56 @@
 #include "kernels/contract.h"
 
-#include <bit>
-#include <cmath>
-
-#include "kernels/reduce.h"
+#include "kernels/skeletons.h"
 #include "kernels/tiles.h"
-#include "lang/matrix.h"
+#include "lang/group.h"
 
 namespace anygpu::kernels {
 namespace {
 
-void append_factor(Operands& operands, const Factor& factor) {
-  operands.push_back(Operand::option(static_cast<int64_t>(factor.windows.size())));
-  operands.push_back(factor.windows.empty() ? Operand::element(factor.view) : Operand::table(factor.view));
-  if (!factor.windows.empty()) operands.push_back(Operand::position(factor.view.strides));
-  for (const Window& window : factor.windows) {
-    operands.push_back(Operand::position(window.strides, window.offset));
-    operands.push_back(Operand::word(window.size));
+// A factor at one place.
+class FactorReader {
+ public:
+  FactorReader(Operands& operands, const Factor& factor) {
+    if (factor.bounds.empty()) {
+      element_ = operands.add(Operand::element(factor.view));
+      return;
+    }
+    table_ = operands.table(factor.view);
+    offset_ = operands.add(Operand::position(factor.view.strides));
+    for (const auto& [strides, offset, size] : factor.bounds)
+      limits_.push_back(
+          {operands.add(Operand::position(strides, offset)), operands.add(Operand::word(size))});
   }
-}
 
-Value next_factor(Arguments& arguments) {
-  const int windows = arguments.next().option;
-  const Argument& source = arguments.next();
-  if (windows == 0) return source;
-  const Value offset = arguments.next();
-  Value valid = constant(Type::Bool, 1);
-  for (int i = 0; i < windows; ++i) {
-    const Value coordinate = arguments.next();
-    valid = valid && coordinate < arguments.next();
+  Value read() const {
+    if (element_.exists()) return element_;
+    Value valid = constant(Type::Bool, 1);
+    for (const auto& [coordinate, size] : limits_) valid = valid && coordinate < size;
+    return select(valid, table_.buffer().load(select(valid, table_.at(offset_), 0)), 0);
   }
-  const Bound& bound = source.table.bound;
-  return select(valid, bound.buffer.load(select(valid, bound.offset + offset, 0)), 0);
-}
+
+ private:
+  struct Limit {
+    Input coordinate, size;
+  };
+
+  Input element_, offset_;
+  Table table_;
+  Few<Limit, 3> limits_;
+};
 
 // With so few rows or columns, no element is used often enough for tiles to pay.
 void contract_by_reduction(Launcher& launcher, const Contraction& contraction, bool left_is_larger) {
-  const auto multiply = [](Arguments& arguments) {
-    const Value first = next_factor(arguments);
-    return first * next_factor(arguments);
-  };
-  Reduction reduction = {contraction.shape,  contraction.depth,
-                         {multiply, {}},     {.type = value_type(contraction.left.view.dtype)},
-                         contraction.finish, {contraction.output}};
+  Operands operands;
   // The first operand sets the way that threads walk.
-  append_factor(reduction.element.operands, left_is_larger ? contraction.left : contraction.right);
-  append_factor(reduction.element.operands, left_is_larger ? contraction.right : contraction.left);
-  reduce(launcher, reduction);
+  const FactorReader larger(operands, left_is_larger ? contraction.left : contraction.right),
+      smaller(operands, left_is_larger ? contraction.right : contraction.left);
+  reduce(launcher, {contraction.shape,
+                    contraction.depth,
+                    {[=] { return larger.read() * smaller.read(); }, std::move(operands)},
+                    {.type = value_type(contraction.left.view.dtype)},
+                    contraction.finish,
+                    {contraction.output}});
 }
 
 struct Plan {
@@ -81,25 +85,36 @@ Plan cheapest_plan(const Target& target, const MatrixAxes& axes, const SmallVect
   return best;
 }
 
+// A model repeats a few shapes, and the search costs as much as the launch.
+Plan plan_for(const Target& target, const MatrixAxes& axes, DType dtype) {
+  constexpr size_t kMostPlans = 4096;
+  using Key = std::tuple<int64_t, int64_t, int64_t, int64_t, DType, bool, uint32_t, uint32_t, uint32_t>;
+  static thread_local std::map<Key, Plan> plans;
+  const bool cooperative = has_matrices(target, dtype);
+  const uint32_t sums = cooperative ? target.tuning.matrix_sums : target.tuning.plain_sums;
+  const Key key(axes.row_count, axes.column_count, axes.depth_count, axes.batch_count, dtype, cooperative,
+                target.cores, target.shared_bytes, sums);
+  if (const auto known = plans.find(key); known != plans.end()) return known->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  const Plan plan = cheapest_plan(
+      target, axes, cooperative ? matrix_tiles(target) : plain_tiles(target, value_type(dtype)));
+  return plans[key] = plan;
+}
+
 void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes) {
-  const Type type = value_type(contraction.left.view.dtype);
-  const Target& target = launcher.target();
-  const bool cooperative = has_matrices(target, contraction.left.view.dtype);
-  const auto run_tiles = cooperative ? multiply_matrices : multiply_plain;
-  const auto [tile, splits] =
-      cheapest_plan(target, axes, cooperative ? matrix_tiles(target) : plain_tiles(target, type));
+  const DType dtype = contraction.left.view.dtype;
+  const Type type = value_type(dtype);
+  const auto run_tiles = has_matrices(launcher.target(), dtype) ? multiply_matrices : multiply_plain;
+  const auto [tile, splits] = plan_for(launcher.target(), axes, dtype);
   if (splits == 1) return run_tiles(launcher, contraction, axes, tile, 1, 0);
 
   AxisList order = axes.columns;
   for (const AxisList* list : {&axes.rows, &axes.batch}) {
     for (const int axis : *list) order.push_back(axis);
   }
-  Reduction sum = {without_axes(contraction.shape, contraction.depth),
-                   contraction.depth,
-                   {},
-                   {.type = type},
-                   contraction.finish,
-                   {contraction.output}};
+  Reduction sum = {without_axes(contraction.shape, contraction.depth), contraction.depth, {}, {.type = type}};
+  sum.finish = contraction.finish;
+  sum.outputs = {contraction.output};
   const int64_t stride = ceil_div(product(sum.shape), 8) * 8;
   Scratch partial(launcher, storage_type(type), stride * splits, dense_strides(sum.shape, order));
   Contraction parts = contraction;

@@ -5,20 +5,20 @@
 namespace anygpu::kernels {
 
 // A coordinate offset + sum(place[axis] * strides[axis]) that must lie in [0, size).
-struct Window {
+struct Bounds {
   Dims strides;
   int64_t offset = 0, size = 0;
 };
 
-// A factor is zero outside any of its windows: that is a convolution's padding.
+// A factor is zero outside any of its bounds: that is a convolution's padding.
 struct Factor {
   View view;
-  SmallVector<Window, 3> windows;
+  SmallVector<Bounds, 3> bounds;
 };
 
 // output = finish(sum over `depth` of left * right), with everything laid over one shape. The left factor
 // does not move along `columns`, nor the right along `rows`. Axes in none of the sets are batches. `finish`
-// gets the sum after its own operands. Matrix products and convolutions are all of this form.
+// is handed the sum. Matrix products and convolutions are all of this form.
 struct Contraction {
   Dims shape;
   AxisSet rows = 0, columns = 0, depth = 0;

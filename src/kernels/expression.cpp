@@ -1,31 +1,10 @@
 #include "kernels/expression.h"
 
-#include <cstring>
-
-#include "math/cast.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 
 using Kind = Operand::Kind;
-
-Operand Operand::option(int64_t choice) {
-  return {.kind = Kind::Option, .words = {static_cast<uint32_t>(choice)}};
-}
-Operand Operand::word(int64_t number) {
-  return {.kind = Kind::Constant, .words = {static_cast<uint32_t>(number)}};
-}
-Operand Operand::element(View view, DType as) {
-  return {.kind = Kind::Element, .as = as, .view = std::move(view)};
-}
-Operand Operand::table(View view) { return {.kind = Kind::Table, .view = std::move(view)}; }
-Operand Operand::output_table(View view) { return {.kind = Kind::OutputTable, .view = std::move(view)}; }
-Operand Operand::fault(View status, uint32_t code) {
-  return {.kind = Kind::Fault, .words = {code}, .view = std::move(status)};
-}
-
-Operand Operand::position(Dims strides, int64_t offset) {
-  return {.kind = Kind::Position, .view = {.offset = offset, .strides = std::move(strides)}};
-}
 
 Operand Operand::constant(DType dtype, const void* bytes) {
   Operand operand{.kind = Kind::Constant, .as = dtype};
@@ -33,18 +12,45 @@ Operand Operand::constant(DType dtype, const void* bytes) {
   return operand;
 }
 
-void Argument::fail_if(Value condition, Value index, Value size) const {
+Handle Operands::append(Operand&& operand) {
+  if (size() == UINT8_MAX) throw Unsupported("the operation has too many axes and operands");
+  push_back(std::move(operand));
+  return {static_cast<uint8_t>(size())};
+}
+
+const Arguments*& Arguments::current() {
+  static thread_local const Arguments* arguments = nullptr;
+  return arguments;
+}
+
+void Check::fail_if(Value condition, Value index, Value size) const {
+  const auto& [code, status] = argument();
   when(condition, [&] {
     const Value wide = typed(index, Type::I64);
-    table.bound.buffer.store_vector(table.bound.offset,
-                                    {value, typed(size, Type::U32), low(wide), high(wide)});
+    status.buffer.store_vector(status.offset, {code, typed(size, Type::U32), low(wide), high(wide)});
   });
 }
 
-Values Function::pass_on(Arguments& arguments) {
-  Values values;
-  while (!arguments.done()) values.push_back(arguments.next());
-  return values;
+void Captures::keep(const void* bytes, size_t count) {
+  const auto* first = static_cast<const char*>(bytes);
+  while (count > 0 && first[count - 1] == 0) --count;
+  for (size_t i = 0; i < count; i += 8)
+    std::memcpy(&words_.push_back(0), first + i, std::min<size_t>(8, count - i));
+}
+
+Values Function::call(const Arguments& arguments) const {
+  const auto restore = [outer = Arguments::current()](const Arguments*) { Arguments::current() = outer; };
+  const std::unique_ptr<const Arguments, decltype(restore)> scope(Arguments::current() = &arguments, restore);
+  if (composite_ != nullptr) return composite_->call(arguments);
+  Values given = arguments.handed;
+  for (size_t i = 0; arguments.handed.empty() && i < arguments.operands.size(); ++i)
+    given.push_back(arguments.operands[i].value);
+  return caller_ != nullptr ? caller_(*this, given) : given;
+}
+
+void Function::specialize(Launch& launch) const {
+  if (launch.specialize(composite_ != nullptr)) return composite_->specialize(launch);
+  identify([&](uint64_t word) { launch.specialize(word); });
 }
 
 StreamRange bind_outputs(Launch& launch, const Views& outputs, Streams& streams) {
@@ -59,7 +65,6 @@ BoundOperands::BoundOperands(Launch& launch, const Operands& operands, Streams& 
   for (const Operand& operand : operands) {
     launch.specialize(static_cast<int>(operand.kind) << 8 | static_cast<int>(operand.as));
     Place& place = places_.push_back({});
-    if (operand.kind == Kind::Option) launch.specialize(operand.words[0]);
     if (operand.kind == Kind::Position) place.bound.offset = launch.param(operand.view.offset);
     if (operand.view.storage != nullptr)
       place.bound = launch.bind(operand.view, operand.kind >= Kind::OutputTable);
@@ -72,9 +77,9 @@ BoundOperands::BoundOperands(Launch& launch, const Operands& operands, Streams& 
   range_.count = streams.size() - range_.first;
 }
 
-Arguments BoundOperands::arguments(const Values& walked, const Values& extra) const {
-  std::vector<Argument> all;
-  auto next_walked = walked.begin();
+Arguments BoundOperands::arguments(const Values& walked, const Values& handed, const Values& results) const {
+  std::vector<Arguments::Argument> all;
+  auto next_walked = walked.begin(), next_result = results.begin();
   for (const Operand& operand : operands_) {
     const Place& place = places_[all.size()];
     Value value;
@@ -85,11 +90,12 @@ Arguments BoundOperands::arguments(const Values& walked, const Values& extra) co
       Values words;
       for (uint32_t i = 0; i * 4 < size_of(operand.as); ++i) words.push_back(parameter(place.words.slot + i));
       value = decode(operand.as, words);
+    } else if (operand.kind == Kind::Placeholder && next_result != results.end()) {
+      value = *next_result++;
     }
-    all.push_back({value, {place.bound}, static_cast<int>(operand.words[0])});
+    all.push_back({value, place.bound});
   }
-  for (const Value value : extra) all.push_back({.value = value});
-  return Arguments(std::move(all));
+  return {std::move(all), handed};
 }
 
 }  // namespace anygpu::kernels

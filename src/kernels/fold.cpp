@@ -1,7 +1,5 @@
 #include "kernels/fold.h"
 
-#include <bit>
-
 #include "lang/group.h"
 
 namespace anygpu::kernels {
@@ -44,7 +42,8 @@ FoldPlan::FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, b
   const int64_t kept = chunk_count(axes.kept, inner ? 1 : width),
                 folded = chunk_count(axes.folded, inner ? width : 1);
   const bool short_rows = inner && folded <= 2 && kept >= kBusyThreads / 16;
-  unroll = short_rows || !target.has(kVectors) ? 1 : 4;
+  const uint32_t in_flight = target.tuning.prefetches ? 4 : 2;
+  unroll = short_rows || !target.has(kVectors) ? 1 : in_flight;
   const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), kThreads);
   if (inner) {
     // Fewer lanes spend less on combining, but under 32 they read short runs of memory.
@@ -77,6 +76,7 @@ Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Str
   const int64_t kept_groups = ceil_div(kept_.chunks(), kThreads / plan.lanes);
   kept_groups_ = launch.divisor(kept_groups);
   groups_ = kept_groups * plan.splits;
+  launch.repeat(ceil_div(folded_.chunks(), plan.splits * plan.lanes * plan.unroll));
   launch.specialize(plan.inner);
   launch.specialize(plan.unroll);
 }

@@ -22,8 +22,7 @@ struct FoldAxes {
 };
 
 // How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for
-// each. A lane takes `unroll` folded chunks a step. `splits` groups share a kept chunk when there are too few
-// of those.
+// each. A lane takes `unroll` folded chunks a step. If kept chunks are too few, `splits` groups share one.
 struct FoldPlan {
   FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split);
 
@@ -49,12 +48,10 @@ class Fold {
   const Walk& kept() const { return kept_; }
   Place place(Value group) const;
 
-  // The state of each lane of the kept chunk, in every thread. `lift` makes a state from the streams in
-  // `inputs`.
+  // The state of each lane of the kept chunk, in every thread. `lift` makes a state from the `inputs`.
   std::vector<Values> fold(const Place& place, const Reducer& reducer, StreamRange inputs,
                            const Element& lift) const;
-  // Writes `element` of the streams in `inputs` to those in `outputs`, all along the folded axes. Inner plans
-  // only.
+  // Writes `element` of the `inputs` to the `outputs`, all along the folded axes. Inner plans only.
   void sweep(const Place& place, StreamRange inputs, StreamRange outputs, const Element& element) const;
 
  private:

@@ -14,19 +14,14 @@ void check_count(int64_t items) {
 
 }  // namespace
 
-std::pair<Value, Value> Divisor::divide(Value n) const {
-  const Value estimate = mul_high(n, inverse), rest = n - estimate * size, short_by_one = rest >= size;
-  return {select(short_by_one, estimate + 1, estimate), select(short_by_one, rest - size, rest)};
+Quotient settle(Value estimate, Value n, Value size) {
+  const Value rest = n - estimate * size, is_short = rest >= size;
+  return {select(is_short, estimate + 1, estimate), select(is_short, rest - size, rest)};
 }
 
 Launch::Launch(Launcher& launcher, const char* name) : launcher_(launcher), name_(name) {
   specialize(name);
   param(0);
-}
-
-Param Launch::param(int64_t word) {
-  parameters_.push_back(static_cast<uint32_t>(word));
-  return {static_cast<uint32_t>(parameters_.size() - 1)};
 }
 
 Param Launch::count(int64_t items) {

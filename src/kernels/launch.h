@@ -1,8 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <string_view>
-
 #include "kernels/view.h"
 #include "lang/buffer.h"
 #include "lang/control.h"
@@ -15,15 +12,23 @@ struct Param {
   operator Value() const { return parameter(slot); }
 };
 
+struct Quotient {
+  Value whole, rest;
+};
+// Of n / size, from an estimate that may be short by one. Only the low word of `n` matters.
+Quotient settle(Value estimate, Value n, Value size);
+
 // Division by a parameter, as a multiplication.
 struct Divisor {
   Param size, inverse;
-  // {quotient, remainder}
-  std::pair<Value, Value> divide(Value n) const;
+  Quotient divide(Value n) const { return settle(mul_high(n, inverse), n, size); }
 };
 
 // A view inside a kernel.
 struct Bound {
+  Value load(Value index) const { return buffer.load(offset + index); }
+  void store(Value index, Value x) const { buffer.store(offset + index, x); }
+
   Buffer buffer;
   Param offset;
 };
@@ -41,6 +46,7 @@ struct BoundStorage {
 };
 
 class Launch;
+struct Operand;
 struct Expression;
 struct Reduction;
 
@@ -51,7 +57,10 @@ class Launcher {
   virtual const Target& target() const = 0;
   // Memory for the launches that are made while the pointer lives.
   virtual std::shared_ptr<Storage> scratch(uint64_t bytes) = 0;
-  virtual void launch(Launch& launch) = 0;
+  virtual void launch(const Launch& launch) = 0;
+  // An operand through which a kernel makes this thread's next synchronisation fail. "{index}" and "{size}"
+  // in the message stand for what the kernel reports.
+  virtual Operand fault(const std::string& message, bool is_index) = 0;
   // True if the launcher keeps a map or a reduction for later, to fuse it with others.
   virtual bool defer(const Dims&, const Views&, const Expression&) { return false; }
   virtual bool defer(const Reduction&) { return false; }
@@ -74,7 +83,10 @@ class Launch {
   }
 
   // Negative numbers wrap, which suits strides.
-  Param param(int64_t word);
+  Param param(int64_t word) {
+    parameters_.push_back(static_cast<uint32_t>(word));
+    return {static_cast<uint32_t>(parameters_.size() - 1)};
+  }
   // A number of items, which must fit in a word.
   Param count(int64_t items);
   Divisor divisor(int64_t size);
@@ -86,6 +98,9 @@ class Launch {
     submit(groups, group_size, work, std::cref(body));
   }
 
+  // Says that each thread runs most of the kernel's code this often.
+  void repeat(int64_t rounds) { rounds_ = rounds; }
+
   const Target& target() const { return launcher_.target(); }
   const char* name() const { return name_; }
   std::string_view key() const {
@@ -94,9 +109,12 @@ class Launch {
   const SmallVector<Use, 8>& uses() const { return uses_; }
   const SmallVector<BoundStorage, 8>& buffers() const { return buffers_; }
   // The first is the number of the first group, for launches that take several dispatches.
-  SmallVector<uint32_t, 64>& parameters() { return parameters_; }
+  const SmallVector<uint32_t, 64>& parameters() const { return parameters_; }
   uint32_t groups() const { return groups_; }
-  int64_t work() const { return work_; }
+  // `effort` is the work of one thread's pass through the code, which counts if it exceeds the bytes'.
+  int64_t work(int64_t effort = 0) const {
+    return std::max(work_, int64_t{groups_} * group_size_ * rounds_ * effort);
+  }
   Program trace() const;
 
  private:
@@ -109,7 +127,7 @@ class Launch {
   SmallVector<Use, 8> uses_;
   SmallVector<BoundStorage, 8> buffers_;
   uint32_t groups_ = 0, group_size_ = 0;
-  int64_t work_ = 0;
+  int64_t work_ = 0, rounds_ = 1;
   std::function<void(Value)> body_;
 };
 

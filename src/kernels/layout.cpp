@@ -64,8 +64,8 @@ Indexer::Indexer(Launch& launch, const Layout& layout, AxisSet skipped) {
 Values Indexer::advance(Values offsets, Value index) const {
   uint32_t slot = strides_.slot;
   for (size_t axis = 0; axis < rank_; ++axis) {
-    Value place = index;
-    if (axis + 1 < rank_) std::tie(index, place) = sizes_[axis].divide(index);
+    const auto [outer, place] = axis + 1 < rank_ ? sizes_[axis].divide(index) : Quotient{.rest = index};
+    index = outer;
     for (Value& offset : offsets) offset = offset + place * parameter(slot++);
   }
   return offsets;

@@ -8,13 +8,14 @@ using AxisList = SmallVector<int, 6>;
 // Bit `i` stands for axis `i`.
 using AxisSet = uint64_t;
 constexpr AxisSet kAllAxes = ~AxisSet{0};
+constexpr AxisSet only_axis(size_t axis) { return AxisSet{1} << axis; }
+constexpr AxisSet axes_from(size_t first) { return kAllAxes << first; }
+constexpr bool has_axis(AxisSet axes, size_t axis) { return (axes >> axis & 1) != 0; }
 
-// The chosen axes of size other than 1, fastest first by the strides of the first stream that tells them
-// apart.
+// The chosen axes of size other than 1, fastest first in the first stream that tells them apart.
 AxisList order_axes(const Dims& shape, AxisSet chosen, const Streams& streams);
 
-// Some axes of an operation, fastest first, merged wherever every stream allows. There is always at least
-// one.
+// At least one axis of an operation, fastest first, merged wherever every stream allows.
 struct Layout {
   Layout(const Dims& shape, const AxisList& axes, const Streams& streams);
 

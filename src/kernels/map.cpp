@@ -1,8 +1,8 @@
-#include "kernels/map.h"
+#include "kernels/skeletons.h"
 
 #include "kernels/walk.h"
 #include "lang/group.h"
-#include "math/cast.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -14,7 +14,7 @@ struct Map {
         outputs(bind_outputs(launch, views, streams)),
         operands(launch, expression.operands, streams),
         layout(shape, order_axes(shape, kAllAxes, streams), streams),
-        work(product(shape) * bytes_per_element(streams)) {
+        work(product(shape) * bytes_per_element(streams, function.trips())) {
     function.specialize(launch);
   }
 
@@ -28,8 +28,7 @@ struct Map {
 };
 
 // A large GPU reaches its memory's speed with about 64 bytes a thread on their way. Each chunk repeats the
-// function's code, so there are fewer where they do not pay: on small GPUs, for the slow wide types, and
-// for long chains.
+// function's code, so small GPUs, the slow wide types and long chains get fewer.
 uint32_t chunks_per_thread(const Map& map, uint32_t width) {
   if (!map.launch.target().has(kVectors)) return 1;
   uint32_t bytes = 0;
@@ -55,7 +54,7 @@ void map_lines(Map& map, bool is_lengthy) {
         when(first + i * kThreads < walk.count(), [&] {
           std::vector<Values> results;
           for (uint32_t lane = 0; lane < walk.width(); ++lane)
-            results.push_back(map.function(map.operands.arguments(loaded[i * walk.width() + lane])));
+            results.push_back(map.function.call(map.operands.arguments(loaded[i * walk.width() + lane])));
           walk.store(chunks[i], map.outputs, results);
         });
       }
@@ -81,8 +80,7 @@ size_t transposed_axis(const Map& map) {
   return 0;
 }
 
-// Reads transposed inputs along their own fast axis into shared memory, and takes them out along the
-// output's.
+// Reads transposed inputs along their fast axis into shared memory, and takes them out along the output's.
 class Tiles {
  public:
   Tiles(Map& map, size_t axis, uint32_t columns, uint32_t rows)
@@ -120,9 +118,8 @@ class Tiles {
              min(top + row, height_ - 1) * sides_[i].row_stride;
     };
     const uint32_t passes = columns_ * rows_ / kThreads;
-    const auto slot = [&](Value column, Value row) {
-      return column * (rows_ + 1) + row;
-    };  // padded against bank conflicts
+    // Padded against bank conflicts.
+    const auto slot = [&](Value column, Value row) { return column * (rows_ + 1) + row; };
     const Value column = thread_id() % columns_;
     const auto row = [&](uint32_t pass) { return thread_id() / columns_ + pass * (kThreads / columns_); };
     const Value read_row = thread_id() % rows_;
@@ -148,7 +145,7 @@ class Tiles {
         inputs[pass][i - first] = tile.load(slot(column, row(pass)));
     }
     for (uint32_t pass = 0; pass < passes; ++pass) {
-      const Values results = map_.function(map_.operands.arguments(inputs[pass]));
+      const Values results = map_.function.call(map_.operands.arguments(inputs[pass]));
       when(left + column < width_ && top + row(pass) < height_, [&] {
         for (size_t i = 0; i < first; ++i) {
           const Buffer& output = map_.streams[i].bound.buffer;

@@ -1,5 +1,5 @@
+#include "kernels/blocks.h"
 #include "kernels/tiles.h"
-#include "lang/matrix.h"
 #include "lang/trace.h"
 
 namespace anygpu::kernels {
@@ -22,10 +22,10 @@ class MatrixPanel {
 
   uint32_t entries() const { return entries_; }
 
-  void stash(const Shared& memory, Value base) const {
+  void stash(const Shared& memory, Value base, Value first_depth) const {
     for (size_t i = 0; i < stream_.pieces.size(); ++i)
       memory.store_vector(base + entry(stream_.pieces[i].line, stream_.pieces[i].depth),
-                          stream_.reader.bits(stream_.fetched[i]));
+                          stream_.reader.bits(stream_.take(i, first_depth)));
   }
 
   Value load(Type type, const Shared& memory, Value base, Value line, Value depth) const {
@@ -52,10 +52,9 @@ struct Blocks {
   uint32_t rows, columns;
 };
 
-// The sums leave through shared memory, one row of matrices at a time, since a thread cannot know which it
-// holds.
-void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile,
-                const TileGrid::Place& place, Value block_row, Value block_column, const Values& sums) {
+// A thread cannot know which sums it holds, so they leave through shared memory, a row of matrices at a time.
+void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile, const Tiling::Place& place,
+                Value block_row, Value block_column, const Values& sums) {
   const Target& gpu = target();
   const Blocks blocks(gpu, tile);
   const uint32_t across = blocks.columns / gpu.matrix_columns, pitch = tile.columns / kSumsPerEntry + 1,
@@ -88,10 +87,12 @@ void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile
 
 SmallVector<Tile, 4> matrix_tiles(const Target& target) {
   SmallVector<Tile, 4> tiles;
-  for (const Tile& tile : {Tile{128, 128, 32, 128, 500}, Tile{64, 128, 32, 128, 400},
-                           Tile{128, 64, 32, 128, 400}, Tile{64, 64, 32, 128, 320}}) {
-    if (16 * (panel_entries(tile.rows, tile.depth, true) + panel_entries(tile.columns, tile.depth, true)) <=
-        target.shared_bytes)
+  for (Tile tile : {Tile{128, 128, 32, 128, 500}, Tile{64, 128, 32, 128, 400}, Tile{128, 64, 32, 128, 400},
+                    Tile{64, 64, 32, 128, 320}}) {
+    tile.threads = std::max(tile.threads, tile.rows * tile.columns / target.tuning.matrix_sums);
+    if (tile.threads <= 256 &&
+        16 * (panel_entries(tile.rows, tile.depth, true) + panel_entries(tile.columns, tile.depth, true)) <=
+            target.shared_bytes)
       tiles.push_back(tile);
   }
   return tiles;
@@ -100,12 +101,12 @@ SmallVector<Tile, 4> matrix_tiles(const Target& target) {
 void multiply_matrices(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
                        const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract with matrices");
-  const TiledContraction tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
+  const Tiling tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(tiled.grid.groups(), tile.threads, tiled.grid.work(), [&](Value group) {
+  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) {
     use_matrices(contraction.left.view.dtype);
     const Target& gpu = target();
-    const TileGrid::Place place = tiled.grid.place(group);
+    const Tiling::Place place = tiled.place(group);
     const Blocks blocks(gpu, tile);
     const uint32_t down = blocks.rows / gpu.matrix_rows, across = blocks.columns / gpu.matrix_columns,
                    per_row = tile.columns / blocks.columns;
@@ -114,32 +115,30 @@ void multiply_matrices(Launcher& launcher, const Contraction& contraction, const
     PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
         of_columns(tiled.right, place.batch, place.column, place.first_depth);
     const MatrixPanel a(of_rows, tile.rows, tile.depth), b(of_columns, tile.columns, tile.depth);
-    // A second pair of panels would save a barrier, but costs more by leaving room for fewer groups on a
-    // core.
+    // A second pair of panels would save a barrier, but costs more: fewer groups would fit on a core.
     const uint32_t staged = tile.rows / blocks.rows * gpu.matrix_rows * (tile.columns / kSumsPerEntry + 1);
     const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged), 4);
 
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
-    loop(tiled.grid.steps(), [&](Value step) {
-      a.stash(memory, 0);
-      b.stash(memory, a.entries());
-      of_rows.fetch(place.first_depth + (step + 1) * tile.depth);
-      of_columns.fetch(place.first_depth + (step + 1) * tile.depth);
+    loop(tiled.steps, [&](Value step) {
+      const Value first_depth = place.first_depth + step * tile.depth;
+      a.stash(memory, 0, first_depth);
+      b.stash(memory, a.entries(), first_depth);
+      of_rows.request(first_depth + tile.depth);
+      of_columns.request(first_depth + tile.depth);
       barrier();
-      Values running = sums;
-      for (uint32_t depth = 0; depth < tile.depth; depth += gpu.matrix_depth) {
-        Values of_right;
+      unroll_if_roomy(tile.depth, gpu.matrix_depth, [&](Value depth) {
+        Values running = sums, of_right;
         for (uint32_t j = 0; j < across; ++j)
-          of_right.push_back(b.load(Type::RightMatrix, memory, a.entries(),
-                                    block_column + j * gpu.matrix_columns, u32(depth)));
+          of_right.push_back(
+              b.load(Type::RightMatrix, memory, a.entries(), block_column + j * gpu.matrix_columns, depth));
         for (uint32_t i = 0; i < down; ++i) {
-          const Value of_left =
-              a.load(Type::LeftMatrix, memory, 0, block_row + i * gpu.matrix_rows, u32(depth));
+          const Value of_left = a.load(Type::LeftMatrix, memory, 0, block_row + i * gpu.matrix_rows, depth);
           for (uint32_t j = 0; j < across; ++j)
             running[i * across + j] = multiply_add(of_left, of_right[j], running[i * across + j]);
         }
-      }
-      sums = running;
+        sums = running;
+      });
       barrier();
     });
     write_sums(tiled.writer, memory, tile, place, block_row, block_column, sums);

@@ -1,6 +1,7 @@
 #include "kernels/panels.h"
 
-#include "math/cast.h"
+#include "lang/trace.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -48,13 +49,13 @@ MatrixAxes::MatrixAxes(const Contraction& contraction) {
 
 Streams PanelReader::bind(Launch& launch, const Factor& factor) {
   Streams streams = {{&factor.view, launch.bind(factor.view, false)}};
-  launch.specialize(factor.windows.size());
-  for (const Window& window : factor.windows) {
-    coordinates_.push_back({.strides = window.strides});
-    limits_.push_back(launch.count(window.size));
+  launch.specialize(factor.bounds.size());
+  for (const Bounds& within : factor.bounds) {
+    coordinates_.push_back({.strides = within.strides});
+    limits_.push_back(launch.count(within.size));
   }
   for (size_t i = 0; i < coordinates_.size(); ++i)
-    streams.push_back({&coordinates_[i], {.offset = launch.param(factor.windows[i].offset)}});
+    streams.push_back({&coordinates_[i], {.offset = launch.param(factor.bounds[i].offset)}});
   return streams;
 }
 
@@ -104,8 +105,8 @@ Values PanelReader::fetch(const Piece& piece, Value first_depth) const {
     const Values moves = depths_.advance(Values(streams_.size(), u32(0)), depth);
     const Values& offsets = piece.offsets[along_depth_ ? 0 : i];
     Value valid = depth < depth_count_;
-    for (size_t window = 0; window < limits_.size(); ++window)
-      valid = valid && offsets[window + 1] + moves[window + 1] < limits_[window];
+    for (size_t within = 0; within < limits_.size(); ++within)
+      valid = valid && offsets[within + 1] + moves[within + 1] < limits_[within];
     fetched.push_back(valid);
     for (const Value word : streams_[0].bound.buffer.load_bits(select(valid, offsets[0] + moves[0], 0),
                                                                vectors_ ? panel_.width : 1))
@@ -147,11 +148,16 @@ Values PanelReader::bits(const Values& fetched) const {
 
 PanelStream::PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth)
     : reader(reader), pieces(reader.pieces(batch, first_line)) {
+  if (!target().tuning.prefetches) return;
   for (const PanelReader::Piece& piece : pieces) fetched.emplace_back(reader.fetch(piece, first_depth));
 }
 
-void PanelStream::fetch(Value first_depth) {
-  for (size_t i = 0; i < pieces.size(); ++i) fetched[i] = reader.fetch(pieces[i], first_depth);
+void PanelStream::request(Value first_depth) {
+  for (size_t i = 0; i < fetched.size(); ++i) fetched[i] = reader.fetch(pieces[i], first_depth);
+}
+
+Values PanelStream::take(size_t piece, Value first_depth) const {
+  return fetched.empty() ? reader.fetch(pieces[piece], first_depth) : fetched[piece];
 }
 
 TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width)
@@ -178,7 +184,7 @@ void TileWriter::write(Value batch, Value row, Value column, const Values& sums,
     Values walked;
     for (size_t j = 1; j < streams_.size(); ++j)
       walked.push_back(streams_[j].in_memory() ? streams_[j].bound.buffer.load(offsets[j]) : offsets[j]);
-    return math::cast(finish_(operands_.arguments(walked, {sums[i]}))[0], output.dtype);
+    return math::cast(finish_.call(operands_.arguments(walked, {sums[i]}))[0], output.dtype);
   };
   for (size_t first = 0; first < (vectors_ ? 1 : sums.size()); ++first) {
     when(row < row_count_ && column + first < column_count_, [&] {

@@ -33,8 +33,7 @@ class PanelReader {
   bool along_depth() const { return along_depth_; }
   std::vector<Piece> pieces(Value batch, Value first_line) const;
   // For each access: whether it is inside the factor, and then its words. Nothing waits for those until
-  // `values` or `bits`. Beyond the depth a piece is zero; beyond the lines it is junk, for results that are
-  // not kept.
+  // `values` or `bits`. Beyond the depth a piece is zero, and beyond the lines junk that no result keeps.
   Values fetch(const Piece& piece, Value first_depth) const;
   Values values(const Values& fetched) const;
   // A piece of 16-bit elements, two to a word.
@@ -54,10 +53,13 @@ class PanelReader {
   Param line_count_, depth_count_;
 };
 
-// A thread's pieces of the next panel, held in registers from one step to the next.
+// A thread's pieces of a panel. Where the GPU has the registers, they are fetched a step ahead.
 struct PanelStream {
   PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth);
-  void fetch(Value first_depth);
+  // Asks for the panel that the next step needs.
+  void request(Value first_depth);
+  // What PanelReader::fetch gives for a piece of the panel at `first_depth`, the last one requested.
+  Values take(size_t piece, Value first_depth) const;
 
   const PanelReader& reader;
   std::vector<PanelReader::Piece> pieces;

@@ -1,6 +1,4 @@
-#include "kernels/reduce.h"
-
-#include <bit>
+#include "kernels/skeletons.h"
 
 #include "kernels/fold.h"
 
@@ -55,7 +53,8 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order
   Launch launch(launcher, "reduce");
   Streams streams;
   const BoundOperands inputs(launch, reduction.element.operands, streams);
-  const int64_t work = product(reduction.shape) * bytes_per_element(streams);
+  const int64_t work =
+      product(reduction.shape) * bytes_per_element(streams, reduction.element.function.trips());
   const BoundOperands finish(launch, reduction.finish.operands, streams);
   const StreamRange outputs = bind_outputs(launch, reduction.outputs, streams);
   const Fold fold(launch, FoldAxes(reduction.shape, order.axes, streams), order.plan, streams);
@@ -70,14 +69,14 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order
   launch.run(fold.groups(), kThreads, work, [&](Value group) {
     Fold::Place place = fold.place(group);
     std::vector<Values> lanes = fold.fold(place, reducer, inputs.range(), [&](const Values& walked) {
-      const Values element = reduction.element.function(inputs.arguments(walked));
+      const Values element = reduction.element.function.call(inputs.arguments(walked));
       return ends.lifts ? reducer.lift(element) : element;
     });
     when(place.exists && place.lane == 0, [&] {
       if (ends.finishes) {
         const std::vector<Values> walked = fold.kept().load({place.kept}, finish.range());
         for (size_t i = 0; i < lanes.size(); ++i)
-          lanes[i] = reduction.finish.function(finish.arguments(walked[i], reducer.result(lanes[i])));
+          lanes[i] = reduction.finish.function.call(finish.arguments(walked[i], reducer.result(lanes[i])));
       }
       for (size_t i = outputs.first; i < streams.size(); ++i)
         place.kept.bases[i] = place.kept.bases[i] + place.split * stride;
@@ -92,24 +91,19 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
   const FoldPlan& plan = order.plan;
   if (plan.splits == 1) return run_pass(launcher, reduction, order, {lifts, true}, 0);
 
-  // Each split leaves its states in scratch memory, and a second reduction folds those along the first folded
-  // axis.
+  // Each split leaves its states in scratch memory, and a second reduction folds those.
   const int64_t kept = product(axes.kept.sizes), stride = kept == 1 ? 1 : ceil_div(kept, 8) * 8;
   const int split_axis = std::countr_zero(reduction.axes);
   Reduction first = {reduction.shape, reduction.axes, reduction.element, reduction.reducer, {}, {}};
-  Reduction second = {without_axes(reduction.shape, reduction.axes),
-                      reduction.axes,
-                      {},
-                      reduction.reducer,
-                      reduction.finish,
-                      reduction.outputs};
+  Reduction second = reduction;
+  second.shape = without_axes(reduction.shape, reduction.axes);
+  second.element = {}, second.model = nullptr;
   second.shape[split_axis] = plan.splits;
   std::vector<Scratch> states;
   for (const Type type : reduction.reducer.state_types()) {
-    View view = states
-                    .emplace_back(launcher, storage_type(type), stride * plan.splits,
-                                  dense_strides(reduction.shape, axes.kept_order))
-                    .view;
+    states.emplace_back(launcher, storage_type(type), stride * plan.splits,
+                        dense_strides(reduction.shape, axes.kept_order));
+    View view = states.back().view;
     first.outputs.push_back(view);
     view.strides[split_axis] = stride;
     second.element.operands.push_back(Operand::element(view));
@@ -122,7 +116,7 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
 
 Dims without_axes(Dims shape, AxisSet axes) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if ((axes >> axis & 1) != 0) shape[axis] = 1;
+    if (has_axis(axes, axis)) shape[axis] = 1;
   }
   return shape;
 }

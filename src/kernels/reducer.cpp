@@ -1,11 +1,8 @@
 #include "kernels/reducer.h"
 
-#include <cmath>
+#include "math/elementary.h"
 
-#include "math/exponential.h"
-
-// Extremes fold integer keys, so that NaN and subnormals survive any GPU. A minimum is the maximum of
-// the complemented keys.
+// Extremes fold integer keys, so that NaN and subnormals survive any GPU. A minimum complements its keys.
 namespace anygpu::kernels {
 namespace {
 
@@ -41,6 +38,34 @@ Value from_key(Value key, Type type, bool minimum) {
 
 bool has_position(Kind kind) { return kind == Kind::ArgMax || kind == Kind::ArgMin; }
 
+// A product of floats is a mantissa and an exponent. Then no part of it overflows, to spoil a zero that comes
+// before it, or a whole that is in range.
+bool has_exponent(const Reducer& reducer) {
+  return reducer.kind == Kind::Product && is_float(real_type(reducer.type));
+}
+
+Value clamp(Value x, int limit) { return max(min(x, limit), -limit); }
+
+Value exponent_of(Value x) {
+  const math::Format format(x);
+  const Value top = is_wide(x.type()) ? high(x) : bitcast(x, Type::U32);
+  return bitcast((top & format.top_infinity) >> format.top_fraction_bits, Type::I32) - format.bias;
+}
+
+// Zero, infinity and NaN stay what they are, whatever their exponent becomes.
+Values normalized(Value x, Value exponent) {
+  const Value larger =
+      is_complex(x.type()) ? max(exponent_of(real(x)), exponent_of(imag(x))) : exponent_of(x);
+  const Value shift = clamp(larger, math::Format(x).bias - 1);
+  return {x * math::power_of_two(-shift, real_type(x.type())), clamp(exponent + shift, 1 << 29)};
+}
+
+Value with_exponent(Value mantissa, Value exponent) {
+  Values scaled = parts(mantissa);
+  for (Value& part : scaled) part = math::scale(part, clamp(exponent, 2 * (math::Format(part).bias - 1)));
+  return from_parts(mantissa.type(), scaled);
+}
+
 }  // namespace
 
 void Reducer::specialize(Launch& launch) const {
@@ -49,6 +74,7 @@ void Reducer::specialize(Launch& launch) const {
 
 SmallVector<Type, 4> Reducer::state_types() const {
   if (has_position(kind)) return {key_type(type), Type::U32, type};
+  if (has_exponent(*this)) return {type, Type::I32};
   if (is_idempotent()) return {kind == Kind::MinMax ? 2U : 1U, key_type(type)};
   return {count, type};
 }
@@ -56,12 +82,14 @@ SmallVector<Type, 4> Reducer::state_types() const {
 Values Reducer::identity() const {
   if (has_position(kind)) return {lowest(key_type(type)), u32(UINT32_MAX), constant(type, 0)};
   if (kind == Kind::LogSumExp) return {constant(type, -INFINITY)};
+  if (has_exponent(*this)) return {constant(type, 1), constant(Type::I32, 0)};
   return Values(state_types().size(),
                 is_idempotent() ? lowest(key_type(type)) : constant(type, kind == Kind::Product ? 1 : 0));
 }
 
 Values Reducer::lift(const Values& element) const {
   const Value x = typed(element[0], type);
+  if (has_exponent(*this)) return normalized(x, constant(Type::I32, 0));
   switch (kind) {
     case Kind::Sum:
     case Kind::Xor:
@@ -82,6 +110,7 @@ Values Reducer::combine(const Values& a, const Values& b) const {
     const Value second = b[0] > a[0] || (b[0] == a[0] && b[1] < a[1]);
     return {max(a[0], b[0]), select(second, b[1], a[1]), select(second, b[2], a[2])};
   }
+  if (has_exponent(*this)) return normalized(a[0] * b[0], a[1] + b[1]);
   if (kind == Kind::Xor) return {a[0] ^ b[0]};
   if (kind == Kind::LogSumExp) return {math::logaddexp(a[0], b[0])};
   for (size_t i = 0; i < a.size(); ++i) {
@@ -95,6 +124,7 @@ Values Reducer::combine(const Values& a, const Values& b) const {
 }
 
 Values Reducer::result(const Values& state) const {
+  if (has_exponent(*this)) return {with_exponent(state[0], state[1])};
   switch (kind) {
     case Kind::Sum:
     case Kind::Xor:

@@ -1,7 +1,6 @@
-#include "kernels/rows.h"
 
 #include "kernels/fold.h"
-#include "kernels/map.h"
+#include "kernels/skeletons.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -10,30 +9,39 @@ namespace {
 void run_apart(Launcher& launcher, const RowProgram& program, const AxisList& kept_order) {
   const Dims rows = without_axes(program.shape, program.axes);
   Operands operands = program.operands, row_operands = program.operands;
-  for (Operand& operand : row_operands) {
-    if (operand.is_walked()) operand = Operand::option(0);
+  SmallVector<size_t, 6> placeholders;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].kind == Operand::Kind::Placeholder) placeholders.push_back(i);
+    if (operands[i].is_walked()) row_operands[i] = {};
   }
-  std::vector<Scratch> results;
+  std::vector<Scratch> memory;
+  Views results;
+  // A statistic that needs no cast is its own scratch memory.
+  const auto place_for = [&](size_t result, DType dtype) {
+    for (const RowProgram::Statistic& statistic : program.statistics) {
+      if (statistic.result == result && statistic.output.dtype == dtype) return statistic.output;
+    }
+    return memory.emplace_back(launcher, dtype, product(rows), dense_strides(rows, kept_order)).view;
+  };
   for (const RowProgram::Stage& stage : program.stages) {
-    Reduction reduction = {program.shape,
-                           program.axes,
-                           {stage.element, operands},
-                           stage.reducer,
-                           {stage.finish, row_operands},
-                           {}};
-    for (int i = 0; i < stage.reducer.count; ++i) {
-      const View view = results
-                            .emplace_back(launcher, storage_type(stage.reducer.type), product(rows),
-                                          dense_strides(rows, kept_order))
-                            .view;
+    Reduction reduction = {program.shape, program.axes, {stage.element, operands}, stage.reducer};
+    reduction.finish = {stage.finish, row_operands};
+    for (size_t i = 0; i < stage.results; ++i) {
+      const size_t slot = placeholders[results.size()];
+      const View view = results.push_back(place_for(results.size(), storage_type(stage.reducer.type)));
       reduction.outputs.push_back(view);
-      row_operands.push_back(operands.push_back(Operand::element(view)));
+      row_operands[slot] = operands[slot] = Operand::element(view);
     }
     reduce(launcher, reduction);
   }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if ((program.unread >> i & 1) != 0) operands[placeholders[i]] = {};
+  }
   if (!program.outputs.empty()) map(launcher, program.shape, program.outputs, {program.element, operands});
-  for (const auto& [result, output] : program.statistics)
-    map(launcher, rows, {output}, {{}, {Operand::element(results[result].view)}});
+  for (const auto& [result, output] : program.statistics) {
+    if (output.storage != results[result].storage)
+      map(launcher, rows, {output}, {{}, {Operand::element(results[result])}});
+  }
 }
 
 }  // namespace
@@ -67,6 +75,7 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
     stage.element.specialize(launch);
     stage.reducer.specialize(launch);
     stage.finish.specialize(launch);
+    launch.specialize(stage.results);
   }
   program.element.specialize(launch);
 
@@ -75,16 +84,16 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
     Values results;
     for (const RowProgram::Stage& stage : program.stages) {
       const auto lift = [&](const Values& walked) {
-        return stage.reducer.lift(stage.element(operands.arguments(walked, results)));
+        return stage.reducer.lift(stage.element.call(operands.arguments(walked, {}, results)));
       };
-      Values known = results;
-      for (const Value x : stage.reducer.result(fold.fold(place, stage.reducer, operands.range(), lift)[0]))
-        known.push_back(x);
-      for (const Value x : stage.finish(operands.arguments({}, known))) results.push_back(x);
+      const Values totals = stage.reducer.result(fold.fold(place, stage.reducer, operands.range(), lift)[0]);
+      const Values made = stage.finish.call(operands.arguments({}, totals, results));
+      results.insert(results.end(), made.begin(), made.begin() + stage.results);
     }
     if (outputs.count > 0) {
-      fold.sweep(place, operands.range(), outputs,
-                 [&](const Values& walked) { return program.element(operands.arguments(walked, results)); });
+      fold.sweep(place, operands.range(), outputs, [&](const Values& walked) {
+        return program.element.call(operands.arguments(walked, {}, results));
+      });
     }
     Values kept;
     for (const RowProgram::Statistic& statistic : program.statistics)

@@ -1,10 +1,8 @@
-#include "kernels/scan.h"
-
-#include <bit>
-#include <deque>
+#include "kernels/skeletons.h"
 
 #include "kernels/fold.h"
 #include "lang/group.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -19,7 +17,53 @@ struct Plan {
 // are scanned, the other starts each segment from the state before it.
 enum class Pass : uint8_t { Whole, Totals, Continued };
 
-// With `of_states`, the inputs and outputs are the reducer's states.
+// A running sum of floats must never move against its term, as it could if neighbours were rounded along
+// different paths: searches and sampling rely on that. So wherever two runs are joined, the first one's last
+// sum is added to each sum of the second.
+bool is_monotonic(const Reducer& reducer) {
+  return reducer.kind == Reducer::Kind::Sum && is_float(real_type(reducer.type));
+}
+
+// `start + local`, for a segment whose local sums end at `total`. The next segment starts from `end`, which
+// was rounded along another path, so each sum is kept on the side of `end` that `local` is of `total`.
+Value within_segment(Value local, Value start, Value end, Value total) {
+  if (is_complex(local.type())) {
+    return complex(within_segment(real(local), real(start), real(end), real(total)),
+                   within_segment(imag(local), imag(start), imag(end), imag(total)));
+  }
+  const Value sum = start + local;
+  return select(!math::is_finite(end) || (local < total && sum < end) || (local > total && sum > end), sum,
+                end);
+}
+
+// Joins the running states of all lanes, after `carry`, and returns their total.
+Values join_lanes(const Reducer& reducer, std::vector<Values>& running, const Values& carry, Value lane,
+                  Value lanes) {
+  Variables total(running.back()), before(carry);
+  butterfly(total, 1, lanes, [&](Value distance, const Values& theirs) {
+    when((lane & distance) != 0, [&] { before = reducer.combine(before, theirs); });
+    total = reducer.combine(total, theirs);
+  });
+  for (Values& state : running) state = reducer.combine(before, state);
+  return total;
+}
+
+// The same for a monotonic sum.
+Values join_sums(std::vector<Values>& running, Value carry, Value lane, Value lanes) {
+  Values own;
+  for (const Values& state : running) own.push_back(state[0]);
+  Variables total(running.back()), sums(own);
+  butterfly(total, 1, lanes, [&](Value distance, const Values& theirs) {
+    const Value earlier = select((lane & distance) != 0, theirs[0], 0);
+    for (size_t i = 0; i < own.size(); ++i) sums[i] = earlier + sums[i];
+    total[0] = theirs[0] + total[0];
+  });
+  for (size_t i = 0; i < own.size(); ++i) running[i] = {carry + sums[i]};
+  return total;
+}
+
+// With `of_states`, the inputs and outputs are the reducer's states. To continue a monotonic sum, `totals`
+// has the scanned totals and then the plain ones.
 void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& plan, Pass pass,
               const Views& totals) {
   Launch launch(launcher, "scan");
@@ -32,8 +76,8 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
                    {.width = plan.width, .across = &axes.kept, .lanes = Walk::Lanes::Neighbours});
   launch.specialize(pass);
   launch.specialize(of_states);
-  SmallVector<Table, 4> states;
-  for (const View& view : totals) states.push_back({launch.bind(view, pass == Pass::Totals)});
+  SmallVector<Bound, 4> states;
+  for (const View& view : totals) states.push_back(launch.bind(view, pass == Pass::Totals));
   const Param lane_bits = launch.param(std::countr_zero(plan.lanes)), steps = launch.count(plan.steps),
               segments = launch.count(plan.segments);
   const Divisor line_count = launch.divisor(lines.chunks());
@@ -41,24 +85,30 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
   reducer.specialize(launch);
   scan.finish.specialize(launch);
   const auto lift = [&](const Values& loaded) {
-    return of_states ? loaded : reducer.lift(Function()(input.arguments(loaded)));
+    return of_states ? loaded : reducer.lift(Function().call(input.arguments(loaded)));
   };
   const auto finish = [&](const Values& state) {
     if (of_states) return state;
-    std::vector<Argument> results;
-    for (const Value x : reducer.result(state)) results.push_back({.value = x});
-    return scan.finish(Arguments(results));
+    return scan.finish.call({.handed = reducer.result(state)});
   };
 
+  launch.repeat(plan.steps);
   const int64_t groups = ceil_div(lines.chunks() * plan.segments, kThreads / plan.lanes);
   launch.run(groups, kThreads, product(scan.shape) * bytes_per_element(streams), [&](Value group) {
     const Value lanes = u32(1) << lane_bits, lane = thread_id() & (lanes - 1);
     const auto divided = line_count.divide(group * (u32(kThreads) >> lane_bits) + (thread_id() >> lane_bits));
-    const Value segment = divided.first, line = divided.second;
+    const Value segment = divided.whole, line = divided.rest;
     const Value exists = segment < segments, slot = line * segments + segment;
     const Values bases = lines.offsets(lines.locate(line, origins(streams)), 0);
     Variables carry(reducer.identity());
-    if (pass == Pass::Continued) {
+    const bool monotonic = is_monotonic(reducer), bounded = monotonic && pass == Pass::Continued;
+    Value start, end, segment_total;
+    if (bounded) {
+      const Value own = select(exists, slot, 0), is_first = !exists || segment == 0;
+      start = select(is_first, 0, states[0].load(select(is_first, 0, slot - 1)));
+      end = states[0].load(own);
+      segment_total = states[1].load(own);
+    } else if (pass == Pass::Continued) {
       when(exists && segment > 0, [&] {
         for (size_t i = 0; i < states.size(); ++i) carry[i] = states[i].load(slot - 1);
       });
@@ -70,14 +120,12 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
       std::vector<Values> running = along.load({chunk}, input.range());
       for (size_t i = 0; i < running.size(); ++i)
         running[i] = i == 0 ? lift(running[i]) : reducer.combine(running[i - 1], lift(running[i]));
-      Variables total(running.back()), before(Values{carry});
-      butterfly(total, 1, lanes, [&](Value distance, const Values& theirs) {
-        when((lane & distance) != 0, [&] { before = reducer.combine(before, theirs); });
-        total = reducer.combine(total, theirs);
-      });
+      const Values total = monotonic ? join_sums(running, carry[0], lane, lanes)
+                                     : join_lanes(reducer, running, carry, lane, lanes);
       carry = reducer.combine(carry, total);
       if (pass == Pass::Totals) return;
-      for (Values& state : running) state = finish(reducer.combine(before, state));
+      for (Values& state : running)
+        state = finish(bounded ? Values{within_segment(state[0], start, end, segment_total)} : state);
       when(exists && item < along.count(), [&] { along.store(chunk, output, running); });
     });
     if (pass != Pass::Totals) return;
@@ -111,13 +159,20 @@ void run(Launcher& launcher, const Scan& scan, bool of_states) {
                  .axis = 1,
                  .reducer = scan.reducer};
   std::deque<Scratch> memory;
-  for (const Type type : scan.reducer.state_types()) {
-    memory.emplace_back(launcher, storage_type(type), product(totals.shape), row_major_strides(totals.shape));
-    totals.inputs.push_back(Operand::element(totals.outputs.push_back(memory.back().view)));
-  }
-  run_pass(launcher, scan, of_states, plan, Pass::Totals, totals.outputs);
+  const auto scratch = [&](Type type) {
+    return memory
+        .emplace_back(launcher, storage_type(type), product(totals.shape), row_major_strides(totals.shape))
+        .view;
+  };
+  Views plain;
+  for (const Type type : scan.reducer.state_types())
+    totals.inputs.push_back(Operand::element(plain.push_back(scratch(type))));
+  const bool monotonic = is_monotonic(scan.reducer);
+  totals.outputs = monotonic ? Views{scratch(scan.reducer.type)} : plain;
+  run_pass(launcher, scan, of_states, plan, Pass::Totals, plain);
   run(launcher, totals, true);
-  run_pass(launcher, scan, of_states, plan, Pass::Continued, totals.outputs);
+  run_pass(launcher, scan, of_states, plan, Pass::Continued,
+           monotonic ? Views{totals.outputs[0], plain[0]} : plain);
 }
 
 }  // namespace

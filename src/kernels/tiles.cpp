@@ -24,9 +24,9 @@ class PlainPanels {
         vectors_(target().has(kVectors)),
         memory_(type, 2 * size_ * (vectors_ ? 1 : kWidth), vectors_ ? kWidth : 1) {}
 
-  void stash(Value side) const {
+  void stash(Value side, Value first_depth) const {
     for (size_t p = 0; p < stream_.pieces.size(); ++p) {
-      const Values values = stream_.reader.values(stream_.fetched[p]);
+      const Values values = stream_.reader.values(stream_.take(p, first_depth));
       const Value line = stream_.pieces[p].line,
                   first = side * size_ + stream_.pieces[p].depth * pitch_ + line / kWidth;
       if (vectors_ && !stream_.reader.along_depth()) {
@@ -63,45 +63,44 @@ class PlainPanels {
 
 }  // namespace
 
-TileGrid::TileGrid(Launch& launch, const MatrixAxes& axes, const Tile& tile, int64_t splits,
-                   int64_t split_stride)
-    : tile_(tile) {
-  const int64_t across = ceil_div(axes.column_count, launch.specialize(tile.columns)),
-                down = ceil_div(axes.row_count, launch.specialize(tile.rows));
-  const int64_t steps = ceil_div(axes.depth_count, splits * launch.specialize(tile.depth));
-  groups_ = across * down * splits * axes.batch_count;
-  work_ =
-      groups_ * tile.rows * tile.columns * (4 + steps * tile.depth * 12 / static_cast<int64_t>(tile.speed));
-  across_ = launch.divisor(across);
-  down_ = launch.divisor(down);
-  splits_ = launch.divisor(splits);
-  steps_ = launch.count(steps);
-  split_stride_ = launch.param(split_stride);
-}
-
-TileGrid::Place TileGrid::place(Value group) const {
-  const auto [strip, column] = across_.divide(group);
-  const auto [sheet, row] = down_.divide(strip);
-  const auto [batch, split] = splits_.divide(sheet);
-  return {batch, row * tile_.rows, column * tile_.columns, split * steps_ * tile_.depth,
-          split * split_stride_};
-}
-
-TiledContraction::TiledContraction(Launch& launch, const Contraction& contraction, const MatrixAxes& axes,
-                                   const Tile& tile, uint32_t width, int64_t splits, int64_t split_stride)
-    : grid(launch, axes, tile, splits, split_stride),
+Tiling::Tiling(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile,
+               uint32_t width, int64_t splits, int64_t split_stride)
+    : tile(tile),
       left(launch, contraction.shape, contraction.left, axes, axes.rows,
            {tile.rows, tile.depth, width, tile.threads}),
       right(launch, contraction.shape, contraction.right, axes, axes.columns,
             {tile.columns, tile.depth, width, tile.threads}),
-      writer(launch, contraction, axes, width) {}
+      writer(launch, contraction, axes, width) {
+  const int64_t wide = ceil_div(axes.column_count, launch.specialize(tile.columns)),
+                high = ceil_div(axes.row_count, launch.specialize(tile.rows)),
+                deep = ceil_div(axes.depth_count, splits * launch.specialize(tile.depth));
+  groups = wide * high * splits * axes.batch_count;
+  work = groups * tile.rows * tile.columns * (4 + deep * tile.depth * 12 / static_cast<int64_t>(tile.speed));
+  // Most GPUs do float64 at a sixteenth of float32's rate, or less.
+  const Type type = value_type(contraction.left.view.dtype);
+  work *= (is_wide(real_type(type)) ? 16 : 1) * (is_complex(type) ? 4 : 1);
+  across = launch.divisor(wide);
+  down = launch.divisor(high);
+  parts = launch.divisor(splits);
+  steps = launch.count(deep);
+  part_stride = launch.param(split_stride);
+}
+
+Tiling::Place Tiling::place(Value group) const {
+  const auto [strip, column] = across.divide(group);
+  const auto [sheet, row] = down.divide(strip);
+  const auto [batch, split] = parts.divide(sheet);
+  return {batch, row * tile.rows, column * tile.columns, split * steps * tile.depth, split * part_stride};
+}
 
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
   SmallVector<Tile, 4> tiles;
   for (Tile tile : {Tile{128, 128, 16, 256, 94}, Tile{64, 128, 8, 128, 82}, Tile{128, 64, 8, 128, 82},
-                    Tile{64, 64, 16, 256, 68}, Tile{32, 32, 16, 64, 45}}) {
-    // Wide sums would not fit in registers, 64 to a thread.
-    if (type != Type::F32 && tile.rows * tile.columns > 16 * tile.threads) continue;
+                    Tile{128, 64, 16, 256, 82}, Tile{64, 64, 8, 128, 74}, Tile{64, 64, 16, 256, 68},
+                    Tile{32, 32, 16, 64, 45}}) {
+    // The small tiles suit every GPU and dtype. A family takes the large ones that fill its registers.
+    const uint32_t sums = tile.rows * tile.columns / tile.threads;
+    if (sums > kWidth * kWidth && (type != Type::F32 || sums != target.tuning.plain_sums)) continue;
     if (shared_bytes(tile, type) > target.shared_bytes) tile.depth = 8;
     const bool every_thread_reads = std::min(tile.rows, tile.columns) * tile.depth >= kWidth * tile.threads;
     if (shared_bytes(tile, type) <= target.shared_bytes && every_thread_reads) tiles.push_back(tile);
@@ -113,34 +112,35 @@ SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
 void multiply_plain(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
                     const Tile& tile, int64_t splits, int64_t split_stride) {
   Launch launch(launcher, "contract");
-  const TiledContraction tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
+  const Tiling tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(tiled.grid.groups(), tile.threads, tiled.grid.work(), [&](Value group) {
+  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) {
     const Type type = value_type(contraction.left.view.dtype);
-    const TileGrid::Place place = tiled.grid.place(group);
-    // A thread has blocks x blocks squares of kWidth sums. 32 neighbouring threads cover 4 rows by 8 columns
-    // of squares, which keeps their reads of shared memory few.
-    const uint32_t blocks = tile.rows * tile.columns / tile.threads == kWidth * kWidth ? 1 : 2,
-                   side = blocks * kWidth;
-    const uint32_t down = tile.rows / side, across = tile.columns / side;
+    const Tiling::Place place = tiled.place(group);
+    // A thread has up to 2 x 2 squares of kWidth x kWidth sums. 32 neighbouring threads cover 4 rows by 8
+    // columns of squares, which keeps their reads of shared memory few.
+    const uint32_t squares = tile.rows * tile.columns / tile.threads / (kWidth * kWidth);
+    const uint32_t high = std::min(squares, 2U), wide = squares / high, side = wide * kWidth;
+    const uint32_t down = tile.rows / (high * kWidth), across = tile.columns / side;
     const Value x = thread_id() % 8 + thread_id() / 32 % (across / 8) * 8,
                 y = thread_id() / 8 % 4 + thread_id() / (4 * across) * 4;
     PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
         of_columns(tiled.right, place.batch, place.column, place.first_depth);
     const PlainPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
-    Variables sums(Values(size_t{side} * side, constant(type, 0)));
+    Variables sums(Values(size_t{squares} * kWidth * kWidth, constant(type, 0)));
 
-    loop(tiled.grid.steps(), [&](Value step) {
-      a.stash(step & 1);
-      b.stash(step & 1);
+    loop(tiled.steps, [&](Value step) {
+      const Value first_depth = place.first_depth + step * tile.depth;
+      a.stash(step & 1, first_depth);
+      b.stash(step & 1, first_depth);
       // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
-      of_rows.fetch(place.first_depth + (step + 1) * tile.depth);
-      of_columns.fetch(place.first_depth + (step + 1) * tile.depth);
+      of_rows.request(first_depth + tile.depth);
+      of_columns.request(first_depth + tile.depth);
       barrier();
       Values running = sums;
       for (uint32_t depth = 0; depth < tile.depth; ++depth) {
-        const Values of_left = a.read(step & 1, depth, y, blocks, down),
-                     of_right = b.read(step & 1, depth, x, blocks, across);
+        const Values of_left = a.read(step & 1, depth, y, high, down),
+                     of_right = b.read(step & 1, depth, x, wide, across);
         for (size_t i = 0; i < running.size(); ++i)
           running[i] = fma(of_left[i / side], of_right[i % side], running[i]);
       }

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <numeric>
-
 #include "lang/dtype.h"
 #include "lang/small_vector.h"
 
@@ -19,8 +16,7 @@ struct Storage {
   uint64_t address = 0;
 };
 
-// Elements of a storage, laid over the shape of the operation that uses them. Strides may be zero or
-// negative.
+// Elements of a storage, laid over the shape of an operation. Strides may be zero or negative.
 struct View {
   const Storage* storage = nullptr;
   DType dtype = DType::U32;

@@ -1,6 +1,6 @@
 #include "kernels/walk.h"
 
-#include "math/cast.h"
+#include "math/bits.h"
 
 namespace anygpu::kernels {
 
@@ -146,8 +146,8 @@ uint32_t vector_width(const Target& target, const Streams& streams) {
   return std::min(16 / narrowest, 32 / widest);
 }
 
-int64_t bytes_per_element(const Streams& streams) {
-  int64_t bytes = 0;
+int64_t bytes_per_element(const Streams& streams, int64_t trips) {
+  int64_t bytes = 16 * (trips - 1);
   for (const Stream& stream : streams) bytes += size_of(stream.view->dtype);
   return bytes;
 }

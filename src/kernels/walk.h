@@ -68,6 +68,7 @@ class Walk {
 // Lanes for 16 bytes of the narrowest stream, if that is at most 32 bytes of the widest. Without vectors, for
 // a word: more lanes would only repeat code, which a browser must fetch and compile.
 uint32_t vector_width(const Target& target, const Streams& streams);
-int64_t bytes_per_element(const Streams& streams);
+// Each trip of a loop after the first counts as one scattered access.
+int64_t bytes_per_element(const Streams& streams, int64_t trips = 1);
 
 }  // namespace anygpu::kernels

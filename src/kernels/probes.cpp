@@ -1,0 +1,130 @@
+#include "kernels/probes.h"
+
+#include "lang/buffer.h"
+#include "lang/group.h"
+#include "lang/trace.h"
+#include "math/extended.h"
+
+namespace anygpu::kernels {
+namespace {
+
+using namespace lang;
+
+constexpr uint32_t kThreads = Probe::kThreads;
+
+Values inputs(uint32_t binding) { return Buffer{binding, DType::U32}.load_vector(thread_id() * 4, 4); }
+
+// One word that depends on every bit. Accesses are what a software driver takes longest to compile.
+void write(uint32_t binding, const Values& results) {
+  Value digest = u32(0);
+  for (const Value x : results) {
+    for (const Value word : encode(storage_type(x.type()), x))
+      digest = (digest ^ (digest >> 15)) * 0x2c1b3c6d + word;
+  }
+  Buffer{binding, DType::U32}.store(thread_id() + Probe::kInputs, digest);
+}
+
+void integers(uint32_t binding) {
+  const Values in = inputs(binding);
+  const Value a = join(Type::I64, in[0], in[1]), b = join(Type::I64, in[2], in[3]), count = in[0] & 63;
+  write(binding,
+        {a + b, a * b, a >> count, b << count, a / ((b >> count) | 1), min(a, b), convert(a, Type::F32)});
+}
+
+// Neighbouring threads write parts of one word.
+template <DType dtype>
+void narrow_storage(uint32_t binding) {
+  const Buffer buffer = {binding, dtype};
+  buffer.store(thread_id() + 4 * Probe::kInputs / size_of(dtype), buffer.load(thread_id() * 3));
+}
+
+void vectors(uint32_t binding) {
+  const Values in = inputs(binding);
+  Buffer{binding, DType::U32}.store_vector(thread_id() * 4 + Probe::kInputs, {in[1], in[2], in[3], in[0]});
+}
+
+// Floats from below float16's subnormals to beyond its largest number, ties, and zeros and infinities.
+void halves(uint32_t binding) {
+  const Values in = inputs(binding);
+  const Value bits = (in[0] & 0x807fffffU) | ((in[1] % 48 + 99) << 23), tie = (bits & ~0x1fffU) | 0x1000;
+  const auto narrowed = [](Value word) { return encode(DType::F16, bitcast(word, Type::F32))[0]; };
+  const auto widened = [](Value word) {
+    const Value x = decode(DType::F16, {word});
+    return select(math::is_nan(x), 1, x);
+  };
+  write(binding,
+        {narrowed(bits), narrowed(tie), widened(in[2]), widened(in[3] & 0x83ff), widened(in[3] & 0xfc00)});
+}
+
+void exact_products(uint32_t binding) {
+  const Values in = inputs(binding);
+  const auto near_one = [](Value word) { return bitcast((word >> 9) | 0x3f800001, Type::F32); };
+  write(binding, {math::exact_product(near_one(in[0]), near_one(in[1])).low});
+}
+
+// Every distance matters to the result, and so does each partner.
+void shuffles(uint32_t binding) {
+  Variables state({inputs(binding)[0]});
+  butterfly(state, 1, u32(kThreads),
+            [&](Value, const Values& theirs) { state[0] = state[0] * 3 + theirs[0]; });
+  write(binding, state);
+}
+
+// Small whole numbers add up exactly in any order.
+void float_sums(uint32_t binding) {
+  const Values in = inputs(binding);
+  Buffer{binding, DType::F32}.add(in[0] % 61 + Probe::kInputs, convert(in[1] & 255, Type::F32));
+}
+
+// (a b + a b^T) with its rows scaled: it loads a matrix by rows, by columns and with no pitch, and stores.
+template <DType dtype>
+void products(uint32_t binding) {
+  constexpr uint32_t kSide = 16, kPitch = kSide / 2, kSecond = kSide * kPitch;  // in words
+  const Target& gpu = target();
+  const Buffer pairs = {0, dtype};
+  const Shared factors(Type::U32, 2 * kSecond), scales(Type::F32, kThreads), sums(Type::F32, kThreads);
+  const Value random = Buffer{binding, DType::U32}.load(thread_id());
+  const auto digit = [&](uint32_t shift) { return convert((random >> shift) & 7, Type::F32) - 3; };
+  const Value row = thread_id() / kSide % gpu.matrix_rows, column = thread_id() % gpu.matrix_columns;
+  factors.store(thread_id(), pairs.pack({digit(0), digit(3)})[0]);
+  scales.store(thread_id(), digit(6));
+  barrier();
+  Variable result(constant(Type::F32, 0));
+  if (has_matrices(gpu, dtype)) {
+    use_matrices(dtype);
+    const Value left = load_matrix(Type::LeftMatrix, {factors, u32(0), kPitch});
+    Value total = constant(Type::SumMatrix, 0);
+    for (const bool by_columns : {false, true})
+      total = multiply_add(left, load_matrix(Type::RightMatrix, {factors, u32(kSecond), kPitch, by_columns}),
+                           total);
+    total = total * load_matrix(Type::SumMatrix, {scales, u32(0), 0, true});
+    when(subgroup_id() == 1, [&] { store_matrix({sums, u32(0), kSide}, total); });
+    barrier();
+    result = sums.load(row * kSide + column);
+  } else {
+    const auto at = [&](Value line, Value place) {
+      return decode(dtype, {factors.load(line * kPitch + place / 2) >> (place % 2 * 16)});
+    };
+    loop(gpu.matrix_depth,
+         [&](Value k) { result = result + at(row, k) * (at(kSide + k, column) + at(kSide + column, k)); });
+    result = result * scales.load(row);
+  }
+  write(binding, {convert(result, Type::I32)});
+}
+
+constexpr std::array kProbes = {Probe{kInt64, integers},
+                                Probe{kStorage8, narrow_storage<DType::U8>},
+                                Probe{kStorage16, narrow_storage<DType::U16>},
+                                Probe{kVectors, vectors},
+                                Probe{kFloat16, halves},
+                                Probe{kFma, exact_products},
+                                Probe{kSubgroups, shuffles},
+                                Probe{kFloatAtomics, float_sums},
+                                Probe{kHalfMatrices, products<DType::F16>},
+                                Probe{kBfloatMatrices, products<DType::BF16>}};
+
+}  // namespace
+
+std::span<const Probe> probes() { return kProbes; }
+
+}  // namespace anygpu::kernels

@@ -4,13 +4,13 @@ namespace anygpu::queue {
 
 Dims Refinement::strides(const Dims& coarse) const {
   Dims fine;
-  for (const auto [axis, step] : parts_) fine.push_back(axis < 0 ? 0 : coarse[axis] * step);
+  for (const auto [axis, step] : parts) fine.push_back(axis < 0 ? 0 : coarse[axis] * step);
   return fine;
 }
 
 kernels::AxisSet Refinement::axes(kernels::AxisSet coarse) const {
   kernels::AxisSet fine = 0;
-  for (size_t i = 0; i < parts_.size(); ++i) fine |= (coarse >> parts_[i].axis & 1) << i;
+  for (size_t i = 0; i < parts.size(); ++i) fine |= (coarse >> parts[i].axis & 1) << i;
   return fine;
 }
 
@@ -30,8 +30,7 @@ std::optional<Alignment> align(const Dims& writer_shape, const Dims& written, co
     int writer_axis, reader_axis;
     int64_t writer_step, reader_step;
   };
-  // Both views count through the elements in mixed radices. From the fastest digit up, cut whichever is
-  // longer.
+  // Both views count through the elements in mixed radices. From the fastest digit up, cut the longer.
   const kernels::AxisList writer_axes = moving_axes(writer_shape, written),
                           reader_axes = moving_axes(reader_shape, read);
   SmallVector<Piece, 6> pieces;

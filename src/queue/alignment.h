@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "kernels/layout.h"
 
 namespace anygpu::queue {
@@ -9,21 +7,19 @@ namespace anygpu::queue {
 using kernels::Dims;
 
 // How an operation's axes lie in a finer shape.
-class Refinement {
- public:
-  // The next finer axis takes `step` places of `axis` at a time. With axis -1 the operation does not have it.
-  void add(int axis, int64_t step) { parts_.push_back({axis, step}); }
-
-  Dims strides(const Dims& coarse) const;
-  kernels::AxisSet axes(kernels::AxisSet coarse) const;
-
- private:
+struct Refinement {
   struct Part {
     int axis;
     int64_t step;
   };
 
-  SmallVector<Part, 6> parts_;
+  // The next finer axis takes `step` places of `axis` at a time. With axis -1 the operation does not have it.
+  void add(int axis, int64_t step) { parts.push_back({axis, step}); }
+
+  Dims strides(const Dims& coarse) const;
+  kernels::AxisSet axes(kernels::AxisSet coarse) const;
+
+  SmallVector<Part, 6> parts;
 };
 
 // One shape for two operations, in which the reader is at the element that the writer is at.

@@ -1,6 +1,8 @@
 #include "queue/fusion.h"
 
-#include "queue/operator_name.h"
+#include "lang/trace.h"
+#include "math/bits.h"
+#include "queue/profiler.h"
 #include "queue/settings.h"
 
 namespace anygpu::queue {
@@ -12,14 +14,13 @@ using kernels::Operand;
 constexpr size_t kPatience = 6;
 constexpr uint64_t kMostOvertaken = 3;
 constexpr size_t kMostGroups = 4096;
+// Each new group is compared with all that share a block with it.
+constexpr size_t kMostSharers = 256;
 
-// The first fused kernels are compiled on sight, the next only for chains that recur, and then no more.
-constexpr int64_t kEagerKernels = 192, kMostKernels = 1024;
+// The first fused kernels are compiled on sight, and later ones only for chains that recur.
+constexpr int64_t kEagerKernels = 192;
 constexpr int kRecurrences = 8;
 constexpr size_t kMostSightings = 1 << 16;
-
-// Views name their storage as const, though the window keeps its notes there.
-Block& block_of(const Storage* storage) { return const_cast<Block&>(static_cast<const Block&>(*storage)); }
 
 // Whether no two places of the shape share an element.
 bool is_injective(const Dims& shape, const Dims& strides) {
@@ -34,12 +35,13 @@ bool is_injective(const Dims& shape, const Dims& strides) {
 
 }  // namespace
 
-Fusion::Fusion(kernels::Launcher& launcher, std::function<void(Block*)> recycle,
+Fusion::Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle,
                std::function<int64_t()> compiles)
     : launcher_(launcher),
+      failures_(failures),
       recycle_(std::move(recycle)),
       compiles_(std::move(compiles)),
-      enabled_(setting("ANYGPU_FUSION") != "0"),
+      enabled_(setting("ANYGPU_FUSION") == "unbounded" || is_on("ANYGPU_FUSION", true)),
       is_bounded_(setting("ANYGPU_FUSION") != "unbounded") {}
 
 // Whatever a launch could refuse must be refused now, while the operator can still hand its call to the CPU.
@@ -62,11 +64,52 @@ bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
          std::ranges::all_of(outputs, is_ours) && std::ranges::all_of(expression.operands, is_plain);
 }
 
+// Traces each new kind of operation once, so that one that cannot be traced fails in its own call.
+void Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
+                      const kernels::Reduction* reduction) {
+  uint64_t digest = launcher_.target().features;
+  const auto mix = [&](uint64_t word) { digest = (digest ^ (digest >> 32) ^ word) * 0x9E3779B97F4A7C15; };
+  const auto mix_in = [&](const kernels::Expression& part) {
+    part.function.identify(mix);
+    for (const Operand& operand : part.operands) {
+      mix(static_cast<uint64_t>(operand.kind) << 8 | static_cast<uint64_t>(operand.as));
+    }
+  };
+  mix_in(expression);
+  for (const View& output : outputs) mix(static_cast<uint64_t>(output.dtype));
+  if (reduction != nullptr) {
+    mix_in(reduction->finish);
+    mix(static_cast<uint64_t>(reduction->reducer.kind) << 8 | static_cast<uint64_t>(reduction->reducer.type));
+  }
+  if (rehearsed_.contains(digest)) return;
+
+  kernels::Launch unsent(launcher_, "rehearsal");
+  const auto evaluate = [&](const kernels::Expression& part, const lang::Values& handed) {
+    kernels::Streams streams;
+    const kernels::BoundOperands operands(unsent, part.operands, streams);
+    lang::Values walked;
+    for (const kernels::Stream& stream : streams)
+      walked.push_back(stream.in_memory() ? stream.bound.buffer.load(0) : lang::u32(0));
+    return part.function.call(operands.arguments(walked, handed));
+  };
+  lang::trace(launcher_.target(), 1, 0, [&] {
+    lang::Values results = evaluate(expression, {});
+    if (reduction != nullptr) {
+      const kernels::Reducer& reducer = reduction->reducer;
+      results = evaluate(reduction->finish,
+                         reducer.result(reducer.combine(reducer.identity(), reducer.lift(results))));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) math::cast(results.at(i), outputs[i].dtype);
+  });
+  rehearsed_.insert(digest);
+}
+
 bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
   if (!can_defer(shape, outputs, expression) ||
       !std::ranges::all_of(outputs, [&](const View& output) { return is_injective(shape, output.strides); }))
     return false;
-  Pending& group = window_.emplace_back(shape, kernels::Link{outputs, expression, current_operator()});
+  rehearse(outputs, expression);
+  Pending& group = window_.emplace_back(shape, kernels::Link{outputs, expression, current_caller()});
   group.order = ++order_;
   // A group that nothing waits for can move to the end of the window, and so into the new one.
   for (Pending* earlier : neighbours(group, false)) {
@@ -84,14 +127,15 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
 bool Fusion::defer(const kernels::Reduction& reduction) {
   const auto is_pending = [](const Operand& operand) {
     return operand.kind == Operand::Kind::Element &&
-           std::ranges::any_of(block_of(operand.view.storage).pending,
+           std::ranges::any_of(block_of(operand.view.storage).fusion.users,
                                [&](const Pending* group) { return group->writes(operand.view.storage); });
   };
   if (window_.empty() || !can_defer(reduction.shape, reduction.outputs, reduction.element) ||
       !can_defer(reduction.shape, reduction.outputs, reduction.finish) ||
       std::ranges::none_of(reduction.element.operands, is_pending))
     return false;
-  Pending& group = window_.emplace_back(reduction, current_operator());
+  rehearse(reduction.outputs, reduction.element, &reduction);
+  Pending& group = window_.emplace_back(reduction, current_caller());
   group.order = ++order_;
   enter(group);
   return true;
@@ -102,6 +146,10 @@ void Fusion::enter(Pending& group) {
   group.turn = batch_depth_ > 0 ? turn_ + 1 : ++turn_;
   group.launches = launches_;
   attach(group);
+  const auto is_crowded = [](const Use& use) {
+    return block_of(use.storage).fusion.users.size() > kMostSharers;
+  };
+  while (std::ranges::any_of(group.uses(), is_crowded)) run_oldest();
   run_stale();
 }
 
@@ -113,19 +161,19 @@ void Fusion::end_batch() {
 
 void Fusion::attach(Pending& group) {
   for (const Use& use : group.uses()) {
-    std::vector<Pending*>& users = block_of(use.storage).pending;
+    auto& users = block_of(use.storage).fusion.users;
     if (std::ranges::find(users, &group) == users.end()) users.push_back(&group);
   }
 }
 
-void Fusion::detach(const Pending& group, std::span<const Use> uses) {
-  for (const Use& use : uses) std::erase(block_of(use.storage).pending, &group);
+void Fusion::detach(Pending& group, std::span<const Use> uses) {
+  for (const Use& use : uses) block_of(use.storage).fusion.users.remove(&group);
 }
 
 SmallVector<Pending*, 4> Fusion::neighbours(const Pending& group, bool later) const {
   SmallVector<Pending*, 4> found;
   for (const Use& use : group.uses()) {
-    for (Pending* other : block_of(use.storage).pending) {
+    for (Pending* other : block_of(use.storage).fusion.users) {
       if (other != &group && (other->order > group.order) == later && other->conflicts_with(use) &&
           std::ranges::find(found, other) == found.end())
         found.push_back(other);
@@ -135,22 +183,23 @@ SmallVector<Pending*, 4> Fusion::neighbours(const Pending& group, bool later) co
 }
 
 void Fusion::free(Block* block) {
-  if (block->pending.empty()) return recycle_(block);
-  block->abandoned = true;
+  if (block->fusion.users.empty()) return recycle_(block);
+  block->fusion.is_freed = true;
   if (running_ != nullptr) return;
   // Its writer may have other results, and be spliced only now that the last of them is freed.
   const auto writer =
-      std::ranges::find_if(block->pending, [&](const Pending* group) { return group->writes(block); });
-  if (writer == block->pending.end()) return;
+      std::ranges::find_if(block->fusion.users, [&](const Pending* group) { return group->writes(block); });
+  if (writer == block->fusion.users.end()) return;
   Pending& group = **writer;
   try_release(block);
   try_splice(group);
 }
 
 bool Fusion::try_release(Block* block) {
-  if (!block->abandoned || block->pending.size() != 1 || !block->pending[0]->release(block, block->bytes))
+  if (!block->fusion.is_freed || block->fusion.users.size() != 1 ||
+      !block->fusion.users[0]->release(block, block->bytes))
     return false;
-  block->pending.clear();
+  block->fusion.users = {};
   recycle_(block);
   return true;
 }
@@ -159,14 +208,14 @@ void Fusion::try_splice(Pending& writer) {
   SmallVector<Block*, 4> results;
   for (const Use& use : writer.uses()) {
     Block& block = block_of(use.storage);
-    if (use.writes && (!block.abandoned || block.pending.size() != 2)) return;
+    if (use.writes && (!block.fusion.is_freed || block.fusion.users.size() != 2)) return;
     if (use.writes && std::ranges::find(results, &block) == results.end()) results.push_back(&block);
   }
   const auto readers = neighbours(writer, true);
   if (results.empty() || readers.size() != 1) return;
   Pending& reader = *readers[0];
   const auto is_read = [&](const Block* block) {
-    return std::ranges::find(block->pending, &reader) != block->pending.end();
+    return std::ranges::find(block->fusion.users, &reader) != block->fusion.users.end();
   };
   const auto uses = writer.uses();
   if (!std::ranges::all_of(results, is_read) || !reader.splice(writer, launcher_.target())) return;
@@ -178,14 +227,14 @@ void Fusion::try_splice(Pending& writer) {
   }
 }
 
-void Fusion::make_way(std::span<const Use> uses) {
+void Fusion::make_way(std::span<const Use> uses, bool overtakes) {
   if (window_.empty() || running_ != nullptr) return;
   uint64_t last = 0;
   for (const Use& use : uses) {
-    for (const Pending* group : block_of(use.storage).pending)
+    for (const Pending* group : block_of(use.storage).fusion.users)
       last = group->conflicts_with(use) ? std::max(last, group->order) : last;
   }
-  ++launches_;
+  launches_ += overtakes ? 1 : 0;
   while (!window_.empty() &&
          (window_.front().order <= last || launches_ - window_.front().launches > kMostOvertaken))
     run_oldest();
@@ -207,23 +256,29 @@ void Fusion::run_stale() {
   for (const uint64_t last = group->order; !window_.empty() && window_.front().order <= last;) run_oldest();
 }
 
-// A group that fails to launch stays in the window, so that its results are never taken for written.
 void Fusion::run_oldest() {
   Pending& group = window_.front();
-  const auto stop = [this](const Group*) { running_ = nullptr; };
-  const std::unique_ptr<const Group, decltype(stop)> mark(running_ = &group, stop);
+  running_ = &group;
+  runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   const int64_t before = compiles_();
   bool fused = false;
   const auto is_needed = [](const Storage* storage) {
-    return !block_of(storage).abandoned || block_of(storage).pending.size() > 1;
+    return !block_of(storage).fusion.is_freed || block_of(storage).fusion.users.size() > 1;
   };
-  group.run(launcher_, is_needed, [&](const kernels::Chain& chain) { return fused = may_fuse(chain); });
+  try {
+    group.run(launcher_, is_needed, [&](const kernels::Chain& chain) { return fused = may_fuse(chain); });
+  } catch (const std::exception&) {
+    failures_.spoil(group.uses(), std::current_exception());
+  }
+  running_ = nullptr;
+  runner_.store({}, std::memory_order_relaxed);
   if (fused) fused_kernels_ += compiles_() - before;
   SmallVector<Block*, 6> finished;
   for (const Use& use : group.uses()) {
     Block& block = block_of(use.storage);
-    if (std::erase(block.pending, &group) > 0 && block.abandoned && block.pending.empty())
+    if (block.fusion.is_freed && block.fusion.users == SmallVector<Pending*, 3>{&group})
       finished.push_back(&block);
+    block.fusion.users.remove(&group);
   }
   window_.pop_front();
   for (Block* block : finished) recycle_(block);
@@ -232,7 +287,7 @@ void Fusion::run_oldest() {
 bool Fusion::may_fuse(const kernels::Chain& chain) {
   const size_t digest = chain.digest();
   if (!is_bounded_ || is_repeatable_ || fused_.contains(digest)) return true;
-  if (fused_kernels_ >= kMostKernels) return false;
+  if (fused_.size() >= kMostSightings) fused_.clear();
   if (sightings_.size() >= kMostSightings) sightings_.clear();
   if (fused_kernels_ >= kEagerKernels && ++sightings_[digest] < kRecurrences) return false;
   fused_.insert(digest);

@@ -2,10 +2,10 @@
 
 #include <list>
 #include <memory_resource>
-#include <unordered_set>
+#include <thread>
 
+#include "queue/block.h"
 #include "queue/group.h"
-#include "queue/pool.h"
 
 namespace anygpu::queue {
 
@@ -25,13 +25,14 @@ struct Pending : Group {
 class Fusion {
  public:
   // `recycle` takes a freed block once nothing pending needs it.
-  Fusion(kernels::Launcher& launcher, std::function<void(Block*)> recycle, std::function<int64_t()> compiles);
+  Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle,
+         std::function<int64_t()> compiles);
 
   // False if the caller must run the operation itself.
   bool defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression);
   bool defer(const kernels::Reduction& reduction);
-  // Runs what must come before a command that touches `uses`.
-  void make_way(std::span<const Use> uses);
+  // Runs what must come before a command that touches `uses`. If that `overtakes`, the rest may run too.
+  void make_way(std::span<const Use> uses, bool overtakes);
   void flush();
   void free(Block* block);
 
@@ -39,18 +40,24 @@ class Fusion {
   void begin_batch() { ++batch_depth_; }
   void end_batch();
 
-  // While this is on, the limits on fused kernels are lifted, so that equal calls always get equal kernels.
+  // While this is on, every chain is fused on sight, so that equal calls always get equal kernels.
   void set_repeatable(bool repeatable) { is_repeatable_ = repeatable; }
 
   // The group that is running, if any is.
   const Group* running() const { return running_; }
+  // Needs no lock.
+  bool runs_on_this_thread() const {
+    return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+  }
 
  private:
   bool can_defer(const Dims& shape, const kernels::Views& outputs,
                  const kernels::Expression& expression) const;
+  void rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
+                const kernels::Reduction* reduction = nullptr);
   void enter(Pending& group);
   void attach(Pending& group);
-  void detach(const Pending& group, std::span<const Use> uses);
+  void detach(Pending& group, std::span<const Use> uses);
   // The groups that must run after `group`, or before it.
   SmallVector<Pending*, 4> neighbours(const Pending& group, bool later) const;
   bool try_release(Block* block);
@@ -60,6 +67,7 @@ class Fusion {
   bool may_fuse(const kernels::Chain& chain);
 
   kernels::Launcher& launcher_;
+  Failures& failures_;
   std::function<void(Block*)> recycle_;
   std::function<int64_t()> compiles_;
   bool enabled_, is_bounded_, is_repeatable_ = false;
@@ -67,6 +75,8 @@ class Fusion {
   std::pmr::unsynchronized_pool_resource memory_{{.largest_required_pool_block = 2 * sizeof(Pending)}};
   std::pmr::list<Pending> window_{&memory_};
   const Group* running_ = nullptr;
+  std::atomic<std::thread::id> runner_;
+  std::unordered_set<uint64_t> rehearsed_;
   uint64_t order_ = 0, turn_ = 0, launches_ = 0;
   int batch_depth_ = 0;
   std::unordered_set<size_t> fused_;           // digests of the chains that have kernels

@@ -1,6 +1,6 @@
 #include "queue/group.h"
 
-#include "kernels/map.h"
+#include "queue/device.h"
 
 namespace anygpu::queue {
 namespace {
@@ -51,10 +51,10 @@ Group::Group(const Dims& shape, Link&& link) : shape_(shape) {
   list_uses();
 }
 
-Group::Group(const kernels::Reduction& reduction, const char* label)
+Group::Group(const kernels::Reduction& reduction, kernels::Caller caller)
     : shape_(reduction.shape),
       reduction_(std::make_unique<kernels::Reduction>(reduction)),
-      reduction_label_(label) {
+      reduction_caller_(caller) {
   list_uses();
 }
 
@@ -72,10 +72,6 @@ void Group::list_uses() {
 
 bool Group::conflicts_with(const Use& use) const {
   return std::ranges::any_of(uses_, [&](const Use& own) { return conflict(own, use); });
-}
-
-bool Group::conflicts_with(const Group& other) const {
-  return std::ranges::any_of(other.uses_, [&](const Use& use) { return conflicts_with(use); });
 }
 
 bool Group::writes(const Storage* storage) const {
@@ -214,22 +210,61 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
     return kernels::map(launcher, shape_, links_[0].outputs, links_[0].expression);
   const kernels::Chain chain(links_, is_kept, reduction_ ? &reduction_->element : nullptr);
   if (chain.length() == 0) return;
+  std::optional<kernels::Reduction> fused;
   if (reduction_) {
-    kernels::Reduction fused = *reduction_;
-    fused.element = chain.expression();
-    fused.model = &reduction_->element.operands;
-    if (kernels::follows_model(launcher.target(), fused) && may_fuse(chain))
-      return kernels::reduce(launcher, fused);
-  } else if (may_fuse(chain)) {
-    return kernels::map(launcher, shape_, chain.outputs(), chain.expression());
+    fused = *reduction_;
+    fused->element = chain.expression();
+    fused->model = &reduction_->element.operands;
+    if (!kernels::follows_model(launcher.target(), *fused)) fused->model = nullptr;
   }
-  run_apart(launcher);
+  if ((fused && fused->model == nullptr) || !may_fuse(chain)) {
+    if (const auto memory = temporary_memory(launcher)) return run_apart(launcher, *memory);
+  }
+  fused ? kernels::reduce(launcher, *fused)
+        : kernels::map(launcher, shape_, chain.outputs(), chain.expression());
 }
 
-void Group::run_apart(kernels::Launcher& launcher) const {
-  std::vector<std::shared_ptr<Storage>> memory;
-  for (const auto& temporary : temporaries_) memory.push_back(launcher.scratch(temporary->bytes));
-  Group apart = reduction_ ? Group(*reduction_, nullptr) : Group(shape_, Link(links_[0]));
+// All of it is taken before the first launch, so that running out changes nothing.
+std::optional<Group::Scratches> Group::temporary_memory(kernels::Launcher& launcher) const {
+  struct Life {
+    size_t temporary = 0, first = SIZE_MAX, last = 0;
+  };
+  std::vector<Life> lives(temporaries_.size());
+  for (size_t i = 0; i < lives.size(); ++i) {
+    // A link's reads and writes count as one moment.
+    size_t moment = 0;
+    bool was_writing = false;
+    lives[i].temporary = i;
+    for_each_view(*this, [&](const View& view, bool writes) {
+      moment += std::exchange(was_writing, writes) && !writes ? 1 : 0;
+      if (view.storage == temporaries_[i].get()) lives[i] = {i, std::min(lives[i].first, moment), moment};
+    });
+  }
+  std::ranges::sort(lives, {}, &Life::first);
+  Scratches memory(lives.size());
+  std::vector<Life> tenants;  // the latest of each allocation
+  for (const Life& life : lives) {
+    const uint64_t bytes = temporaries_[life.temporary]->bytes;
+    const auto former = std::ranges::find_if(tenants, [&](const Life& one) {
+      return one.last < life.first && temporaries_[one.temporary]->bytes >= bytes;
+    });
+    if (former != tenants.end()) {
+      memory[life.temporary] = memory[former->temporary];
+      former->last = life.last;
+      continue;
+    }
+    try {
+      memory[life.temporary] = launcher.scratch(bytes);
+    } catch (const OutOfMemory&) {
+      return {};
+    }
+    tenants.push_back(life);
+  }
+  return memory;
+}
+
+void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) const {
+  Group apart = reduction_ ? Group(*reduction_, {}) : Group(shape_, Link(links_[0]));
   apart.links_ = links_;
   for_each_view(apart, [&](View& view, bool) {
     for (size_t i = 0; i < memory.size(); ++i) {
@@ -251,8 +286,8 @@ std::string Group::label() const {
   const auto add = [&](const char* name) {
     text += (text.empty() ? "" : " + ") + std::string(name == nullptr ? "?" : name);
   };
-  for (const Link& link : links_) add(link.label);
-  if (reduction_) add(reduction_label_);
+  for (const Link& link : links_) add(link.caller.name);
+  if (reduction_) add(reduction_caller_.name);
   return text;
 }
 

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <memory>
-
 #include "kernels/chain.h"
-#include "kernels/reduce.h"
+#include "kernels/skeletons.h"
 #include "queue/alignment.h"
 
 namespace anygpu::queue {
@@ -21,34 +19,34 @@ inline bool conflict(const Use& a, const Use& b) {
 class Group {
  public:
   Group(const Dims& shape, kernels::Link&& link);
-  Group(const kernels::Reduction& reduction, const char* label);
+  Group(const kernels::Reduction& reduction, kernels::Caller caller);
 
   // The memory that it touches.
   const SmallVector<Use, 6>& uses() const { return uses_; }
   bool conflicts_with(const Use& use) const;
-  bool conflicts_with(const Group& other) const;
   bool writes(const Storage* storage) const;
 
   // Takes in `earlier` if the two conflict only at equal places, and run through memory in the same order.
   bool absorb(Group& earlier, const lang::Target& target);
-  // Takes in `earlier`, whose results nothing else will read, however this group's view of them is turned or
-  // broadcast.
+  // Takes in `earlier`, whose results nothing else will read, even across a transpose or a broadcast.
   bool splice(Group& earlier, const lang::Target& target);
-  // Stops using a storage of `bytes` that nothing else will read, unless this group reads what it held
-  // before.
+  // Stops using a storage of `bytes` that nothing else will read, unless this group reads its old contents.
   bool release(const Storage* storage, uint64_t bytes);
 
   // Nothing is written to a storage that `is_needed` turns down. `may_fuse` is asked before several
-  // operations run as one kernel; if it refuses, they run one by one.
+  // operations run as one kernel; if it refuses, they run one by one, unless memory is too short for that.
   void run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
            const std::function<bool(const kernels::Chain&)>& may_fuse) const;
   std::string label() const;
+  kernels::Caller last_caller() const { return reduction_ ? reduction_caller_ : links_.back().caller; }
 
  private:
   // Stands for a released storage. It has memory only if the operations run apart.
   struct Temporary : Storage {
     uint64_t bytes = 0;
   };
+
+  using Scratches = std::vector<std::shared_ptr<Storage>>;
 
   template <class Self, class Visit>
   static void for_each_view(Self& self, const Visit& visit);
@@ -61,12 +59,14 @@ class Group {
   std::optional<Alignment> alignment_with(const Group& earlier, const lang::Target& target) const;
   void refine(const Dims& shape, const Refinement& refinement);
   void prepend(Group& earlier, const Alignment& alignment);
-  void run_apart(kernels::Launcher& launcher) const;
+  // Memory for each temporary, shared by those that are never alive together. Empty if there is too little.
+  std::optional<Scratches> temporary_memory(kernels::Launcher& launcher) const;
+  void run_apart(kernels::Launcher& launcher, const Scratches& memory) const;
 
   Dims shape_;
   SmallVector<kernels::Link, 2> links_;
   std::unique_ptr<kernels::Reduction> reduction_;
-  const char* reduction_label_ = nullptr;
+  kernels::Caller reduction_caller_;
   std::vector<std::unique_ptr<Temporary>> temporaries_;
   SmallVector<Use, 6> uses_;
 };

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <vector>
+#include "standard.h"
 
 namespace anygpu::queue {
 
@@ -18,18 +16,7 @@ class Hazards {
   bool needs_barrier(std::span<const Access> accesses);
 
  private:
-  // Sorted, disjoint ranges.
-  class Ranges {
-   public:
-    bool overlaps(const Access& access) const;
-    void add(const Access& access);
-    void clear() { ranges_.clear(); }
-
-   private:
-    std::vector<Access> ranges_;
-  };
-
-  Ranges read_, written_;
+  std::vector<Access> read_, written_;  // sorted and disjoint
 };
 
 }  // namespace anygpu::queue

@@ -1,29 +1,84 @@
 #include "queue/kernel_cache.h"
 
+#include <fstream>
+
+#include "lang/passes/passes.h"
 #include "lang/printers.h"
 #include "queue/settings.h"
 
 namespace anygpu::queue {
+namespace {
 
-KernelCache::KernelCache(const vulkan::Device& device)
-    : device_(device),
-      disk_(vulkan::DiskCache::default_directory()),
-      checks_keys_(is_on("ANYGPU_CHECK_KEYS")) {}
-
-VkPipeline KernelCache::find(const kernels::Launch& launch) {
-  if (const auto known = kernels_.find(launch.key()); known != kernels_.end()) {
-    if (checks_keys_ && launch.trace() != known->second.program)
-      throw std::logic_error(std::string("two different ") + launch.name() + " kernels share a key");
-    return known->second.pipeline;
+// A core does about ten instructions in the time that it moves a byte, and a thread skips some of the code.
+int64_t effort_of(const lang::Program& program) {
+  constexpr int64_t kInstructionsPerByte = 16, kFloat64Cost = 16;
+  int64_t instructions = 0;
+  for (const lang::Node& node : program.nodes) {
+    if (node.op >= lang::Op::Add && node.op <= lang::Op::Convert)
+      instructions += node.type == lang::Type::F64 ? kFloat64Cost : 1;
   }
-  lang::Program program = launch.trace();
-  const vulkan::Pipeline pipeline = vulkan::build_pipeline(
-      device_, disk_, lang::print_spirv(program, launch.target()), program.matrices != 0);
+  return instructions / kInstructionsPerByte;
+}
+
+// A file is named after its text, so that processes can share a folder.
+void dump(const std::filesystem::path& directory, const Kernel& kernel) {
+  const std::string text = lang::print_text(lang::optimized(kernel.program));
+  std::string name = kernel.name + ("-" + std::to_string(std::hash<std::string>()(text))) + ".txt";
+  std::ranges::replace(name, ' ', '-');
+  std::error_code ignored;
+  std::filesystem::create_directories(directory, ignored);
+  if (!(std::ofstream(directory / name) << text << std::flush))
+    throw std::runtime_error("ANYGPU_DUMP names '" + directory.string() + "', where no file can be written");
+}
+
+}  // namespace
+
+bool Kernel::is_ready() const {
+  return compiled != nullptr || pipeline.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void()> finish, size_t capacity)
+    : device_(device),
+      finish_(std::move(finish)),
+      capacity_(capacity),
+      checks_keys_(is_on("ANYGPU_CHECK_KEYS")),
+      keeps_programs_(keeps_programs || checks_keys_),
+      assumes_fast_math_(is_on("ANYGPU_TEST_FAST_MATH")),
+      dump_directory_(setting("ANYGPU_DUMP")) {}
+
+LaunchRecord KernelCache::record_of(const kernels::Launch& launch, bool runs) {
+  auto known = kernels_.find(launch.key());
+  if (known == kernels_.end() || known->second->has_failed) {
+    if (kernels_.size() >= capacity_) evict();
+    auto kernel = std::make_shared<Kernel>(Kernel{launch.name(), launch.trace()});
+    kernel->effort = effort_of(kernel->program);
+    if (!dump_directory_.empty()) dump(dump_directory_, *kernel);
+    known = kernels_.insert_or_assign(std::string(launch.key()), std::move(kernel)).first;
+  } else if (checks_keys_ && launch.trace() != known->second->program) {
+    throw std::logic_error(std::string("two different ") + launch.name() + " kernels share a key");
+  }
+  Kernel& kernel = *known->second;
+  kernel.last_use = ++clock_;
+  if (runs && !kernel.pipeline.valid()) compile(kernel, launch);
+  return {known->second,    launch.parameters(), launch.uses(),
+          launch.buffers(), launch.groups(),     launch.work(kernel.effort)};
+}
+
+void KernelCache::compile(Kernel& kernel, const kernels::Launch& launch) {
+  lang::Program program = kernel.program;
+  if (assumes_fast_math_) program = lang::assume_fast_math(lang::hide_floats(lang::optimized(program)));
+  kernel.pipeline = device_.compile(std::move(program), launch.target(), true);
+  if (!keeps_programs_) kernel.program = {};
   ++compiles_;
-  disk_hits_ += pipeline.was_on_disk ? 1 : 0;
-  kernels_.emplace(launch.key(),
-                   Kernel{pipeline.handle, checks_keys_ ? std::move(program) : lang::Program{}});
-  return pipeline.handle;
+}
+
+// A quarter at a time, since it waits for the GPU.
+void KernelCache::evict() {
+  finish_();
+  std::vector<uint64_t> uses;
+  for (const auto& [key, kernel] : kernels_) uses.push_back(kernel->last_use);
+  std::ranges::sort(uses);
+  std::erase_if(kernels_, [&](const auto& entry) { return entry.second->last_use <= uses[uses.size() / 4]; });
 }
 
 }  // namespace anygpu::queue

@@ -1,36 +1,60 @@
 #pragma once
 
-#include <unordered_map>
+#include <filesystem>
 
-#include "kernels/launch.h"
-#include "vulkan/pipeline.h"
+#include "queue/device.h"
 
 namespace anygpu::queue {
 
-// The kernels built so far, by key. With ANYGPU_CHECK_KEYS=1 every launch is traced again and compared with
-// the kernel that its key found, which exposes a choice that a skeleton forgot to specialise on.
+struct Kernel {
+  // Whether the compiler is done with it, for better or worse.
+  bool is_ready() const;
+
+  const char* name = "";
+  lang::Program program;    // as traced, if the cache keeps programs
+  int64_t effort = 0;       // see Launch::work
+  FuturePipeline pipeline;  // once it is to run
+  mutable const Pipeline* compiled = nullptr;
+  mutable bool has_failed = false;
+  uint64_t last_use = 0;
+};
+
+// A launch with its kernel found. It can be kept, and run or exported for as long as its storages live.
+struct LaunchRecord {
+  std::shared_ptr<const Kernel> kernel;
+  SmallVector<uint32_t, 64> parameters;  // the first is the number of the first group
+  SmallVector<kernels::Use, 8> uses;
+  SmallVector<kernels::BoundStorage, 8> buffers;
+  int64_t groups, work;
+};
+
+// The kernels used most recently, by key. With ANYGPU_CHECK_KEYS=1 every launch is traced again and compared
+// with the kernel that its key found, which exposes a choice that a skeleton forgot to specialise on.
 class KernelCache {
  public:
-  explicit KernelCache(const vulkan::Device& device);
+  // `finish` waits until the GPU is done with every kernel.
+  KernelCache(Device& device, bool keeps_programs, std::function<void()> finish, size_t capacity = 2048);
 
-  VkPipeline find(const kernels::Launch& launch);
+  // Traces the kernel if it is new, and if it `runs`, sets the compiler going.
+  LaunchRecord record_of(const kernels::Launch& launch, bool runs);
   int64_t compiles() const { return compiles_; }
-  int64_t disk_hits() const { return disk_hits_; }
 
  private:
-  struct Kernel {
-    VkPipeline pipeline;
-    lang::Program program;  // only when keys are checked
-  };
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
   };
 
-  const vulkan::Device& device_;
-  vulkan::DiskCache disk_;
-  bool checks_keys_;
-  std::unordered_map<std::string, Kernel, Hash, std::equal_to<>> kernels_;
-  int64_t compiles_ = 0, disk_hits_ = 0;
+  void compile(Kernel& kernel, const kernels::Launch& launch);
+  void evict();
+
+  Device& device_;
+  std::function<void()> finish_;
+  size_t capacity_;
+  bool checks_keys_, keeps_programs_, assumes_fast_math_;
+  std::filesystem::path dump_directory_;
+  std::unordered_map<std::string, std::shared_ptr<Kernel>, Hash, std::equal_to<>> kernels_;
+  uint64_t clock_ = 0;
+  int64_t compiles_ = 0;
 };
 
 }  // namespace anygpu::queue

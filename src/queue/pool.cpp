@@ -3,9 +3,9 @@
 namespace anygpu::queue {
 namespace {
 
-constexpr uint64_t kMiB = 1 << 20;
+constexpr uint32_t kMiB = 1 << 20;
 constexpr uint64_t kAlignment = 512;
-// Small blocks have their own segments, so that they never pin a large one.
+// Small extents have their own segments, so that they never pin a large one.
 constexpr uint64_t kLargestSmall = kMiB;
 
 uint64_t round_up(uint64_t bytes, uint64_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -15,6 +15,8 @@ uint64_t segment_size(uint64_t size) {
   return size < 10 * kMiB ? 32 * kMiB : round_up(size, 2 * kMiB);
 }
 
+bool is_whole_segment(const Extent* extent) { return extent->before == nullptr && extent->after == nullptr; }
+
 }  // namespace
 
 void Gauge::add(int64_t amount) {
@@ -23,81 +25,82 @@ void Gauge::add(int64_t amount) {
   (amount > 0 ? added : removed) += std::abs(amount);
 }
 
-Block* Pool::new_segment(uint64_t size, bool small) {
-  auto [memory, address] = source_(size);
+Extent* Pool::new_segment(uint64_t size, bool small) {
+  const std::shared_ptr<Memory> memory = source_(size);
   figures_.segments.add(1);
   figures_.reserved_bytes.add(static_cast<int64_t>(size));
-  return new Block{{owner_, address}, std::move(memory), 0, size, 0, nullptr, nullptr, small};
+  return new Extent{.memory = memory, .address = memory->address, .size = size, .small = small};
 }
 
-Block* Pool::allocate(uint64_t bytes) {
-  Block wanted;
+Extent* Pool::allocate(uint64_t bytes) {
+  Extent wanted;
   const uint64_t size = wanted.size = round_up(std::max<uint64_t>(bytes, 1), kAlignment);
   const bool small = size <= kLargestSmall;
-  FreeBlocks& candidates = free_blocks(small);
+  FreeExtents& candidates = free_extents(small);
   const auto fit = candidates.lower_bound(&wanted);
-  Block* block =
-      fit == candidates.end() ? new_segment(segment_size(size), small) : candidates.extract(fit).value();
-  if (block->size - size >= (small ? kAlignment : kLargestSmall)) {
-    auto* rest = new Block{{owner_, block->address + size},
-                           block->memory,
-                           block->offset + size,
-                           block->size - size,
-                           0,
-                           block,
-                           block->after,
-                           small};
+  auto node = candidates.extract(
+      fit != candidates.end() ? fit : candidates.insert(new_segment(segment_size(size), small)).first);
+  Extent* extent = node.value();
+  if (extent->size - size >= (small ? kAlignment : kLargestSmall)) {
+    Extent* rest = node.value() = new Extent(*extent);
+    rest->address += size, rest->offset += size, rest->size -= size, rest->before = extent;
     if (rest->after != nullptr) rest->after->before = rest;
-    block->after = rest;
-    block->size = size;
-    candidates.insert(rest);
+    extent->after = rest;
+    extent->size = size;
+    candidates.insert(std::move(node));
   }
-  block->in_use = true;
-  block->bytes = bytes;
+  extent->in_use = true;
+  in_use_.add(static_cast<int64_t>(extent->size));
   figures_.allocations.add(1);
-  figures_.allocated_bytes.add(static_cast<int64_t>(block->size));
-  return block;
+  figures_.allocated_bytes.add(static_cast<int64_t>(extent->size));
+  return extent;
 }
 
-void Pool::absorb_next(Block* block) {
-  const std::unique_ptr<Block> next(block->after);
-  block->size += next->size;
-  block->after = next->after;
-  if (block->after != nullptr) block->after->before = block;
+bool Pool::would_hoard(uint64_t bytes) const {
+  const FreeExtents& large = free_[1];
+  if (bytes <= kLargestSmall || large.empty() || (*large.rbegin())->size >= bytes) return false;
+  const auto size = static_cast<int64_t>(bytes);
+  const int64_t needed = std::max(in_use_.peak, in_use_.current + size);
+  return figures_.reserved_bytes.current + size > needed + needed / 2 + int64_t{128} * kMiB &&
+         std::ranges::any_of(large, is_whole_segment);
 }
 
-void Pool::write_off(const Block& block) {
+void Pool::absorb_next(Extent* extent) {
+  const std::unique_ptr<Extent> next(extent->after);
+  extent->size += next->size;
+  extent->after = next->after;
+  if (extent->after != nullptr) extent->after->before = extent;
+}
+
+void Pool::write_off(const Extent& extent) {
   figures_.allocations.add(-1);
-  figures_.allocated_bytes.add(-static_cast<int64_t>(block.size));
+  figures_.allocated_bytes.add(-static_cast<int64_t>(extent.size));
 }
 
-void Pool::recycle(Block* block) {
-  block->in_use = block->abandoned = false;
-  FreeBlocks& blocks = free_blocks(block->small);
-  if (block->after != nullptr && !block->after->in_use) {
-    blocks.erase(block->after);
-    absorb_next(block);
+void Pool::recycle(Extent* extent) {
+  extent->in_use = false;
+  in_use_.add(-static_cast<int64_t>(extent->size));
+  FreeExtents& extents = free_extents(extent->small);
+  if (extent->after != nullptr && !extent->after->in_use) {
+    extents.erase(extent->after);
+    absorb_next(extent);
   }
-  if (block->before != nullptr && !block->before->in_use) {
-    block = block->before;
-    blocks.erase(block);
-    absorb_next(block);
+  if (extent->before != nullptr && !extent->before->in_use) {
+    extent = extent->before;
+    extents.erase(extent);
+    absorb_next(extent);
   }
-  blocks.insert(block);
+  extents.insert(extent);
 }
 
 void Pool::trim() {
-  for (FreeBlocks& blocks : free_) {
-    for (auto it = blocks.begin(); it != blocks.end();) {
-      if ((*it)->before != nullptr || (*it)->after != nullptr) {
-        ++it;
-        continue;
-      }
-      const std::unique_ptr<Block> segment(*it);
-      it = blocks.erase(it);
-      figures_.segments.add(-1);
-      figures_.reserved_bytes.add(-static_cast<int64_t>(segment->size));
-    }
+  for (FreeExtents& extents : free_) {
+    std::erase_if(extents, [&](Extent* extent) {
+      const std::unique_ptr<Extent> segment(is_whole_segment(extent) ? extent : nullptr);
+      if (segment)
+        figures_.segments.add(-1), figures_.reserved_bytes.add(-static_cast<int64_t>(segment->size));
+      return segment != nullptr;
+    });
   }
 }
 

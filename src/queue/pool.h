@@ -1,29 +1,15 @@
 #pragma once
 
-#include <array>
-#include <functional>
-#include <set>
-
-#include "kernels/view.h"
-#include "vulkan/commands.h"
+#include "queue/device.h"
 
 namespace anygpu::queue {
 
-struct Pending;
-
 // A piece of one of the driver's allocations.
-struct Block : kernels::Storage {
-  vulkan::Location at(uint64_t byte) const { return {memory.get(), offset + byte}; }
-  std::byte* mapped() const { return memory->mapped() + offset; }
-
-  std::shared_ptr<vulkan::Memory> memory;
-  uint64_t offset = 0, size = 0;
-  uint64_t bytes = 0;  // as asked for
-  Block *before = nullptr, *after = nullptr;
+struct Extent {
+  std::shared_ptr<Memory> memory;
+  uint64_t address = 0, offset = 0, size = 0;
+  Extent *before = nullptr, *after = nullptr;
   bool small = false, in_use = false;
-  vulkan::Serial last_use = 0;    // kept for host blocks only
-  std::vector<Pending*> pending;  // what Fusion holds back that uses it
-  bool abandoned = false;         // freed by its owner, but still pending
 };
 
 struct Gauge {
@@ -37,40 +23,42 @@ struct MemoryFigures {
   int64_t retries = 0, failures = 0;
 };
 
-// A caching allocator: best fit within segments, which go back to the driver only on request. A freed block
+// A caching allocator: best fit within segments, which go back to the driver only on `trim`. A freed extent
 // can be reused at once, since the queue orders all commands that touch the same addresses.
 class Pool {
  public:
-  // Gives a new segment's memory and address, or throws vulkan::OutOfMemory.
-  using Source = std::function<std::pair<std::shared_ptr<vulkan::Memory>, uint64_t>(uint64_t bytes)>;
+  // Gives a new segment, or throws OutOfMemory.
+  using Source = std::function<std::unique_ptr<Memory>(uint64_t bytes)>;
 
-  Pool(kernels::Launcher* owner, Source source) : owner_(owner), source_(std::move(source)) {}
+  explicit Pool(Source source) : source_(std::move(source)) {}
 
-  Block* allocate(uint64_t bytes);
-  void free(Block* block) { write_off(*block), recycle(block); }
-  // The two halves of `free`: the figures, and the memory.
-  void write_off(const Block& block);
-  void recycle(Block* block);
+  Extent* allocate(uint64_t bytes);
+  // The two halves of freeing: the figures, and the memory.
+  void write_off(const Extent& extent);
+  void recycle(Extent* extent);
   // Gives back the segments that are wholly free. The GPU must be done with them.
   void trim();
+  // Whether `bytes` would need a new segment, though the pool holds far more than was ever in use. That
+  // happens when tensors keep outgrowing their segments.
+  bool would_hoard(uint64_t bytes) const;
   MemoryFigures& figures() { return figures_; }
 
  private:
   struct BySize {
-    bool operator()(const Block* a, const Block* b) const {
-      return std::pair(a->size, a->address) < std::pair(b->size, b->address);
+    bool operator()(Extent* a, Extent* b) const {
+      return std::tie(a->size, a->address) < std::tie(b->size, b->address);
     }
   };
-  using FreeBlocks = std::set<Block*, BySize>;
+  using FreeExtents = std::set<Extent*, BySize>;
 
-  FreeBlocks& free_blocks(bool small) { return free_[small ? 0 : 1]; }
-  Block* new_segment(uint64_t size, bool small);
-  static void absorb_next(Block* block);
+  FreeExtents& free_extents(bool small) { return free_[small ? 0 : 1]; }
+  Extent* new_segment(uint64_t size, bool small);
+  static void absorb_next(Extent* extent);
 
-  kernels::Launcher* owner_;
   Source source_;
-  std::array<FreeBlocks, 2> free_;
+  std::array<FreeExtents, 2> free_;
   MemoryFigures figures_;
+  Gauge in_use_;  // the figures leave out what is pending, and users reset them
 };
 
 }  // namespace anygpu::queue

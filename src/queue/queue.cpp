@@ -1,234 +1,219 @@
 #include "queue/queue.h"
 
-#include "kernels/map.h"
-
 namespace anygpu::queue {
-namespace {
 
-using kernels::Operand;
-
-// A batch goes out early if the GPU would otherwise run dry, and before it could trip a desktop's watchdog.
-constexpr int64_t kEarlyWork = 32 << 20, kMostWork = int64_t{4} << 30;
-constexpr int64_t kEarlyCommands = 128, kMostCommands = 512;
-
-struct Status {
-  uint32_t code, size;
-  int64_t index;
-};
-
-uint32_t& word_at(const Block& block) { return *reinterpret_cast<uint32_t*>(block.mapped()); }
-
-// WebGPU's features and limits, in kernels that this GPU can run too.
-lang::Target as_web(const lang::Target& gpu) {
-  return {.inline_parameters = gpu.inline_parameters, .preserves_specials32 = gpu.preserves_specials32};
-}
-
-}  // namespace
-
-Queue::Queue(const vulkan::Adapter& adapter, uint32_t disabled_features)
-    : device_(adapter),
-      target_(adapter.target),
-      web_target_(as_web(adapter.target)),
-      commands_(device_),
-      kernels_(device_),
-      web_kernels_(device_),
-      device_pool_(this, source(vulkan::Placement::Device)),
-      host_pool_(this, source(vulkan::Placement::Host)),
+Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
+    : device_(std::move(device)),
+      target_(device_->properties().target),
+      // WebGPU's features and limits, in kernels that this GPU can run too.
+      web_target_{.inline_parameters = target_.inline_parameters, .floats = target_.floats},
+      stream_(*device_, failures_),
+      kernels_(*device_, false, [this] { finish(); }),
+      web_kernels_(*device_, true, [this] { finish(); }),
+      allocator_(*device_, stream_, *this, [this] { flush(), finish(); }),
+      transfers_(stream_, allocator_),
       fusion_(
-          *this, [this](Block* block) { device_pool_.recycle(block); },
+          *this, failures_, [this](Block* block) { allocator_.recycle(block, Placement::Device); },
           [this] { return kernels_.compiles(); }),
-      status_(host_pool_.allocate(sizeof(Status))) {
-  target_.features &= ~disabled_features;
-  word_at(*status_) = 0;
-  if (!fma_is_fused()) target_.features &= ~lang::kFma;
+      faults_([this] { return allocator_.allocate(Faults::kStatusBytes, Placement::Host); },
+              [this] { flush(), finish(); }),
+      nothing_(allocator_.allocate(Faults::kStatusBytes, Placement::Host)) {
+  target_.features &= features;
 }
 
-// Vulkan lets fma round twice, and has no way to ask whether it does.
-bool Queue::fma_is_fused() {
-  const auto rounding_error = [](lang::Value x) { return fma(x, x, -(x * x)) != 0; };
-  const float third = 1.0F / 3;
-  Block* answer = host_pool_.allocate(sizeof(uint32_t));
-  kernels::map(*this, {}, {{.storage = answer, .end = 1}},
-               {rounding_error, {Operand::constant(lang::DType::F32, &third)}});
-  synchronize();
-  const bool fused = word_at(*answer) != 0;
-  host_pool_.free(answer);
-  return fused;
+void Queue::flush() {
+  if (!is_bystander()) fusion_.flush();
 }
 
-void Queue::launch(kernels::Launch& launch) {
-  SmallVector<Access, 8> accesses;
-  for (const auto& [storage, begin, end, writes] : launch.uses())
-    accesses.push_back({storage->address + begin, storage->address + end, writes});
+void Queue::make_way(std::span<const Use> uses) {
+  fusion_.make_way(uses, !is_bystander());
+  raise_failure_of(uses);
+}
+
+void Queue::raise_failure_of(std::span<const Use> uses) {
+  const std::exception_ptr failure = Failures::among_inputs(uses);
+  if (!failure) return;
+  if (fusion_.running() == nullptr) failures_.take();
+  std::rethrow_exception(failure);
+}
+
+void Queue::note_write(const Storage* storage) {
+  if (fusion_.running() != nullptr) return;  // it counted when it was held back
+  block_of(storage).written_at = write_clock.fetch_add(1, std::memory_order_relaxed) + 1;
+  if (is_bystander()) recorder_->written_elsewhere(block_of(storage));
+}
+
+LaunchRecord Queue::record_of(const kernels::Launch& launch) {
+  if (4 * launch.parameters().size() > Device::kMostParameterBytes)
+    throw lang::Unsupported("the operation has too many axes and operands");
   const Lock lock(mutex_);
-  fusion_.make_way(launch.uses());
-  if (recorder_) recorder_->launched(launch);
-  if (recorder_ && !runs_recorded_) return;
-  VkPipeline pipeline = (recorder_ ? web_kernels_ : kernels_).find(launch);
-  order(accesses);
-  int64_t work = 0;
-  const auto run = [&] { work = dispatch(pipeline, launch); };
-  profile_ ? time(launch, run) : run();
-  recorded(work);  // may end the batch, and a time must not span the wait for the next
-  ++counts_.launches;
+  return (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches());
 }
 
-// Long launches are cut up, so that no batch outlasts the watchdog. Returns the last slice's work.
-int64_t Queue::dispatch(VkPipeline pipeline, kernels::Launch& launch) {
-  const int64_t groups = launch.groups();
-  const int64_t slice = std::min<int64_t>(
-      target_.max_groups,
-      std::max<int64_t>(32 * int64_t{target_.cores}, groups / (launch.work() / kMostWork + 1) + 1));
-  for (int64_t first = 0; first < groups; first += slice) {
-    const int64_t count = std::min(slice, groups - first);
-    launch.parameters()[0] = first;
-    commands_.dispatch(pipeline, launch.parameters(), count);
-    if (first + count == groups) return launch.work() / groups * count;
-    recorded(launch.work() / groups * count);
+// What makes way could evict the kernel, so it goes first.
+void Queue::launch(const kernels::Launch& launch) {
+  const Lock lock(mutex_);
+  make_way(launch.uses());
+  issue(record_of(launch));
+}
+
+void Queue::run(LaunchRecord record) {
+  const Lock lock(mutex_);
+  make_way(record.uses);
+  issue(std::move(record));
+}
+
+void Queue::issue(LaunchRecord record) {
+  if (is_recording()) recorder_->launched(record, web_target_.max_groups);
+  if (!runs_launches()) return;
+  for (const Use& use : record.uses) {
+    if (use.writes) note_write(use.storage);
   }
-  return 0;
+  faults_.follow(record.uses);
+  profiler_ ? profiler_->launch(record, fusion_.running()) : stream_.launch(record);
+  ++counts_.launches;
 }
 
 bool Queue::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
   const Lock lock(mutex_);
-  return fusion_.defer(shape, outputs, expression);
+  if (is_bystander() || !fusion_.defer(shape, outputs, expression)) return false;
+  for (const View& output : outputs) note_write(output.storage);
+  return true;
 }
 
 bool Queue::defer(const kernels::Reduction& reduction) {
   const Lock lock(mutex_);
-  return fusion_.defer(reduction);
+  return !is_bystander() && fusion_.defer(reduction);
 }
 
 void Queue::as_one_call(const std::function<void()>& action) {
   Lock lock(mutex_);
-  fusion_.begin_batch();
+  const bool batches = !is_bystander();
+  if (batches) fusion_.begin_batch();
   lock.unlock();
-  std::exception_ptr failure;
-  try {
-    action();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  lock.lock();
-  fusion_.end_batch();
-  if (failure) std::rethrow_exception(failure);
+  if (!batches) return action();
+  const auto end = [&](Fusion* fusion) { lock.lock(), fusion->end_batch(); };
+  const std::unique_ptr<Fusion, decltype(end)> batch(&fusion_, end);
+  action();
 }
 
-void Queue::order(std::span<const Access> accesses) {
-  if (!hazards_.needs_barrier(accesses)) return;
-  commands_.barrier();
-  ++counts_.barriers;
-}
-
-void Queue::recorded(int64_t work) {
-  batch_work_ += work;
-  ++batch_commands_;
-  const bool worth_it = batch_work_ >= kEarlyWork || batch_commands_ % kEarlyCommands == 0;
-  const Serial submitted = commands_.submitted();
-  if (batch_work_ >= kMostWork || batch_commands_ >= kMostCommands ||
-      (worth_it && commands_.is_done(std::max<Serial>(submitted, 1) - 1)))
-    submit();
-}
-
-void Queue::submit() {
-  batch_commands_ = batch_work_ = 0;
-  commands_.submit();
-}
-
-void Queue::wait(Lock& lock, Serial serial) {
-  if (serial > commands_.submitted()) submit();
-  lock.unlock();
-  commands_.wait(serial);
-  lock.lock();
-}
-
-Operand Queue::fault(const std::string& message, bool is_index) {
+kernels::Operand Queue::fault(const std::string& message, bool is_index) {
   const Lock lock(mutex_);
-  const size_t index =
-      std::ranges::find_if(faults_, [&](const Fault& known) { return message == known.what(); }) -
-      faults_.begin();
-  if (index == faults_.size()) faults_.emplace_back(message, is_index);
-  return Operand::fault({.storage = status_}, index + 1);
-}
-
-std::vector<Fault> Queue::faults() {
-  const Lock lock(mutex_);
-  return faults_;
-}
-
-void Queue::throw_fault() {
-  if (word_at(*status_) == 0) return;
-  // Kernels still running could report the same fault again.
-  submit();
-  commands_.wait(commands_.submitted());
-  const Status status = std::exchange(*reinterpret_cast<Status*>(status_->mapped()), {});
-  const Fault& fault = faults_.at(status.code - 1);
-  std::string message = fault.what();
-  for (const auto& [field, number] :
-       {std::pair<std::string_view, int64_t>("{index}", status.index), {"{size}", status.size}}) {
-    if (const size_t at = message.find(field); at != std::string::npos)
-      message.replace(at, field.size(), std::to_string(number));
-  }
-  throw Fault(message, fault.is_index);
+  return faults_.operand(message, is_index, !recorder_);
 }
 
 void Queue::synchronize() {
   Lock lock(mutex_);
-  fusion_.flush();
-  wait(lock, commands_.latest());
-  throw_fault();
+  flush();
+  const uint64_t launched = faults_.latest();
+  stream_.wait(lock, stream_.latest());
+  if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
+  faults_.raise(launched);
 }
 
 Counts Queue::counts() {
   const Lock lock(mutex_);
-  fusion_.flush();
-  return {counts_.launches,
-          counts_.barriers,
-          static_cast<int64_t>(commands_.submitted()),
-          kernels_.compiles() + web_kernels_.compiles(),
-          kernels_.disk_hits() + web_kernels_.disk_hits(),
-          counts_.reads,
-          counts_.bytes_read};
+  flush();
+  stream_.catch_up(0);
+  counts_.barriers = stream_.barriers();
+  counts_.batches = stream_.batches();
+  counts_.compiles = kernels_.compiles() + web_kernels_.compiles();
+  counts_.disk_hits = device_->cache_hits();
+  return counts_;
 }
 
-VkQueryPool Queue::stamp() {
-  if (spare_timers_.empty()) spare_timers_.push_back(commands_.create_timer());
-  VkQueryPool timer = spare_timers_.back();
-  spare_timers_.pop_back();
-  commands_.stamp(timer);
-  return timer;
+Block* Queue::allocate(uint64_t bytes) {
+  const Lock lock(mutex_);
+  Block* block = allocator_.allocate(bytes, Placement::Device);
+  if (recorder_) is_recording() ? recorder_->allocated(*block) : recorder_->allocated_elsewhere(*block);
+  return block;
+}
+
+void Queue::free(Block* block) {
+  const Lock lock(mutex_);
+  if (recorder_) recorder_->freed(*block);
+  allocator_.write_off(*block, Placement::Device);
+  fusion_.free(block);
+}
+
+std::shared_ptr<Storage> Queue::scratch(uint64_t bytes) {
+  return {allocate(bytes), [this](Block* block) { free(block); }};
+}
+
+void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t bytes, bool blocking) {
+  if (bytes == 0) return;
+  Lock lock(mutex_);
+  const std::string_view contents(static_cast<const char*>(from), bytes);
+  if (is_recording()) return record_upload(to, offset, contents);
+  make_way(std::array{Use{&to, offset, offset + bytes, true}});
+  note_write(&to);
+  transfers_.upload(lock, to, offset, contents, blocking);
+}
+
+void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t bytes, bool blocking) {
+  if (bytes == 0) return;
+  Lock lock(mutex_);
+  if (is_recording()) {
+    recorder_->obstruct(
+        "it reads a tensor on the host, as .item(), .cpu(), printing and `if` do, and as do operators whose "
+        "result's size depends on the data. Return the tensor instead.");
+  }
+  flush();
+  const std::array uses = {Use{&from, offset, offset + bytes, false}};
+  make_way(uses);
+  const uint64_t launched = faults_.latest();
+  ++counts_.reads;
+  counts_.bytes_read += static_cast<int64_t>(bytes);
+  if (!transfers_.download(lock, to, from, offset, bytes, blocking)) return;
+  raise_failure_of(uses);
+  faults_.raise(launched, from.faults.suspicion);
 }
 
 void Queue::record(Event& event, bool timed) {
   const Lock lock(mutex_);
-  fusion_.flush();
-  if (timed && event.timer != VK_NULL_HANDLE) commands_.stamp(event.timer);
-  if (timed && event.timer == VK_NULL_HANDLE) event.timer = stamp();
-  event.serial = commands_.latest();
-  if (timed) submit();
+  flush();
+  if (timed) event.timer = stream_.stamp(event.timer);
+  event.serial = stream_.latest();
+  if (timed) stream_.submit();
 }
 
 void Queue::release(const Event& event) {
   const Lock lock(mutex_);
-  if (event.timer != VK_NULL_HANDLE) spare_timers_.push_back(event.timer);
+  if (event.timer != 0) stream_.release(event.timer);
 }
 
 bool Queue::is_done(const Event& event) {
   const Lock lock(mutex_);
-  if (event.serial > commands_.submitted()) submit();
-  return commands_.is_done(event.serial);
+  stream_.submit(event.serial);
+  return stream_.is_done(event.serial);
 }
 
 void Queue::wait(const Event& event) {
   Lock lock(mutex_);
-  wait(lock, event.serial);
-  throw_fault();
+  stream_.wait(lock, event.serial);
+  if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
+  faults_.raise(0);
 }
 
 double Queue::milliseconds_between(const Event& start, const Event& end) {
   wait(start);
   wait(end);
-  return commands_.milliseconds_between(start.timer, end.timer);
+  const Lock lock(mutex_);
+  return device_->milliseconds_between(start.timer, end.timer);
+}
+
+void Queue::start_profile() {
+  const Lock lock(mutex_);
+  if (profiler_) throw std::runtime_error("this device is being profiled already");
+  flush();
+  profiler_ = std::make_unique<Profiler>(*device_, stream_);
+}
+
+std::vector<KernelTime> Queue::stop_profile() {
+  Lock lock(mutex_);
+  flush();
+  const std::unique_ptr<Profiler> profiler = std::move(profiler_);
+  return profiler ? profiler->finish(lock) : std::vector<KernelTime>();
 }
 
 }  // namespace anygpu::queue

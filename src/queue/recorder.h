@@ -1,10 +1,8 @@
 #pragma once
 
-#include <optional>
-#include <unordered_map>
-
-#include "kernels/launch.h"
-#include "queue/pool.h"
+#include "lang/printers.h"
+#include "queue/block.h"
+#include "queue/kernel_cache.h"
 
 namespace anygpu::queue {
 
@@ -33,22 +31,27 @@ class Recorder {
  public:
   using Reader = std::function<std::string(const Block&)>;
 
-  Recorder(const Block& status, Reader read);
+  Recorder(const Block& status, const Block& nothing, Reader read);
 
   void begin_call(bool lenient);
   // For what a browser could not repeat. It throws unless the call is lenient.
   void obstruct(const std::string& reason);
 
   void allocated(const Block& block);
-  void freed(const Block& block) { states_[index_of(block)].block = nullptr; }
+  void freed(const Block& block);
+  // By other threads, whose work is not recorded.
+  void allocated_elsewhere(const Block& block);
+  void written_elsewhere(const Block& block) { written_elsewhere_.insert(&block); }
   // `block` has just been allocated, and filled by the host.
   void filled(const Block& block, std::string_view contents, bool is_constant);
-  void launched(kernels::Launch& launch);
+  // One dispatch may have `most_groups`.
+  void launched(const LaunchRecord& launch, int64_t most_groups);
   int64_t index_of(const Block& block);
 
   // Calls `write` with the earlier contents of each block that has changed and is still in use.
   void undo(const std::function<void(const Block&, std::string_view)>& write) const;
-  Recording take() { return std::move(recording_); }
+  // Throws if the recording used what another thread wrote meanwhile.
+  Recording take();
 
  private:
   struct State {
@@ -63,8 +66,9 @@ class Recorder {
   Recording recording_;
   std::vector<State> states_;
   std::unordered_map<const Block*, int64_t> indices_;
-  std::unordered_map<std::string, int64_t> kernels_;
-  bool is_lenient_ = false;
+  std::map<std::pair<std::shared_ptr<const Kernel>, lang::Bindings>, int64_t> kernels_;
+  std::unordered_set<const Block*> written_elsewhere_;
+  bool is_lenient_ = false, is_disturbed_ = false;
 };
 
 }  // namespace anygpu::queue

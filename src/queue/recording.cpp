@@ -1,4 +1,3 @@
-#include "kernels/map.h"
 #include "queue/queue.h"
 
 namespace anygpu::queue {
@@ -7,37 +6,34 @@ void Queue::start_recording(bool runs) {
   const Lock lock(mutex_);
   if (recorder_) throw std::runtime_error("this device is recording an export already");
   fusion_.flush();
-  recorder_ = std::make_unique<Recorder>(*status_, [this](const Block& block) {
+  recorder_ = std::make_unique<Recorder>(faults_.status(), *nothing_, [this](const Block& block) {
     Lock inner(mutex_);
     std::string contents(block.bytes, '\0');
-    read(inner, contents.data(), block, 0, block.bytes);
+    transfers_.download(inner, contents.data(), block, 0, block.bytes, true);
     return contents;
   });
+  recording_thread_ = std::this_thread::get_id();
   runs_recorded_ = runs;
   fusion_.set_repeatable(true);
 }
 
-void Queue::begin_recorded_call(bool lenient) {
-  const Lock lock(mutex_);
+bool Queue::is_recording() const {
+  const std::thread::id thread = recording_thread_.load(std::memory_order_relaxed);
+  return thread != std::thread::id() &&
+         (thread == std::this_thread::get_id() || fusion_.runs_on_this_thread());
+}
+
+Locked<Recorder> Queue::recorder() {
+  Lock lock(mutex_);
   fusion_.flush();
-  recorder_->begin_call(lenient);
+  return {std::move(lock), *recorder_};
 }
 
-int64_t Queue::recorded_index(const Block& block) {
-  const Lock lock(mutex_);
-  return recorder_->index_of(block);
-}
-
-void Queue::obstruct_recording(const std::string& reason) {
-  const Lock lock(mutex_);
-  if (recorder_) recorder_->obstruct(reason);
-}
-
-std::shared_ptr<kernels::Storage> Queue::recorded_memory(std::string_view contents, bool is_constant) {
-  const Lock lock(mutex_);
-  std::shared_ptr<kernels::Storage> storage = scratch(contents.size());
+std::shared_ptr<Storage> Queue::recorded_memory(std::string_view contents, bool is_constant) {
+  Lock lock(mutex_);
+  std::shared_ptr<Storage> storage = scratch(contents.size());
   const auto& block = static_cast<const Block&>(*storage);
-  write(block, 0, contents);
+  transfers_.upload(lock, block, 0, contents, false);
   recorder_->filled(block, contents, is_constant);
   return storage;
 }
@@ -53,14 +49,18 @@ void Queue::record_upload(const Block& to, uint64_t offset, std::string_view con
 }
 
 Recording Queue::stop_recording() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   const auto stop = [this](Recorder*) {
     recorder_.reset();
+    recording_thread_ = std::thread::id();
     fusion_.set_repeatable(false);
   };
   const std::unique_ptr<Recorder, decltype(stop)> recorder(recorder_.get(), stop);
   fusion_.flush();
-  recorder->undo([this](const Block& block, std::string_view contents) { write(block, 0, contents); });
+  recorder->undo([&](const Block& block, std::string_view contents) {
+    transfers_.upload(lock, block, 0, contents, false);
+    block_of(&block).failure = nullptr;
+  });
   return recorder->take();
 }
 

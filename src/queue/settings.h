@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cstdlib>
-#include <string_view>
+#include "standard.h"
 
 namespace anygpu::queue {
 
@@ -10,6 +9,7 @@ inline std::string_view setting(const char* variable) {
   return value == nullptr ? "" : value;
 }
 
-inline bool is_on(const char* variable) { return !setting(variable).empty() && setting(variable) != "0"; }
+// Reads a yes or a no, in any case. Throws std::invalid_argument on another word.
+bool is_on(const char* variable, bool by_default = false);
 
 }  // namespace anygpu::queue

@@ -1,11 +1,7 @@
 #pragma once
 
-#include <array>
-#include <memory>
-#include <string>
-
 #include "lang/target.h"
-#include "vulkan/api.h"
+#include "vulkan/description.h"
 
 namespace anygpu::vulkan {
 
@@ -22,13 +18,21 @@ struct Adapter {
   std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
   std::vector<VkExtensionProperties> extensions;
   VkPhysicalDeviceMemoryProperties memory = {};
-  uint32_t heap = 0, queue_family = 0, timestamp_bits = 0;
+  Description description;
+  uint32_t tensor_heaps = 0;  // a bit for each
+  uint32_t queue_family = 0, timestamp_bits = 0;
   uint64_t max_allocation = 0;
   double nanoseconds_per_tick = 0;
   lang::Target target;
 };
 
-// The usable GPUs: discrete ones first, software drivers last. Throws, with the reason, if there are none.
-std::vector<Adapter> find_adapters();
+struct Adapters {
+  // Each GPU once, discrete ones first. Software drivers count only where there is nothing else.
+  std::vector<Adapter> usable;
+  std::vector<std::string> rejections;  // each names a GPU and the reason
+};
+
+// Throws if Vulkan cannot start.
+Adapters find_adapters();
 
 }  // namespace anygpu::vulkan

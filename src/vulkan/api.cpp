@@ -1,10 +1,6 @@
 #include "vulkan/api.h"
 
-#include <algorithm>
-#include <cstring>
-#include <string>
-
-#include "vulkan/loader.h"
+#include "queue/device.h"
 
 namespace anygpu::vulkan {
 namespace {
@@ -25,7 +21,7 @@ void check(VkResult result, const char* action) {
   if (result >= VK_SUCCESS) return;
   const std::string message = std::string("Vulkan could not ") + action + ": " + describe(result);
   if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY)
-    throw OutOfMemory(message);
+    throw queue::OutOfMemory(message);
   throw std::runtime_error(message);
 }
 

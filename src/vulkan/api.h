@@ -1,8 +1,6 @@
 #pragma once
 
-#include <stdexcept>
-#include <vector>
-
+#include "standard.h"
 #include "vulkan/newer.h"
 
 namespace anygpu::vulkan {
@@ -20,7 +18,8 @@ namespace anygpu::vulkan {
   X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CreateBuffer) \
   X(CreateCommandPool) X(CreateComputePipelines) X(CreateDescriptorPool) X(CreateDescriptorSetLayout) \
   X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool) X(CreateSemaphore) X(CreateShaderModule) \
-  X(DestroyBuffer) X(DestroyPipelineCache) X(DestroyShaderModule) X(EndCommandBuffer) X(FreeMemory) \
+  X(DestroyBuffer) X(DestroyPipeline) X(DestroyPipelineCache) X(DestroyShaderModule) X(EndCommandBuffer) \
+  X(FreeMemory) X(InvalidateMappedMemoryRanges) \
   X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements) X(GetDeviceQueue) X(GetPipelineCacheData) \
   X(GetQueryPoolResults) X(GetSemaphoreCounterValue) X(MapMemory) X(QueueSubmit) X(UpdateDescriptorSets) \
   X(WaitSemaphores)
@@ -34,10 +33,6 @@ struct DeviceApi {
   ANYGPU_DEVICE_FUNCTIONS(ANYGPU_DECLARE)
 };
 #undef ANYGPU_DECLARE
-
-struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // Throws unless `result` is a success. `action` completes "Vulkan could not ...".
 void check(VkResult result, const char* action);
@@ -62,6 +57,21 @@ struct Instance {
   VkInstance handle = VK_NULL_HANDLE;
   PFN_vkGetInstanceProcAddr lookup = nullptr;
   InstanceApi vk;
+};
+
+// Opens the system's Vulkan loader for good, or throws. Start Vulkan while this object lives.
+class Loader {
+ public:
+  Loader();
+  Loader(const Loader&) = delete;
+  ~Loader();
+
+  // vkGetInstanceProcAddr
+  void* entry() const { return entry_; }
+
+ private:
+  void* entry_ = nullptr;
+  [[maybe_unused]] bool added_drivers_ = false;  // never on Windows
 };
 
 }  // namespace anygpu::vulkan

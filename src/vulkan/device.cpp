@@ -1,95 +1,187 @@
 #include "vulkan/device.h"
 
+#include <chrono>
+
 namespace anygpu::vulkan {
 namespace {
 
-VkDevice create(const Adapter& adapter) {
-  const auto has = [&](lang::Feature feature) { return VkBool32{adapter.target.has(feature)}; };
-  VkPhysicalDeviceVulkan12Features features12 = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
-      .storageBuffer8BitAccess = has(lang::kStorage8),
-      .shaderFloat16 = has(lang::kFloat16) | has(lang::kHalfMatrices),
-      .timelineSemaphore = VK_TRUE,
-      .bufferDeviceAddress = VK_TRUE,
-      .vulkanMemoryModel = has(lang::kHalfMatrices),
-      .vulkanMemoryModelDeviceScope = has(lang::kHalfMatrices)};
-  VkPhysicalDeviceVulkan11Features features11 = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
-      .pNext = &features12,
-      .storageBuffer16BitAccess = has(lang::kStorage16)};
-  const VkPhysicalDeviceFeatures features = {.shaderFloat64 = has(lang::kFloat64),
-                                             .shaderInt64 = has(lang::kInt64)};
-  std::vector<const char*> extensions;
-  for (const char* name : {"VK_KHR_portability_subset", VK_EXT_MEMORY_BUDGET_EXTENSION_NAME}) {
-    if (lists(adapter.extensions, name)) extensions.push_back(name);
-  }
-  VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR,
-      .shaderBFloat16Type = VK_TRUE,
-      .shaderBFloat16CooperativeMatrix = VK_TRUE};
-  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR,
-      .cooperativeMatrix = VK_TRUE};
-  VkPhysicalDeviceSubgroupSizeControlFeatures subgroups = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES,
-      .pNext = &matrices,
-      .computeFullSubgroups = VK_TRUE};
-  if (has(lang::kHalfMatrices)) {
-    features12.pNext = &subgroups;
-    extensions.insert(extensions.end(), {VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME,
-                                         VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME});
-  }
-  if (has(lang::kBfloatMatrices)) {
-    matrices.pNext = &bfloat;
-    extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
-  }
-  VkPhysicalDeviceShaderAtomicFloatFeaturesEXT atomics = {
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT,
-      .pNext = &features12,
-      .shaderBufferFloat32AtomicAdd = VK_TRUE};
-  if (has(lang::kFloatAtomics)) {
-    features11.pNext = &atomics;
-    extensions.push_back(VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME);
-  }
-  const float priority = 1;
-  const VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
-                                         .queueFamilyIndex = adapter.queue_family,
-                                         .queueCount = 1,
-                                         .pQueuePriorities = &priority};
-  const VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
-                                   .pNext = &features11,
-                                   .queueCreateInfoCount = 1,
-                                   .pQueueCreateInfos = &queue,
-                                   .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
-                                   .ppEnabledExtensionNames = extensions.data(),
-                                   .pEnabledFeatures = &features};
-  VkDevice device = VK_NULL_HANDLE;
-  check(adapter.instance->vk.CreateDevice(adapter.handle, &info, nullptr, &device), "open the GPU");
-  return device;
-}
+// The host may run this far ahead. Exit and Ctrl-C wait for it all, so a software driver gets less.
+constexpr uint32_t kMaxBatches = 64, kMaxSoftwareBatches = 8;
+constexpr VkPipelineStageFlags kStages =
+    VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
+constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
 
 }  // namespace
 
-Device::Device(const Adapter& adapter) : adapter(adapter), handle(create(adapter)) {
-#define ANYGPU_LOAD(name) \
-  vk.name = reinterpret_cast<PFN_vk##name>(adapter.instance->vk.GetDeviceProcAddr(handle, "vk" #name));
-  ANYGPU_DEVICE_FUNCTIONS(ANYGPU_LOAD)
-#undef ANYGPU_LOAD
-  vk.GetDeviceQueue(handle, adapter.queue_family, 0, &queue);
+Device::Device(const Adapter& adapter)
+    : adapter_(adapter), device_(adapter), vk_(device_.vk), compiler_(device_) {
+  const VkCommandPoolCreateInfo commands = {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                            .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                                            .queueFamilyIndex = adapter.queue_family};
+  check(vk_.CreateCommandPool(device_.handle, &commands, nullptr, &command_pool_), "create a command pool");
+  const VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, kMaxBatches};
+  const VkDescriptorPoolCreateInfo descriptors = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
+                                                  .maxSets = kMaxBatches,
+                                                  .poolSizeCount = 1,
+                                                  .pPoolSizes = &size};
+  check(vk_.CreateDescriptorPool(device_.handle, &descriptors, nullptr, &descriptor_pool_),
+        "create a descriptor pool");
+  const VkSemaphoreTypeCreateInfo type = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                          .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkSemaphoreCreateInfo semaphore = {VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
+  check(vk_.CreateSemaphore(device_.handle, &semaphore, nullptr, &timeline_), "create a semaphore");
+}
 
-  const VkDescriptorSetLayoutBinding binding = {0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1,
-                                                VK_SHADER_STAGE_COMPUTE_BIT};
-  const VkDescriptorSetLayoutCreateInfo set = {
-      .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO, .bindingCount = 1, .pBindings = &binding};
-  check(vk.CreateDescriptorSetLayout(handle, &set, nullptr, &parameter_layout), "describe kernel parameters");
-  const VkPushConstantRange constants = {VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                                         4 * adapter.target.inline_parameters};
-  const VkPipelineLayoutCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
-                                           .setLayoutCount = 1,
-                                           .pSetLayouts = &parameter_layout,
-                                           .pushConstantRangeCount = 1,
-                                           .pPushConstantRanges = &constants};
-  check(vk.CreatePipelineLayout(handle, &info, nullptr, &layout), "describe kernel parameters");
+// Once work has been lost, no later result can be trusted.
+void Device::check_work(VkResult result, const char* action) const {
+  if (result < VK_SUCCESS) is_lost_ = true;
+  check(is_lost_ ? VK_ERROR_DEVICE_LOST : result, action);
+}
+
+VkCommandBuffer Device::recording() {
+  if (is_lost_) check(VK_ERROR_DEVICE_LOST, "take work");
+  if (open_) return batches_.back().commands;
+  Batch batch;
+  if (batches_.size() == (adapter_.is_software() ? kMaxSoftwareBatches : kMaxBatches))
+    wait(batches_.front().serial);
+  if (!batches_.empty() && is_done(batches_.front().serial)) {
+    batch = std::move(batches_.front());
+    batches_.pop_front();
+  } else {
+    const VkCommandBufferAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                              .commandPool = command_pool_,
+                                              .commandBufferCount = 1};
+    check(vk_.AllocateCommandBuffers(device_.handle, &info, &batch.commands), "allocate a command buffer");
+  }
+  const VkCommandBufferBeginInfo begin = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
+                                          .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+  check(vk_.BeginCommandBuffer(batch.commands, &begin), "begin a command buffer");
+  batch.serial = submitted_ + 1;
+  open_ = true;
+  bound_ = VK_NULL_HANDLE;
+  parameter_bytes_ = 0;
+  return batches_.emplace_back(std::move(batch)).commands;
+}
+
+void Device::bind_long_parameters(std::span<const uint32_t> parameters) {
+  recording();
+  Batch& batch = batches_.back();
+  if (batch.parameter_set == VK_NULL_HANDLE) {
+    batch.parameters = std::make_unique<Memory>(device_, kParameterSpace, Placement::Parameters);
+    const VkDescriptorSetAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
+                                              .descriptorPool = descriptor_pool_,
+                                              .descriptorSetCount = 1,
+                                              .pSetLayouts = &device_.parameter_layout};
+    check(vk_.AllocateDescriptorSets(device_.handle, &info, &batch.parameter_set),
+          "allocate a descriptor set");
+    const VkDescriptorBufferInfo buffer = {batch.parameters->buffer(), 0, kMostParameterBytes};
+    const VkWriteDescriptorSet write = {.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
+                                        .dstSet = batch.parameter_set,
+                                        .descriptorCount = 1,
+                                        .descriptorType = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
+                                        .pBufferInfo = &buffer};
+    vk_.UpdateDescriptorSets(device_.handle, 1, &write, 0, nullptr);
+  }
+  std::memcpy(batch.parameters->mapped + parameter_bytes_, parameters.data(), parameters.size_bytes());
+  vk_.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, device_.layout, 0, 1,
+                            &batch.parameter_set, 1, &parameter_bytes_);
+  parameter_bytes_ += kernels::ceil_div(parameters.size_bytes(), kParameterAlignment) * kParameterAlignment;
+}
+
+void Device::dispatch(const queue::Pipeline& pipeline, std::span<const uint32_t> parameters,
+                      std::span<const kernels::BoundStorage>, uint32_t groups) {
+  if (parameters.size() > adapter_.target.inline_parameters) {
+    bind_long_parameters(parameters);
+  } else {
+    vk_.CmdPushConstants(recording(), device_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, parameters.size_bytes(),
+                         parameters.data());
+  }
+  VkPipeline handle = static_cast<const Pipeline&>(pipeline).handle();
+  if (handle != bound_) vk_.CmdBindPipeline(recording(), VK_PIPELINE_BIND_POINT_COMPUTE, bound_ = handle);
+  vk_.CmdDispatch(recording(), groups, 1, 1);
+}
+
+void Device::copy(queue::Location to, queue::Location from, uint64_t bytes) {
+  const auto buffer = [](queue::Location at) { return static_cast<const Memory*>(at.memory)->buffer(); };
+  const VkBufferCopy region = {from.offset, to.offset, bytes};
+  vk_.CmdCopyBuffer(recording(), buffer(from), buffer(to), 1, &region);
+}
+
+void Device::memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access) {
+  const VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, kWrites, later_access};
+  vk_.CmdPipelineBarrier(recording(), kStages, later_stages, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+}
+
+void Device::barrier() { memory_barrier(kStages, kReads | kWrites); }
+
+queue::Timer Device::create_timer() {
+  if (adapter_.timestamp_bits == 0) throw std::runtime_error("this GPU cannot time events");
+  const VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                      .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                      .queryCount = 1};
+  VkQueryPool timer = VK_NULL_HANDLE;
+  check(vk_.CreateQueryPool(device_.handle, &info, nullptr, &timer), "create a timer");
+  timers_.push_back(timer);
+  return timers_.size();
+}
+
+void Device::stamp(queue::Timer timer) {
+  vk_.CmdResetQueryPool(recording(), timers_[timer - 1], 0, 1);
+  vk_.CmdWriteTimestamp(recording(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timers_[timer - 1], 0);
+}
+
+double Device::milliseconds_between(queue::Timer start, queue::Timer end) const {
+  const auto read = [&](queue::Timer timer) {
+    uint64_t ticks = 0;
+    check(vk_.GetQueryPoolResults(device_.handle, timers_[timer - 1], 0, 1, sizeof ticks, &ticks,
+                                  sizeof ticks, VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+          "read a timer");
+    return ticks;
+  };
+  const uint32_t unused = 64 - adapter_.timestamp_bits;
+  const int64_t ticks = static_cast<int64_t>((read(end) - read(start)) << unused) >> unused;
+  return static_cast<double>(ticks) * adapter_.nanoseconds_per_tick * 1e-6;
+}
+
+void Device::submit() {
+  memory_barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+  const Batch& batch = batches_.back();
+  open_ = false;
+  check_work(vk_.EndCommandBuffer(batch.commands), "finish a command buffer");
+  const VkTimelineSemaphoreSubmitInfo signal = {.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+                                                .signalSemaphoreValueCount = 1,
+                                                .pSignalSemaphoreValues = &batch.serial};
+  const VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                             .pNext = &signal,
+                             .commandBufferCount = 1,
+                             .pCommandBuffers = &batch.commands,
+                             .signalSemaphoreCount = 1,
+                             .pSignalSemaphores = &timeline_};
+  check_work(vk_.QueueSubmit(device_.queue, 1, &info, VK_NULL_HANDLE), "submit work");
+  submitted_ = batch.serial;
+}
+
+bool Device::is_done(Serial serial) const {
+  if (serial <= known_done_ && !is_lost_) return true;
+  Serial done = 0;
+  check_work(vk_.GetSemaphoreCounterValue(device_.handle, timeline_, &done), "check on the GPU");
+  known_done_ = done;
+  return serial <= done;
+}
+
+void Device::wait(Serial serial) const {
+  // Waking from sleep takes longer than most kernels, so poll first, unless the "GPU" needs this core.
+  using Clock = std::chrono::steady_clock;
+  const auto give_up = Clock::now() + std::chrono::milliseconds(adapter_.is_software() ? 0 : 20);
+  while (!is_done(serial)) {
+    if (Clock::now() < give_up) continue;
+    const VkSemaphoreWaitInfo info = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
+                                      .semaphoreCount = 1,
+                                      .pSemaphores = &timeline_,
+                                      .pValues = &serial};
+    check_work(vk_.WaitSemaphores(device_.handle, &info, UINT64_MAX), "wait for the GPU");
+  }
 }
 
 }  // namespace anygpu::vulkan

@@ -1,22 +1,68 @@
 #pragma once
 
-#include "vulkan/adapter.h"
+#include "vulkan/memory.h"
+#include "vulkan/pipeline.h"
 
 namespace anygpu::vulkan {
 
-// An opened GPU. It lives as long as the process, and so does everything made from it except memory.
-struct Device {
-  static constexpr uint32_t kMaxParameterBytes = 4096;
+using queue::Serial;
 
+// What a queue needs, on Vulkan: a command buffer for each batch, and a timeline semaphore that counts them.
+class Device final : public queue::Device {
+ public:
   explicit Device(const Adapter& adapter);
 
-  const Adapter& adapter;
-  VkDevice handle = VK_NULL_HANDLE;
-  VkQueue queue = VK_NULL_HANDLE;
-  DeviceApi vk;
-  // Shared by all kernels: push constants, and one uniform buffer for longer lists of parameters.
-  VkDescriptorSetLayout parameter_layout = VK_NULL_HANDLE;
-  VkPipelineLayout layout = VK_NULL_HANDLE;
+  Properties properties() const override { return {adapter_.name, adapter_.target, adapter_.max_allocation}; }
+  uint64_t total_memory() const override { return adapter_.memory_budget(0).second; }
+  std::unique_ptr<queue::Memory> allocate(uint64_t bytes, Placement placement) override {
+    return std::make_unique<Memory>(device_, bytes, placement);
+  }
+  queue::FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) override {
+    return compiler_.start(std::move(program), target, caches);
+  }
+  int64_t cache_hits() const override { return compiler_.cache_hits(); }
+  queue::Timer create_timer() override;
+
+  void dispatch(const queue::Pipeline& pipeline, std::span<const uint32_t> parameters,
+                std::span<const kernels::BoundStorage>, uint32_t groups) override;
+  void copy(queue::Location to, queue::Location from, uint64_t bytes) override;
+  void barrier() override;
+  void stamp(queue::Timer timer) override;
+
+  void submit() override;
+  Serial submitted() const override { return submitted_; }
+  bool is_done(Serial serial) const override;
+  void wait(Serial serial) const override;
+  double milliseconds_between(queue::Timer start, queue::Timer end) const override;
+
+ private:
+  struct Batch {
+    VkCommandBuffer commands = VK_NULL_HANDLE;
+    Serial serial = 0;
+    std::unique_ptr<Memory> parameters;
+    VkDescriptorSet parameter_set = VK_NULL_HANDLE;
+  };
+
+  void check_work(VkResult result, const char* action) const;
+  VkCommandBuffer recording();
+  void bind_long_parameters(std::span<const uint32_t> parameters);
+  void memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access);
+
+  const Adapter& adapter_;
+  LogicalDevice device_;
+  const DeviceApi& vk_;
+  Compiler compiler_;
+  VkCommandPool command_pool_ = VK_NULL_HANDLE;
+  VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
+  VkSemaphore timeline_ = VK_NULL_HANDLE;
+  std::vector<VkQueryPool> timers_;
+  std::deque<Batch> batches_;  // oldest first; the last is the open one, if any is
+  bool open_ = false;
+  VkPipeline bound_ = VK_NULL_HANDLE;
+  uint32_t parameter_bytes_ = 0;
+  Serial submitted_ = 0;
+  mutable std::atomic<Serial> known_done_ = 0;
+  mutable std::atomic<bool> is_lost_ = false;
 };
 
 }  // namespace anygpu::vulkan

@@ -1,10 +1,7 @@
 #include "vulkan/disk_cache.h"
 
-#include <algorithm>
 #include <fstream>
 #include <random>
-#include <sstream>
-#include <vector>
 
 namespace anygpu::vulkan {
 namespace {
@@ -58,8 +55,8 @@ void DiskCache::write(std::string_view key, std::string_view data) {
   fs::rename(draft, file_of(key), ignored);
   room_ -= std::ssize(header) + std::ssize(data);
   if (room_ >= 0) return;
-  prune();
   room_ = static_cast<int64_t>(limit_ / kShares);
+  prune();
 }
 
 void DiskCache::prune() const {

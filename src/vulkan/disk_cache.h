@@ -1,8 +1,8 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
-#include <string_view>
+
+#include "standard.h"
 
 namespace anygpu::vulkan {
 
@@ -27,7 +27,7 @@ class DiskCache {
 
   std::filesystem::path directory_;
   uint64_t limit_;
-  int64_t room_ = 0;  // what may be written before the folder is measured again
+  std::atomic<int64_t> room_ = 0;  // what may be written before the folder is measured again
 };
 
 }  // namespace anygpu::vulkan

@@ -1,4 +1,4 @@
-#include "vulkan/loader.h"
+#include "vulkan/api.h"
 
 #ifdef _WIN32
 #include <windows.h>
@@ -6,10 +6,7 @@
 #include <dlfcn.h>
 #endif
 
-#include <cstdlib>
 #include <filesystem>
-#include <stdexcept>
-#include <string>
 
 namespace anygpu::vulkan {
 namespace {

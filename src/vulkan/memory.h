@@ -1,37 +1,34 @@
 #pragma once
 
-#include <cstddef>
-
-#include "vulkan/device.h"
+#include "queue/device.h"
+#include "vulkan/logical_device.h"
 
 namespace anygpu::vulkan {
 
-enum class Placement : uint8_t {
-  Device,
-  Host,        // mapped, and quick for the CPU to read
-  Parameters,  // mapped, and quick for the GPU to read
-};
+using queue::Placement;
+
+// The types of memory that can serve, of those that `allowed` has a bit for, best first.
+std::vector<uint32_t> memory_types(const Adapter& adapter, uint32_t allowed, Placement placement);
 
 // One allocation from the driver, with a buffer over all of it.
-class Memory {
+class Memory final : public queue::Memory {
  public:
-  Memory(const Device& device, uint64_t size, Placement placement);
+  Memory(const LogicalDevice& device, uint64_t size, Placement placement);
   Memory(const Memory&) = delete;
-  ~Memory() { release(); }
+  ~Memory() override { release(); }
 
   VkBuffer buffer() const { return buffer_; }
-  uint64_t address() const { return address_; }
-  std::byte* mapped() const { return static_cast<std::byte*>(mapped_); }
+  void refresh(uint64_t offset, uint64_t bytes) const override;
 
  private:
   void allocate(Placement placement);
   void release();
 
-  const Device& device_;
+  const LogicalDevice& device_;
   VkBuffer buffer_ = VK_NULL_HANDLE;
   VkDeviceMemory memory_ = VK_NULL_HANDLE;
-  uint64_t address_ = 0;
-  void* mapped_ = nullptr;
+  VkMemoryType type_ = {};
+  uint64_t size_ = 0;
 };
 
 }  // namespace anygpu::vulkan

@@ -3,8 +3,7 @@
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
-// Extensions that older headers, such as Debian 12's, lack. The driver that runs the build may still have
-// them.
+// Extensions that older headers, such as Debian 12's, lack, though the user's driver may have them.
 
 #ifndef VK_KHR_cooperative_matrix
 #define VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME "VK_KHR_cooperative_matrix"

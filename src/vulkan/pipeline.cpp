@@ -1,14 +1,20 @@
 #include "vulkan/pipeline.h"
 
+#include "lang/passes/passes.h"
+#include "lang/printers.h"
+
 namespace anygpu::vulkan {
 
-Pipeline build_pipeline(const Device& device, DiskCache& disk, std::span<const uint32_t> spirv,
-                        bool full_subgroups) {
+Pipeline::Pipeline(const LogicalDevice& device, DiskCache& disk, const lang::Program& program,
+                   const lang::Target& target)
+    : device_(device) {
   const DeviceApi& vk = device.vk;
+  const std::vector<uint32_t> words = lang::print_spirv(lang::optimized(program), target);
+  const std::span spirv(words);
   std::string key(reinterpret_cast<const char*>(spirv.data()), spirv.size_bytes());
   key.append(device.adapter.cache_id.begin(), device.adapter.cache_id.end());
   std::string saved = disk.read(key);
-  Pipeline pipeline = {VK_NULL_HANDLE, !saved.empty()};
+  was_on_disk_ = !saved.empty();
 
   const VkPipelineCacheCreateInfo cache_info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
                                                 .initialDataSize = saved.size(),
@@ -21,23 +27,54 @@ Pipeline build_pipeline(const Device& device, DiskCache& disk, std::span<const u
                                                 .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                                                 .pName = "main"},
                                       .layout = device.layout};
-  if (full_subgroups) info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  // Shuffles work at any size, so the compiler may pick one that does not spill. Matrices need one size.
+  const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size = {
+      VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
+      target.subgroup_size};
+  const VkShaderStageFlags sized_stages =
+      device.adapter.description.subgroup_sizes.requiredSubgroupSizeStages;
+  if (program.has_subgroups) info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  if (program.has_subgroups && program.matrices == 0)
+    info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_ALLOW_VARYING_SUBGROUP_SIZE_BIT;
+  if (program.matrices != 0 && (sized_stages & VK_SHADER_STAGE_COMPUTE_BIT) != 0) info.stage.pNext = &size;
   VkPipelineCache cache = VK_NULL_HANDLE;
   VkResult result = vk.CreatePipelineCache(device.handle, &cache_info, nullptr, &cache);
   if (result == VK_SUCCESS)
     result = vk.CreateShaderModule(device.handle, &module_info, nullptr, &info.stage.module);
   if (result == VK_SUCCESS)
-    result = vk.CreateComputePipelines(device.handle, cache, 1, &info, nullptr, &pipeline.handle);
-  if (result == VK_SUCCESS && !pipeline.was_on_disk) {
-    size_t size = 0;
-    vk.GetPipelineCacheData(device.handle, cache, &size, nullptr);
-    saved.resize(size);
-    if (vk.GetPipelineCacheData(device.handle, cache, &size, saved.data()) == VK_SUCCESS)
-      disk.write(key, {saved.data(), size});
+    result = vk.CreateComputePipelines(device.handle, cache, 1, &info, nullptr, &handle_);
+  if (result == VK_SUCCESS && !was_on_disk_) {
+    size_t bytes = 0;
+    vk.GetPipelineCacheData(device.handle, cache, &bytes, nullptr);
+    saved.resize(bytes);
+    if (vk.GetPipelineCacheData(device.handle, cache, &bytes, saved.data()) == VK_SUCCESS)
+      disk.write(key, {saved.data(), bytes});
   }
   vk.DestroyShaderModule(device.handle, info.stage.module, nullptr);
   vk.DestroyPipelineCache(device.handle, cache, nullptr);
   check(result, "compile a kernel");
+}
+
+queue::FuturePipeline Compiler::start(lang::Program program, const lang::Target& target, bool caches) {
+  // A driver's compiler can take some hundred megabytes.
+  static const uint64_t kAtOnce = std::clamp(std::thread::hardware_concurrency(), 1U, 12U);
+  const auto compile = [this, target, caches, turn = started_](lang::Program code) {
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return turn < finished_ + kAtOnce; });
+    lock.unlock();
+    const auto pass_on = [this](void*) {
+      const std::scoped_lock again(mutex_);
+      ++finished_;
+      progress_.notify_all();
+    };
+    const std::unique_ptr<void, decltype(pass_on)> at_the_end(this, pass_on);
+    auto pipeline = std::make_unique<Pipeline>(device_, caches ? disk_ : nowhere_, code, target);
+    cache_hits_ += pipeline->was_on_disk() ? 1 : 0;
+    return std::unique_ptr<queue::Pipeline>(std::move(pipeline));
+  };
+  // The arguments live as long as the future, unless they are moved out.
+  queue::FuturePipeline pipeline = std::async(std::launch::async, compile, std::move(program));
+  ++started_;
   return pipeline;
 }
 

@@ -1,18 +1,45 @@
 #pragma once
 
-#include <span>
+#include <condition_variable>
 
-#include "vulkan/device.h"
+#include "queue/device.h"
 #include "vulkan/disk_cache.h"
+#include "vulkan/logical_device.h"
 
 namespace anygpu::vulkan {
 
-struct Pipeline {
-  VkPipeline handle;
-  bool was_on_disk;
+class Pipeline final : public queue::Pipeline {
+ public:
+  Pipeline(const LogicalDevice& device, DiskCache& disk, const lang::Program& program,
+           const lang::Target& target);
+  Pipeline(const Pipeline&) = delete;
+  ~Pipeline() override { device_.vk.DestroyPipeline(device_.handle, handle_, nullptr); }
+
+  VkPipeline handle() const { return handle_; }
+  bool was_on_disk() const { return was_on_disk_; }
+
+ private:
+  const LogicalDevice& device_;
+  VkPipeline handle_ = VK_NULL_HANDLE;
+  bool was_on_disk_;
 };
 
-Pipeline build_pipeline(const Device& device, DiskCache& disk, std::span<const uint32_t> spirv,
-                        bool full_subgroups);
+// Makes pipelines, several at a time, in the order in which they were asked for. Each has a thread of its
+// own, which ends with it, so none is left to trouble a fork or the exit.
+class Compiler {
+ public:
+  explicit Compiler(const LogicalDevice& device) : device_(device), disk_(DiskCache::default_directory()) {}
+
+  queue::FuturePipeline start(lang::Program program, const lang::Target& target, bool caches);
+  int64_t cache_hits() const { return cache_hits_; }
+
+ private:
+  const LogicalDevice& device_;
+  DiskCache disk_, nowhere_{{}};
+  std::mutex mutex_;
+  std::condition_variable progress_;
+  uint64_t started_ = 0, finished_ = 0;
+  std::atomic<int64_t> cache_hits_ = 0;
+};
 
 }  // namespace anygpu::vulkan

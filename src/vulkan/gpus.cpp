@@ -1,4 +1,4 @@
-#include "queue/devices.h"
+#include "vulkan/gpus.h"
 
 #ifndef _WIN32
 #include <pthread.h>
@@ -6,15 +6,21 @@
 
 #include <iostream>
 
+#include "kernels/probes.h"
+#include "queue/self_test.h"
 #include "queue/settings.h"
+#include "vulkan/device.h"
 
-namespace anygpu::queue {
+namespace anygpu::vulkan {
 namespace {
+
+using queue::Queue;
 
 struct Registry {
   std::mutex mutex;
   bool searched = false, parent_searched = false;
-  std::vector<vulkan::Adapter> adapters;
+  std::vector<Adapter> adapters;
+  std::vector<std::string> rejections;
   std::string why_none;
   std::array<std::atomic<Queue*>, kMaxDevices> queues = {};
 };
@@ -30,7 +36,7 @@ Registry*& registry() {
       forked |= !open_queues().empty();
       registry() = new Registry{.searched = registry()->searched && forked,
                                 .parent_searched = registry()->searched || registry()->parent_searched,
-                                .adapters = forked ? registry()->adapters : std::vector<vulkan::Adapter>()};
+                                .adapters = forked ? registry()->adapters : std::vector<Adapter>()};
     });
 #endif
     return new Registry;
@@ -45,20 +51,46 @@ std::string with_advice(const std::string& failure, const char* otherwise) {
                                                 : otherwise);
 }
 
-Queue* new_queue(const vulkan::Adapter& gpu) {
+// Those of `features` that pass the self-test, whose verdict for a GPU and a driver is kept on the disk.
+uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
+  std::string key = "self-test " + std::to_string(kernels::Probe::kVersion) + " " + std::to_string(features) +
+                    " " + gpu.name + " " + gpu.driver;
+  key.append(gpu.cache_id.begin(), gpu.cache_id.end());
+  DiskCache disk(DiskCache::default_directory());
+  std::string verdict = disk.read(key);
+  if (verdict.empty()) disk.write(key, verdict = std::to_string(queue::faulty_features(device, features)));
+  const uint32_t faulty = std::stoul(verdict);
+  // Vulkan lets fma round twice, so that is nobody's fault.
+  for (const std::string& name : lang::feature_names(faulty & ~lang::kFma)) {
+    std::cerr << "anygpu: warning: the feature '" << name << "' failed its self-test on " << gpu.name << " ("
+              << gpu.driver << "), so kernels do without it\n";
+  }
+  return queue::with_prerequisites(features & ~faulty);
+}
+
+Queue* new_queue(const Adapter& gpu) {
+  queue::is_on("ANYGPU_STRICT");  // a misspelling would otherwise show only at the first fallback
+  const uint32_t wanted = gpu.target.features & ~lang::parse_features(queue::setting("ANYGPU_DISABLE"));
   try {
-    return new Queue(gpu, lang::parse_features(setting("ANYGPU_DISABLE")));
+    auto device = std::make_unique<Device>(gpu);
+    const uint32_t features = sound_features(*device, gpu, wanted);
+    return new Queue(std::move(device), features);
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(with_advice(error.what(), "."));
   }
 }
 
-const std::vector<vulkan::Adapter>& adapters() {
+const std::vector<Adapter>& adapters() {
   Registry& known = *registry();
   const std::scoped_lock lock(known.mutex);
   if (std::exchange(known.searched, true)) return known.adapters;
   try {
-    known.adapters = vulkan::find_adapters();
+    Adapters found = find_adapters();
+    known.adapters = std::move(found.usable);
+    known.rejections = std::move(found.rejections);
+    for (const std::string& rejection : known.rejections)
+      known.why_none += (known.why_none.empty() ? "" : "; ") + rejection;
+    if (known.why_none.empty()) known.why_none = "no driver lists one";
     if (known.adapters.size() > kMaxDevices) known.adapters.resize(kMaxDevices);
   } catch (const std::exception& error) {
     known.why_none = error.what();
@@ -70,7 +102,12 @@ const std::vector<vulkan::Adapter>& adapters() {
 
 int device_count() noexcept { return static_cast<int>(adapters().size()); }
 
-const vulkan::Adapter& adapter(int index) {
+const std::vector<std::string>& rejections() {
+  adapters();
+  return registry()->rejections;
+}
+
+const Adapter& adapter(int index) {
   const int count = device_count();
   if (count == 0)
     throw std::runtime_error(
@@ -91,10 +128,13 @@ Queue& open(int index) {
   if (forked)
     throw std::runtime_error(
         "anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
-  const vulkan::Adapter& gpu = adapter(index);
+  const Adapter& gpu = adapter(index);
   const std::scoped_lock lock(registry()->mutex);
   if (Queue* queue = if_open(index)) return *queue;
   Queue* queue = new_queue(gpu);
+  if (open_queues().empty()) {
+    for (const std::string& rejection : registry()->rejections) std::cerr << "anygpu: " << rejection << '\n';
+  }
   if (index == 0 && gpu.is_software())
     std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or "
                  "another software driver: "
@@ -114,7 +154,7 @@ std::vector<Queue*> open_queues() {
 void drain() noexcept {
   for (Queue* queue : open_queues()) {
     try {
-      queue->empty_cache();
+      queue->allocator()->empty_cache();
     } catch (const std::exception&) {
       continue;  // a lost device has nothing left to wait for
     }
@@ -123,4 +163,4 @@ void drain() noexcept {
 
 bool in_bad_fork() noexcept { return forked; }
 
-}  // namespace anygpu::queue
+}  // namespace anygpu::vulkan

@@ -1,0 +1,111 @@
+#include "queue/allocator.h"
+
+#include <iomanip>
+
+namespace anygpu::queue {
+namespace {
+
+// Staging memory in flight; beyond it, the host waits for the GPU.
+constexpr uint64_t kMostRetiredBytes = 256 << 20;
+
+std::string mebibytes(uint64_t bytes) {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(1) << static_cast<double>(bytes) / (1 << 20) << " MiB";
+  return text.str();
+}
+
+}  // namespace
+
+Allocator::Allocator(Device& device, Stream& stream, kernels::Launcher& owner, std::function<void()> finish)
+    : device_(device),
+      properties_(device.properties()),
+      stream_(stream),
+      owner_(owner),
+      finish_(std::move(finish)),
+      pools_{new_pool(Placement::Device), new_pool(Placement::Host), new_pool(Placement::Download)} {
+  // Downloads must still work when tensors have taken all the memory.
+  pool(Placement::Download).allocate(1);
+}
+
+Pool Allocator::new_pool(Placement placement) {
+  return Pool([this, placement](uint64_t bytes) {
+    if (placement == Placement::Device && figures().reserved_bytes.current + bytes > limit_)
+      throw OutOfMemory("the process's limit is reached");
+    return device_.allocate(bytes, placement);
+  });
+}
+
+Extent* Allocator::take(uint64_t bytes, Pool& pool) {
+  MemoryFigures& figures = pool.figures();
+  const auto failure = [&](const std::string& reason) {
+    ++figures.failures;
+    return OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " +
+                       properties_.name + ", " + reason + ".");
+  };
+  if (bytes > properties_.max_allocation)
+    throw failure("where one tensor can have at most " + mebibytes(properties_.max_allocation));
+  if (pool.would_hoard(bytes)) {
+    stream_.wait(stream_.latest());
+    pool.trim();
+  }
+  try {
+    return pool.allocate(bytes);
+  } catch (const OutOfMemory&) {
+    ++figures.retries;
+    empty_cache();
+  }
+  try {
+    return pool.allocate(bytes);
+  } catch (const OutOfMemory&) {
+    throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
+                  mebibytes(std::min(limit_, device_.total_memory())));
+  }
+}
+
+Block* Allocator::allocate(uint64_t bytes, Placement placement) {
+  if (placement == Placement::Host) reclaim();
+  Extent* extent = take(bytes, pool(placement));
+  return new Block{{&owner_, extent->address}, extent, bytes};
+}
+
+void Allocator::recycle(Block* block, Placement placement) {
+  pool(placement).recycle(block->extent);
+  stream_.forget(block);
+}
+
+void Allocator::retire(Block* block) {
+  retired_.emplace(block->last_use, block);
+  retired_bytes_ += block->extent->size;
+}
+
+void Allocator::reclaim() {
+  while (!retired_.empty()) {
+    const auto [serial, block] = *retired_.begin();
+    if (retired_bytes_ > kMostRetiredBytes) stream_.wait(serial);
+    if (!stream_.is_done(serial)) return;
+    retired_bytes_ -= block->extent->size;
+    retired_.erase(retired_.begin());
+    free(block, Placement::Host);
+  }
+}
+
+std::byte* Allocator::allocate_pinned(uint64_t bytes) {
+  Block* block = allocate(bytes, Placement::Host);
+  return pinned_.emplace(block->mapped(), block).first->second->mapped();
+}
+
+Block* Allocator::find_pinned(const void* data, uint64_t bytes) const {
+  const auto* first = static_cast<const std::byte*>(data);
+  const auto after = pinned_.upper_bound(first);
+  if (after == pinned_.begin()) return nullptr;
+  Block* block = std::prev(after)->second;
+  return first + bytes <= block->mapped() + block->extent->size ? block : nullptr;
+}
+
+void Allocator::empty_cache() {
+  finish_();
+  reclaim();
+  for (Pool& one : pools_) one.trim();
+}
+
+}  // namespace anygpu::queue

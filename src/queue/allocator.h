@@ -1,0 +1,49 @@
+#pragma once
+
+#include "queue/stream.h"
+
+namespace anygpu::queue {
+
+// A device's memory, in a pool for each placement.
+class Allocator {
+ public:
+  // `finish` waits for all work, held back or not.
+  Allocator(Device& device, Stream& stream, kernels::Launcher& owner, std::function<void()> finish);
+
+  // Throws OutOfMemory, but only after giving all that it caches back to the driver.
+  Block* allocate(uint64_t bytes, Placement placement);
+  // The two halves of `free`: the figures, and the memory.
+  void write_off(const Block& block, Placement placement) { pool(placement).write_off(*block.extent); }
+  void recycle(Block* block, Placement placement);
+  void free(Block* block, Placement placement) { write_off(*block, placement), recycle(block, placement); }
+  // Frees a Host block once the batch of its last use is done.
+  void retire(Block* block);
+
+  std::byte* allocate_pinned(uint64_t bytes);
+  void free_pinned(const std::byte* data) { retire(pinned_.extract(data).mapped()); }
+  // The block that holds all those bytes, if any does.
+  Block* find_pinned(const void* data, uint64_t bytes) const;
+
+  void empty_cache();
+  // The most that tensors and their cache may take from the driver.
+  void set_limit(uint64_t bytes) { limit_ = bytes; }
+  MemoryFigures& figures() { return pool(Placement::Device).figures(); }
+
+ private:
+  Pool& pool(Placement placement) { return pools_[static_cast<size_t>(placement)]; }
+  Pool new_pool(Placement placement);
+  Extent* take(uint64_t bytes, Pool& pool);
+  void reclaim();
+
+  Device& device_;
+  Device::Properties properties_;
+  Stream& stream_;
+  kernels::Launcher& owner_;
+  std::function<void()> finish_;
+  std::array<Pool, 3> pools_;
+  std::map<const std::byte*, Block*> pinned_;
+  std::multimap<Serial, Block*> retired_;
+  uint64_t retired_bytes_ = 0, limit_ = UINT64_MAX;
+};
+
+}  // namespace anygpu::queue

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <future>
+
+#include "kernels/launch.h"
+
+// All that a queue needs of a graphics API.
+namespace anygpu::queue {
+
+// Batches are numbered from 1, in the order in which they run.
+using Serial = uint64_t;
+// Devices number their timers from 1, and never destroy one.
+using Timer = uint32_t;
+
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Placement : uint8_t {
+  Device,
+  Host,        // mapped and coherent, and if possible quick for the CPU to read
+  Download,    // mapped, and quick for the CPU to read after `refresh`
+  Parameters,  // mapped, and quick for the GPU to read
+};
+
+// One allocation from the driver.
+struct Memory {
+  virtual ~Memory() = default;
+  // Lets the CPU see what the GPU has written. The range must be in multiples of 256 bytes.
+  virtual void refresh(uint64_t offset, uint64_t bytes) const = 0;
+
+  uint64_t address = 0;  // real or made up, but no two allocations' ranges overlap
+  std::byte* mapped = nullptr;
+};
+
+struct Location {
+  const Memory* memory;
+  uint64_t offset;
+};
+
+// A compiled kernel. The GPU must be done with it when it is destroyed.
+struct Pipeline {
+  virtual ~Pipeline() = default;
+};
+using FuturePipeline = std::shared_future<std::unique_ptr<Pipeline>>;
+
+// Only `is_done` and `wait` may be called from several threads at once.
+class Device {
+ public:
+  // A list of parameters that is too long to be inline takes a multiple of kParameterAlignment bytes of its
+  // batch's kParameterSpace, and needs kMostParameterBytes to be left.
+  static constexpr uint32_t kParameterSpace = 64 << 10, kParameterAlignment = 256, kMostParameterBytes = 4096;
+
+  struct Properties {
+    std::string name;
+    lang::Target target;
+    uint64_t max_allocation;
+  };
+
+  virtual ~Device() = default;
+  virtual Properties properties() const = 0;
+  virtual uint64_t total_memory() const = 0;
+  virtual std::unique_ptr<Memory> allocate(uint64_t bytes, Placement placement) = 0;
+  // Returns at once. With `caches`, the result may come from the disk, and is kept there.
+  virtual FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) = 0;
+  virtual int64_t cache_hits() const = 0;
+  virtual Timer create_timer() = 0;
+
+  // These add to the open batch. A device finds buffers by the addresses in `parameters`, or in `buffers`.
+  virtual void dispatch(const Pipeline& pipeline, std::span<const uint32_t> parameters,
+                        std::span<const kernels::BoundStorage> buffers, uint32_t groups) = 0;
+  virtual void copy(Location to, Location from, uint64_t bytes) = 0;
+  // Later commands wait for earlier ones, of earlier batches too.
+  virtual void barrier() = 0;
+  virtual void stamp(Timer timer) = 0;
+
+  virtual void submit() = 0;
+  virtual Serial submitted() const = 0;
+  virtual bool is_done(Serial serial) const = 0;
+  // The batch must have been submitted.
+  virtual void wait(Serial serial) const = 0;
+  virtual double milliseconds_between(Timer start, Timer end) const = 0;
+};
+
+}  // namespace anygpu::queue

@@ -1,0 +1,176 @@
+#include "queue/stream.h"
+
+namespace anygpu::queue {
+namespace {
+
+using kernels::ceil_div;
+
+// A batch goes out early if the GPU would otherwise run dry. For the watchdog it ends at about 1.5 ms of a
+// fast core's time on every core, and a launch is cut into slices of four times that.
+constexpr int64_t kEarlyWork = 32 << 20, kBatchWorkPerCore = 32 << 20,
+                  kSliceWorkPerCore = 4 * kBatchWorkPerCore;
+constexpr int64_t kEarlyCommands = 128, kMostCommands = 512;
+constexpr int64_t kLongGroup = kSliceWorkPerCore / kMostCommands;
+// The bus is about this much slower than the GPU's own memory.
+constexpr int64_t kBusCost = 32;
+constexpr size_t kLongestBacklog = 1 << 14;
+
+// Throws the compiler's error, if it had one.
+const Pipeline& pipeline_of(const Kernel& kernel) {
+  if (kernel.compiled != nullptr) return *kernel.compiled;
+  kernel.has_failed = true;
+  kernel.compiled = kernel.pipeline.get().get();
+  kernel.has_failed = false;
+  return *kernel.compiled;
+}
+
+}  // namespace
+
+Stream::Stream(Device& device, Failures& failures)
+    : device_(device),
+      failures_(failures),
+      target_(device.properties().target),
+      closed_(device.submitted()) {}
+
+template <class Issue>
+void Stream::add(Issue issue) {
+  backlog_.empty() ? issue() : backlog_.push_back({nullptr, std::move(issue)});
+}
+
+void Stream::catch_up(size_t length) {
+  while (!backlog_.empty()) {
+    const std::shared_ptr<const Kernel>& kernel = backlog_.front().kernel;
+    if (backlog_.size() <= length && kernel && !kernel->is_ready()) return;
+    const std::function<void()> issue = std::move(backlog_.front().issue);
+    backlog_.pop_front();
+    issue();
+  }
+}
+
+void Stream::launch(LaunchRecord& record, const std::function<void(const std::function<void()>&)>& around) {
+  catch_up(kLongestBacklog);
+  SmallVector<Access, 8> accesses;
+  for (const auto& [storage, begin, end, writes] : record.uses)
+    accesses.push_back({storage->address + begin, storage->address + end, writes});
+  order(accesses);
+  if (!around) return count(dispatch(record));
+  int64_t work = 0;
+  around([&] { work = dispatch(record); });
+  count(work);
+}
+
+// Long launches are cut up, so that no batch outlasts the watchdog. Returns the last slice's work.
+int64_t Stream::dispatch(LaunchRecord& record) {
+  const int64_t groups = record.groups, cores = target_.cores, each = record.work / groups;
+  const int64_t slices = record.work / (kSliceWorkPerCore * cores) + 1;
+  // Whole rounds of the cores.
+  const int64_t slice = std::min<int64_t>(target_.max_groups, ceil_div(groups, slices * cores) * cores);
+  for (int64_t first = 0;; first += slice) {
+    const int64_t size = std::min(slice, groups - first);
+    record.parameters[0] = first;
+    dispatch_slice(record, size);
+    // Too few long groups to fill the cores take as long as enough would.
+    const int64_t work = each * (each < kLongGroup ? size : std::max(size, cores));
+    if (first + size == groups) return work;
+    count(work);
+  }
+}
+
+void Stream::dispatch_slice(const LaunchRecord& record, uint32_t groups) {
+  if (const auto words = std::ssize(record.parameters); words > target_.inline_parameters) {
+    if (batch_parameter_bytes_ + Device::kMostParameterBytes > Device::kParameterSpace) submit();
+    batch_parameter_bytes_ += ceil_div(4 * words, Device::kParameterAlignment) * Device::kParameterAlignment;
+  }
+  is_open_ = true;
+  const auto issue = [this, groups](const LaunchRecord& launch) {
+    if (const std::exception_ptr failure = Failures::among_inputs(launch.uses))
+      std::rethrow_exception(failure);
+    device_.dispatch(pipeline_of(*launch.kernel), launch.parameters, launch.buffers, groups);
+  };
+  if (backlog_.empty() && record.kernel->compiled != nullptr) return issue(record);
+  backlog_.push_back({record.kernel, [this, issue, record] {
+                        try {
+                          issue(record);
+                        } catch (const std::exception&) {
+                          failures_.spoil(record.uses, std::current_exception());
+                        }
+                      }});
+}
+
+void Stream::copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset,
+                  uint64_t bytes) {
+  catch_up(kLongestBacklog);
+  const uint64_t target = to.address + to_offset, source = from.address + from_offset;
+  order(std::array{Access{target, target + bytes, true}, Access{source, source + bytes, false}});
+  is_open_ = true;
+  add([this, into = to.at(to_offset), out_of = from.at(from_offset), bytes] {
+    device_.copy(into, out_of, bytes);
+  });
+  count(static_cast<int64_t>(bytes) * kBusCost);
+}
+
+void Stream::order(std::span<const Access> accesses) {
+  if (!hazards_.needs_barrier(accesses)) return;
+  barrier();
+  ++barriers_;
+}
+
+void Stream::barrier() {
+  is_open_ = true;
+  add([this] { device_.barrier(); });
+}
+
+Timer Stream::stamp(Timer timer) {
+  if (timer == 0 && spare_timers_.empty()) timer = device_.create_timer();
+  if (timer == 0) timer = spare_timers_.back(), spare_timers_.pop_back();
+  is_open_ = true;
+  add([this, timer] { device_.stamp(timer); });
+  return timer;
+}
+
+void Stream::forget(Block* block) {
+  add([block] { delete block; });
+}
+
+void Stream::count(int64_t work) {
+  batch_work_ += work;
+  ++batch_commands_;
+  const bool worth_it = batch_work_ >= kEarlyWork || batch_commands_ % kEarlyCommands == 0;
+  if (batch_work_ >= kBatchWorkPerCore * target_.cores || batch_commands_ >= kMostCommands ||
+      (worth_it && device_.is_done(std::max<Serial>(closed_, 1) - 1)))
+    submit();
+}
+
+void Stream::submit(Serial serial) {
+  if (!is_open_ || serial <= closed_) return;
+  is_open_ = false;
+  ++closed_;
+  batch_commands_ = batch_work_ = batch_parameter_bytes_ = 0;
+  add([this] { device_.submit(); });
+}
+
+bool Stream::is_done(Serial serial) {
+  catch_up();
+  return device_.is_done(serial);
+}
+
+void Stream::wait(Serial serial) {
+  submit(serial);
+  if (serial > device_.submitted()) catch_up(0);
+  device_.wait(serial);
+}
+
+void Stream::wait(Lock& lock, Serial serial) {
+  submit(serial);
+  for (catch_up(); serial > device_.submitted() && !backlog_.empty(); catch_up()) {
+    const FuturePipeline awaited = backlog_.front().kernel->pipeline;
+    lock.unlock();
+    awaited.wait();
+    lock.lock();
+  }
+  lock.unlock();
+  device_.wait(serial);
+  lock.lock();
+}
+
+}  // namespace anygpu::queue

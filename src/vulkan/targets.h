@@ -1,0 +1,21 @@
+#pragma once
+
+#include "lang/target.h"
+#include "vulkan/description.h"
+
+namespace anygpu::vulkan {
+
+struct Family {
+  bool (*has)(const Description& gpu);
+  uint32_t matrix_subgroup;  // the size to ask for, where there is a choice
+  lang::Tuning tuning;
+  // Whether it rounds float32 and float64 to even unasked, and divides more slowly when it is asked.
+  bool rounds_unasked = false;
+};
+
+const Family& family_of(const Description& gpu);
+
+// The features, limits and tuning that kernels for this GPU are written to.
+lang::Target target_for(const Description& gpu);
+
+}  // namespace anygpu::vulkan

@@ -28,9 +28,10 @@ find_path(VULKAN_INCLUDE vulkan/vulkan_core.h HINTS $ENV{VULKAN_SDK}/include REQ
 find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp HINTS $ENV{VULKAN_SDK}/include REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
 add_library(anygpu_core STATIC ${core_sources})
 target_include_directories(anygpu_core PUBLIC src)
+target_precompile_headers(anygpu_core PRIVATE src/standard.h)
 target_include_directories(anygpu_core SYSTEM PUBLIC ${VULKAN_INCLUDE} ${SPIRV_INCLUDE})
 target_link_libraries(anygpu_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -52,10 +53,14 @@ include(cmake/TorchFiles.cmake)
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
 add_library(anygpu SHARED ${torch_sources})
 target_include_directories(anygpu SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
+# Kineto's headers stay in the Python package where conda-forge moves the others.
+target_include_directories(anygpu SYSTEM PRIVATE ${TORCH_ROOT}/include)
 target_include_directories(anygpu PRIVATE include)
-target_compile_definitions(anygpu PRIVATE AT_PER_OPERATOR_HEADERS ANYGPU_BUILDING)
+target_compile_definitions(anygpu PRIVATE ANYGPU_BUILDING)
 target_compile_features(anygpu INTERFACE cxx_std_20)
 target_precompile_headers(anygpu PRIVATE src/torch/aten.h)
+# Each file spends seconds on ATen's templates, so several are compiled as one.
+set_target_properties(anygpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 # These files are mostly PyTorch's templates, and take twice as long at -O2.
 target_compile_options(anygpu PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O1>)
 target_link_libraries(anygpu PRIVATE anygpu_core ${TORCH_CPU} ${TORCH_C10})

@@ -17,7 +17,13 @@ def _installed() -> Distribution | None:
 
 
 def _is_native() -> bool:
-    return os.environ.get("ANYGPU_NATIVE") != "0"
+    """pyproject.toml has the same words for no."""
+    word = os.environ.get("ANYGPU_NATIVE", "").strip().lower()
+    if word in ("0", "false", "no", "off", "f", "n"):
+        return False
+    if word not in ("", "1", "true", "yes", "on", "t", "y"):
+        sys.exit(f"ANYGPU_NATIVE is '{word}', but it takes 1, true, yes or on, or else 0, false, no or off")
+    return True
 
 
 def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:

@@ -1,8 +1,6 @@
-#include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "kernels/map.h"
 #include "torch/runtime.h"
 
 namespace anygpu::backend {
@@ -12,41 +10,41 @@ namespace {
 constexpr uint64_t kTag = uint64_t{1} << 62;
 constexpr int kSlotShift = 33;
 
+// Reading takes no lock: a slot changes only while nobody holds its pointer, and a page never moves.
 class Slots {
  public:
   void* add(queue::Block* block) {
     const std::scoped_lock lock(mutex_);
     if (free_.empty()) {
-      free_.push_back(blocks_.size());
-      blocks_.push_back(nullptr);
+      pages_.at(used_ / kPage).resize(kPage);
+      free_.push_back(used_++);
     }
     const uint64_t slot = free_.back();
     free_.pop_back();
-    blocks_[slot] = block;
+    at(slot) = block;
     return std::bit_cast<void*>(kTag | slot << kSlotShift);
   }
 
   queue::Block* find(const void* pointer) {
-    const std::scoped_lock lock(mutex_);
-    const uint64_t slot = slot_of(pointer);
-    TORCH_CHECK(slot < blocks_.size() && blocks_[slot] != nullptr,
+    TORCH_CHECK(slot_of(pointer) < used_ && at(slot_of(pointer)) != nullptr,
                 "the tensor's memory was not allocated by anygpu, or has been freed");
-    return blocks_[slot];
+    return at(slot_of(pointer));
   }
 
   queue::Block* remove(const void* pointer) {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(blocks_[free_.emplace_back(slot_of(pointer))], nullptr);
+    return std::exchange(at(free_.emplace_back(slot_of(pointer))), nullptr);
   }
 
  private:
-  static uint64_t slot_of(const void* pointer) {
-    return (std::bit_cast<uint64_t>(pointer) ^ kTag) >> kSlotShift;
-  }
+  static constexpr uint64_t kPage = 1 << 14;
+  static uint64_t slot_of(const void* data) { return (std::bit_cast<uint64_t>(data) ^ kTag) >> kSlotShift; }
+  queue::Block*& at(uint64_t slot) { return pages_[slot / kPage][slot % kPage]; }
 
   std::mutex mutex_;
-  std::vector<queue::Block*> blocks_;
+  std::array<std::vector<queue::Block*>, kPage> pages_;
   std::vector<uint64_t> free_;
+  std::atomic<uint64_t> used_ = 0;
 };
 
 Slots& slots() {
@@ -56,19 +54,39 @@ Slots& slots() {
 
 queue::Queue& owner(const queue::Block& block) { return static_cast<queue::Queue&>(*block.owner); }
 
+c10::Device device_of(const queue::Queue& queue) {
+  c10::DeviceIndex index = 0;
+  while (vulkan::if_open(index) != &queue) ++index;
+  return {kDeviceType, index};
+}
+
+void report_to_profiler(queue::Queue& queue, void* pointer, int64_t change) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const queue::MemoryFigures now = queue.allocator()->figures();
+  c10::reportMemoryUsageToProfiler(pointer, change, now.allocated_bytes.current, now.reserved_bytes.current,
+                                   device_of(queue));
+}
+
 void free_device(void* pointer) {
-  if (pointer == nullptr || queue::in_bad_fork()) return;
+  if (pointer == nullptr || vulkan::in_bad_fork()) return;
   queue::Block* block = slots().remove(pointer);
-  owner(*block).free(block);
+  queue::Queue& queue = owner(*block);
+  const auto bytes = static_cast<int64_t>(block->bytes);
+  queue.free(block);
+  report_to_profiler(queue, pointer, -bytes);
 }
 
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     const c10::DeviceIndex device = current_device();
-    queue::Queue& queue = queue::open(device);
-    void* pointer =
-        bytes == 0 ? nullptr : slots().add(with_torch_errors([&] { return queue.allocate(bytes); }));
+    queue::Queue& queue = vulkan::open(device);
+    join_profile(device);
+    void* pointer = nullptr;
+    if (bytes > 0) {
+      pointer = slots().add(with_torch_errors([&] { return queue.allocate(bytes); }));
+      report_to_profiler(queue, pointer, static_cast<int64_t>(bytes));
+    }
     return {pointer, pointer, free_device, {kDeviceType, device}};
   }
 
@@ -78,12 +96,12 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     copy_bytes(locate(to, current_device()), locate(from, current_device()), bytes);
   }
 
-  bool initialized() override { return !queue::open_queues().empty(); }
+  bool initialized() override { return !vulkan::open_queues().empty(); }
   // There is one stream.
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
   void emptyCache(c10::MempoolId_t) override {
-    for (queue::Queue* queue : queue::open_queues()) queue->empty_cache();
+    for (queue::Queue* queue : vulkan::open_queues()) queue->allocator()->empty_cache();
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
@@ -116,7 +134,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return queue::adapter(resolve(device)).memory_budget(getDeviceStats(device).reserved_bytes[0].current);
+    return vulkan::adapter(resolve(device)).memory_budget(getDeviceStats(device).reserved_bytes[0].current);
   }
 
  private:
@@ -125,26 +143,26 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   static void with_figures(c10::DeviceIndex device, const std::function<void(queue::MemoryFigures&)>& visit) {
-    if (queue::Queue* queue = queue::if_open(resolve(device))) queue->with_figures(visit);
+    if (queue::Queue* queue = vulkan::if_open(resolve(device))) visit(queue->allocator()->figures());
   }
 };
 
 void free_pinned(void* pointer) {
-  for (queue::Queue* queue : queue::open_queues()) {
-    if (queue->is_pinned(pointer)) return queue->free_pinned(static_cast<std::byte*>(pointer));
+  for (queue::Queue* queue : vulkan::open_queues()) {
+    if (queue->allocator()->find_pinned(pointer, 1) != nullptr)
+      return queue->allocator()->free_pinned(static_cast<std::byte*>(pointer));
   }
 }
 
 class PinnedAllocator final : public at::HostAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    void* pointer = with_torch_errors([&] { return queue::open(current_device()).allocate_pinned(bytes); });
+    void* pointer =
+        with_torch_errors([&] { return vulkan::open(current_device()).allocator()->allocate_pinned(bytes); });
     return {pointer, pointer, free_pinned, c10::kCPU};
   }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
   // The queue itself keeps a block until the copies that use it are done.
   bool record_event(void*, void*, c10::Stream) override { return true; }
   void empty_cache() override { static_cast<DeviceAllocator&>(device_allocator()).emptyCache({}); }
@@ -155,7 +173,7 @@ class PinnedAllocator final : public at::HostAllocator {
   void reset_peak_stats() override { get_stats(); }
 };
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool kAllocatorsAreSet = [] {
   c10::SetAllocator(kDeviceType, &device_allocator());
   at::setHostAllocator(kDeviceType, static_cast<PinnedAllocator*>(&pinned_allocator()));
   return true;
@@ -174,19 +192,24 @@ c10::Allocator& pinned_allocator() {
 }
 
 Place locate(const void* pointer, c10::DeviceIndex device) {
-  queue::Queue& queue = queue::open(device);
+  queue::Queue& queue = vulkan::open(device);
   if (pointer == nullptr) return {queue, queue.nothing(), 0};
   const queue::Block& block = *slots().find(pointer);
   return {owner(block), block, std::bit_cast<uint64_t>(pointer) & ((uint64_t{1} << kSlotShift) - 1)};
 }
 
+c10::Device device_at(const void* pointer) { return device_of(locate(pointer, current_device()).queue); }
+
 void copy_bytes(const Place& to, const Place& from, uint64_t bytes) {
-  const auto count = static_cast<int64_t>(bytes);
-  const auto view = [&](const Place& place) {
-    const auto offset = static_cast<int64_t>(place.offset);
-    return kernels::View{&place.block, lang::DType::U8, offset, {1}, offset, offset + count};
+  const auto run = [&](const Place& place) -> ops::Array {
+    return {&place.block,
+            lang::DType::U8,
+            static_cast<int64_t>(place.offset),
+            {static_cast<int64_t>(bytes)},
+            {1}};
   };
-  kernels::map(to.queue, {count}, {view(to)}, {{}, {kernels::Operand::element(view(from))}});
+
+  ops::copy(run(to), run(from));
 }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {

@@ -1,14 +1,11 @@
 #pragma once
 
-// The PyTorch headers that every file here needs. They are precompiled.
+// The PyTorch headers that most files here need. They are precompiled.
+#include <ATen/ATen.h>
+#include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/OpMathType.h>
-#include <ATen/TensorIterator.h>
-#include <ATen/WrapDimUtils.h>
-#include <ATen/core/IListRef.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/Resize.h>
 #include <torch/library.h>

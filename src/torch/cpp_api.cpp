@@ -6,10 +6,10 @@ namespace anygpu {
 c10::Device device(c10::DeviceIndex index) {
   // A driver that is still running kernels can crash at exit, and a thread's objects die before static ones.
   struct Drain {
-    ~Drain() { queue::drain(); }
+    ~Drain() { vulkan::drain(); }
   };
   static thread_local const Drain drain;
-  queue::open(index);
+  vulkan::open(index);
   return {backend::kDeviceType, index};
 }
 

@@ -1,5 +1,4 @@
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/empty.h>
 
 #include "queue/settings.h"
 #include "torch/runtime.h"
@@ -108,7 +107,7 @@ class Mirror {
 
     void cover(const at::Tensor& tensor) {
       if (tensor.numel() == 0) return;
-      begin = std::min(begin, tensor.storage_offset() * tensor.itemsize());
+      begin = std::min<size_t>(begin, tensor.storage_offset() * tensor.itemsize());
       end = std::max(end, at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
                                                            tensor.itemsize(), tensor.storage_offset()));
       TORCH_CHECK(end <= host.nbytes(), "the tensor reaches beyond its storage");
@@ -161,46 +160,69 @@ at::Generator host_generator(const c10::IValue& given, c10::DeviceIndex device) 
   return at::detail::createCPUGenerator(mixed >> 32);
 }
 
-std::string why_not_on_the_web(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
-  bool has_float64 = false;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const auto note = [&](at::ScalarType dtype) {
-      has_float64 |= c10::toRealValueType(dtype) == at::kDouble;
-    };
-    if (schema.arguments()[i].name() == "dtype" && arguments[i].isInt()) note(arguments[i].toScalarType());
-    map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      if (on_device(tensor)) note(tensor.scalar_type());
-      return tensor;
-    });
-  }
-  return schema.name() + (has_float64 ? " uses float64, which WebGPU lacks."
-                                      : " has no kernel for these arguments, so it would be a CPU fallback.");
-}
-
-void report(const c10::OperatorName& op) {
-  const std::string name = c10::toString(op);
-  TORCH_CHECK_NOT_IMPLEMENTED(!queue::is_on("ANYGPU_STRICT"), "anygpu has no kernel for ", name,
-                              " with these arguments, and ANYGPU_STRICT forbids running it on the CPU");
+void report(const c10::OperatorName& op, const std::string& why) {
+  const std::string missing =
+      "anygpu has no kernel for " + c10::toString(op) + " with these arguments (" + why + ")";
+  TORCH_CHECK_NOT_IMPLEMENTED(!queue::is_on("ANYGPU_STRICT"), missing,
+                              ", and ANYGPU_STRICT forbids running it on the CPU");
   ++fallbacks;
   static std::mutex mutex;
   static std::set<std::string> reported;
   const std::scoped_lock lock(mutex);
   if (reported.insert(op.name).second) {
-    TORCH_WARN("anygpu has no kernel for ", name,
-               " with these arguments, so it runs on the CPU, slowly. ANYGPU_STRICT=1 makes this an error.");
+    TORCH_WARN(missing, ", so it runs on the CPU, slowly. ANYGPU_STRICT=1 makes this an error.");
   }
+}
+
+class LateFallback final : public c10::OperatorKernel {
+ public:
+  LateFallback(uint64_t began, std::string why) : began_(began), why_(std::move(why)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) const {
+    const std::vector<c10::Argument>& parameters = op.schema().arguments();
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (parameters[i].is_out()) continue;
+      map_tensors(torch::jit::peek(*stack, i, parameters.size()), [&](const at::Tensor& tensor) {
+        TORCH_CHECK(!is_changed(tensor), "anygpu has no kernel for the rest of ", op.schema().name(),
+                    " with these arguments (", why_, "), and cannot run it on the CPU, having changed '",
+                    parameters[i].name(), "' already");
+        return tensor;
+      });
+    }
+    fall_back(op, stack, why_);
+  }
+
+ private:
+  bool is_changed(const at::Tensor& tensor) const {
+    return on_device(tensor) && tensor.has_storage() && tensor.numel() > 0 &&
+           locate(tensor.storage().data(), tensor.device().index()).block.written_at > began_;
+  }
+
+  uint64_t began_;
+  std::string why_;
+};
+
+void for_any_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  fall_back(op, stack, "the operator is not implemented");
 }
 
 }  // namespace
 
+c10::BoxedKernel fallback_since(uint64_t began, std::string why) {
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<LateFallback>(began, std::move(why)));
+}
+
 int64_t fallback_count() { return fallbacks; }
 
-void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, const std::string& why) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t count = schema.arguments().size(), first = stack->size() - count;
   const c10::Device device = common_device(schema, torch::jit::last(*stack, count));
-  if (queue::Queue* queue = queue::if_open(device.index()); queue != nullptr && queue->is_recording())
-    queue->obstruct_recording(why_not_on_the_web(schema, torch::jit::last(*stack, count)));
+  if (queue::Queue* queue = vulkan::if_open(device.index()); queue != nullptr && queue->is_recording())
+    queue->recorder()->obstruct(schema.name() + (why == lang::kNoFloat64
+                                                     ? " uses float64, which WebGPU lacks."
+                                                     : " has no kernel for these arguments (" + why +
+                                                           "), so it would be a CPU fallback."));
   Mirror mirror;
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = (*stack)[first + i];
@@ -212,7 +234,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     mirror.download();
     // The CPU goes first, so that bad arguments get its error, even in strict mode.
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-    report(op.operator_name());
+    report(op.operator_name(), why);
     mirror.write_back();
     for (size_t i = first; i < stack->size(); ++i)
       (*stack)[i] = map_tensors((*stack)[i],
@@ -221,7 +243,7 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&for_any_operator>());
 }
 
 }  // namespace anygpu::backend

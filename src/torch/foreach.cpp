@@ -1,8 +1,7 @@
 #include "torch/registry.h"
 
 // PyTorch's foreach operators loop over their tensors. Counting each as one call lets the queue fuse a
-// tensor's share of one with its share of the next, which turns an optimizer's step into one kernel for each
-// parameter.
+// tensor's share of one with its share of the next, so an optimizer's step is one kernel a parameter.
 namespace anygpu::backend {
 namespace {
 
@@ -10,7 +9,7 @@ constexpr c10::DispatchKey kEveryDevice = c10::DispatchKey::CompositeExplicitAut
 
 void loop_as_one_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto loop = [&] { op.callBoxedForDispatchKey(kEveryDevice, *stack); };
-  queue::Queue* queue = queue::if_open(current_device());
+  queue::Queue* queue = vulkan::if_open(current_device());
   for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
     if (!argument.isTensorList() || argument.toListRef().empty()) continue;
     const Tensor& first = argument.toListRef()[0].toTensor();

@@ -1,4 +1,3 @@
-#include <ATen/core/Generator.h>
 
 #include "torch/runtime.h"
 
@@ -55,11 +54,11 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
   // One for every possible device, so that seeding need not start Vulkan.
   static const auto* const generators = [] {
     auto* all = new std::vector<at::Generator>;
-    for (c10::DeviceIndex index = 0; index < queue::kMaxDevices; ++index)
+    for (c10::DeviceIndex index = 0; index < vulkan::kMaxDevices; ++index)
       all->emplace_back(new_generator(index)).seed();
     return all;
   }();
-  TORCH_CHECK(resolve(device) < queue::kMaxDevices, "there is no device anygpu:", static_cast<int>(device));
+  TORCH_CHECK(resolve(device) < vulkan::kMaxDevices, "there is no device anygpu:", static_cast<int>(device));
   return (*generators)[resolve(device)];
 }
 

@@ -13,18 +13,15 @@ struct Event {
   queue::Event mark;
 };
 
-// Streams can be made and switched, but all of a device's share its one queue, which orders more than they
-// ask.
+// Streams can be made and switched, but a device's all share its one queue, which orders more than they ask.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
-  c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(queue::device_count());
-  }
+  c10::DeviceIndex deviceCount() const noexcept override { return vulkan::device_count(); }
   c10::Device getDevice() const override { return {kDeviceType, current}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current = resolve(device.index()); }
 
   void setDevice(c10::Device device) const override {
-    if (resolve(device.index()) != current) queue::adapter(device.index());
+    if (resolve(device.index()) != current) vulkan::adapter(device.index());
     uncheckedSetDevice(device);
   }
 
@@ -41,9 +38,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream(device, current_streams[resolve(device.index())]);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return getNewStream(device, 0);
-  }
+  c10::Stream getStreamFromGlobalPool(c10::Device on, bool) const override { return getNewStream(on, 0); }
 
   c10::Stream getNewStream(c10::Device device, int) const override {
     static std::atomic<c10::StreamId> last = 0;
@@ -55,23 +50,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryStream(const c10::Stream& stream) const override {
-    queue::Queue& queue = queue::open(stream.device_index());
+    queue::Queue& queue = vulkan::open(stream.device_index());
     queue::Event now;
     queue.record(now, false);
     return queue.is_done(now);
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
+    vulkan::open(stream.device_index());
     synchronizeDevice(stream.device_index());
   }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    with_torch_errors([&] { queue::open(resolve(device)).synchronize(); });
+    if (queue::Queue* queue = vulkan::if_open(resolve(device)))
+      with_torch_errors([&] { queue->synchronize(); });
   }
 
   void record(void** handle, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag flag) const override {
-    queue::Queue& queue = queue::open(stream.device_index());
+    queue::Queue& queue = vulkan::open(stream.device_index());
     if (*handle == nullptr) *handle = new Event{queue, {}};
     Event& event = *static_cast<Event*>(*handle);
     TORCH_CHECK(&event.queue == &queue, "an event cannot be recorded on two devices");
@@ -80,11 +77,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override {
     const std::unique_ptr<Event> event(static_cast<Event*>(handle));
-    if (event && !queue::in_bad_fork()) event->queue.release(event->mark);
+    if (event && !vulkan::in_bad_fork()) event->queue.release(event->mark);
   }
 
   void block(void* handle, const c10::Stream& stream) const override {
-    if (handle != nullptr && &static_cast<Event*>(handle)->queue != queue::if_open(stream.device_index()))
+    if (handle != nullptr && &static_cast<Event*>(handle)->queue != vulkan::if_open(stream.device_index()))
       synchronizeEvent(handle);
   }
 

@@ -1,6 +1,7 @@
-#include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <torch/csrc/autograd/function.h>
 
+#include "ops/lookup.h"
 #include "torch/runtime.h"
 
 namespace anygpu::backend {
@@ -8,12 +9,10 @@ namespace {
 
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return queue::device_count() > 0; }
-  c10::DeviceIndex deviceCount() const override {
-    return static_cast<c10::DeviceIndex>(queue::device_count());
-  }
+  bool isAvailable() const override { return vulkan::device_count() > 0; }
+  c10::DeviceIndex deviceCount() const override { return vulkan::device_count(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
-  bool hasPrimaryContext(c10::DeviceIndex device) const override { return queue::if_open(device) != nullptr; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return vulkan::if_open(index) != nullptr; }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
     return default_generator(device);
   }
@@ -26,19 +25,23 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* data) const override {
     // Beside a usable CUDA, PyTorch's factories pin with CUDA's allocator, and then ask us about the result.
     if (at::globalContext().isPinnedPtr(data, c10::kCUDA)) return true;
-    return std::ranges::any_of(queue::open_queues(),
-                               [&](queue::Queue* queue) { return queue->is_pinned(data); });
+    return std::ranges::any_of(vulkan::open_queues(), [&](queue::Queue* queue) {
+      return queue->allocator()->find_pinned(data, 1) != nullptr;
+    });
   }
 
-  c10::Device getDeviceFromPtr(void* data) const override {
-    const queue::Queue* owner = &locate(data, current_device()).queue;
-    c10::DeviceIndex index = 0;
-    while (queue::if_open(index) != owner) ++index;
-    return {kDeviceType, index};
-  }
+  c10::Device getDeviceFromPtr(void* data) const override { return device_at(data); }
 };
 
-[[maybe_unused]] const bool kRegistered = [] {
+// Autograd's threads work for the one that ran the forward pass.
+uint64_t calling_thread() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node->thread_id() : at::RecordFunction::currentThreadId();
+}
+
+[[maybe_unused]] const bool kHooksAreSet = [] {
+  queue::Faults::caller = calling_thread;
+  ops::is_deterministic = [] { return at::globalContext().deterministicAlgorithms(); };
   c10::register_privateuse1_backend("anygpu");
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   at::globalContext().lazyInitDevice(kDeviceType);  // starts nothing; until then, no pointer counts as pinned

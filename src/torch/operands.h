@@ -1,9 +1,8 @@
 #pragma once
 
-#include "kernels/layout.h"
 #include "torch/runtime.h"
 
-// Tensors and scalars as the kernels see them.
+// Tensors and scalars as the operators see them.
 namespace anygpu::backend {
 
 using namespace kernels;
@@ -12,11 +11,13 @@ using at::ScalarType;
 using at::Tensor;
 using c10::IntArrayRef;
 
-// Hands the call to the CPU unless `condition` holds. The CPU then raises its own error if the arguments are
-// bad.
-inline void expect(bool condition) {
-  if (!condition) throw lang::Unsupported("no kernel takes these arguments");
-}
+using ops::Array;
+using ops::expect;
+using ops::Output;
+using Optional = const std::optional<Tensor>&;
+
+// For what PyTorch refuses on every device. The call goes to the CPU, which raises its own error.
+inline void expect_valid(bool condition) { expect(condition, "the arguments seem invalid"); }
 
 // An absent argument is an undefined tensor.
 inline Tensor given(const std::optional<Tensor>& tensor) { return tensor.value_or(Tensor()); }
@@ -32,6 +33,9 @@ enum Types : uint8_t {
   kInteger = 2,
   kFloat = 4,
   kComplex = 8,
+  // The CPU has few operators for these two, so the sets below leave them out.
+  kWideUnsigned = 16,  // uint16, uint32 and uint64
+  kFloat8 = 32,
   kIntegral = kBool | kInteger,
   kSigned = kInteger | kFloat,
   kReal = kIntegral | kFloat,
@@ -39,12 +43,20 @@ enum Types : uint8_t {
   kNumber = kSigned | kComplex,
   kAll = kReal | kComplex,
 };
+constexpr Types operator|(Types a, Types b) { return static_cast<Types>(int{a} | int{b}); }
 bool is_in(Types types, ScalarType dtype);
+// Hands the call to the CPU otherwise.
+void expect_dtype(Types types, ScalarType dtype);
+inline void expect_dtype(Types types, const at::TensorBase& tensor) {
+  expect_dtype(types, tensor.scalar_type());
+}
 
 DType to_dtype(ScalarType dtype);
 // What the CPU computes a dtype in: float for the 16-bit floats.
-inline ScalarType math_dtype(ScalarType dtype) { return at::toOpMathType(dtype); }
-inline Type math_type(ScalarType dtype) { return value_type(to_dtype(dtype)); }
+inline ScalarType math_dtype(ScalarType dtype) {
+  if (is_in(kFloat8, dtype)) return at::kFloat;
+  return is_in(kWideUnsigned, dtype) ? dtype : at::toOpMathType(dtype);  // which asserts on those
+}
 inline Dims to_dims(IntArrayRef sizes) { return {sizes.begin(), sizes.end()}; }
 
 // Raises the mixed-device error unless the tensor is on an anygpu device.
@@ -52,49 +64,39 @@ queue::Queue& queue_of(const at::TensorBase& tensor);
 Tensor empty(IntArrayRef sizes, const at::TensorOptions& options);
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options);
 
+// `out`, once `op` has filled it.
+template <class Out, class... Parameters>
+Tensor computed(Tensor out, void (*op)(Out, Parameters...), std::type_identity_t<Parameters>... arguments) {
+  return op(out, arguments...), out;
+}
+
+// The axes that `dims` names; all of them if it is absent or empty.
+AxisSet axes_of(const Tensor& self, at::OptionalIntArrayRef dims);
+// The shape that is left after reducing.
+at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim);
+
 // The tensor's memory, ignoring its lazy conjugation and negation, with elements of `dtype`.
-View raw_view(const at::TensorBase& tensor, DType dtype, bool writes);
-View view_of(const at::TensorBase& tensor);
-View output_of(const at::TensorBase& tensor);
-// A dtype of the same size that any GPU can move without changing a bit.
-DType bits_dtype(const at::TensorBase& tensor);
-// The view of `tensor`, broadcast to `rank` axes.
-View broadcast(View view, IntArrayRef sizes, size_t rank);
-// The view of a reduction's result, with or without the reduced axes, laid over the input's shape.
-View spread(View view, AxisSet reduced, size_t rank);
+Array raw_array(const at::TensorBase& tensor, DType dtype, bool writes);
+inline Array bits_of(const at::TensorBase& tensor, bool writes) {
+  return raw_array(tensor, ops::bits_dtype(tensor.itemsize()), writes);
+}
+// It borrows the memory, so the tensor must live until the operator returns. A CPU scalar becomes a number.
+Array to_array(const at::TensorBase& tensor, bool writes);
 
 // A tensor broadcast to `rank` axes, and cast to `as`. A CPU scalar becomes a constant.
 Operand element(const at::TensorBase& tensor, size_t rank, ScalarType as);
 inline Operand element(const at::TensorBase& tensor, size_t rank) {
   return element(tensor, rank, tensor.scalar_type());
 }
-inline Operand element(const at::TensorBase& tensor) { return element(tensor, tensor.dim()); }
 // Raises the CPU's error if the value does not fit.
 Operand scalar(const Scalar& value, ScalarType dtype);
 inline Operand math_scalar(const Scalar& value, ScalarType dtype) { return scalar(value, math_dtype(dtype)); }
-// Tells a function which dtype its values are stored in.
-inline Operand dtype_option(ScalarType dtype) { return Operand::option(static_cast<int>(to_dtype(dtype))); }
-// The place along one axis, or in row-major order.
-Operand coordinate(size_t rank, size_t axis);
-inline Operand flat_position(IntArrayRef sizes) {
-  return Operand::position(row_major_strides(to_dims(sizes)));
-}
-
-// The offset in `tensor` of the current place, which has `rank` axes: the tensor's first `leading` axes, and
-// then others.
-Operand leading_offset(const at::TensorBase& tensor, size_t leading, size_t rank);
-inline Operand table(const at::TensorBase& tensor) { return Operand::table(view_of(tensor)); }
-inline Operand output_table(const at::TensorBase& tensor) { return Operand::output_table(output_of(tensor)); }
-// Unless the one element of `condition` is true, the next synchronisation raises `message`.
-void assert_on_device(const Tensor& condition, const std::string& message);
-
-void map_into(const at::TensorBase& output, Function function, Operands operands);
 
 // A TensorIterator's work, as a map.
 struct Iteration {
   explicit Iteration(const at::TensorIteratorBase& iter);
 
-  Dims strides(int operand) const;
+  View view(int operand) const;
   Operand input(int index, ScalarType as) const;
   // All inputs, in the common dtype.
   Operands inputs() const;
@@ -111,9 +113,18 @@ struct Iteration {
 // Applies `function` to the inputs, in their common dtype, and then to `extra`.
 void pointwise(const at::TensorIteratorBase& iter, Types types, Function function,
                std::initializer_list<Operand> extra = {});
-// The same for an operator with no meta function, whose tensors share one floating dtype. `out` may be
-// undefined.
+// The same, with no meta function, for tensors that share one floating dtype. `out` may be undefined.
 Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function,
                   std::initializer_list<Operand> extra = {});
 
 }  // namespace anygpu::backend
+
+template <class Tensor>
+  requires std::derived_from<Tensor, at::TensorBase> || std::same_as<Tensor, std::optional<at::Tensor>>
+struct anygpu::ops::Foreign<Tensor> {
+  static Array read(const at::TensorBase& tensor) { return backend::to_array(tensor, false); }
+  static Array read(const std::same_as<std::optional<at::Tensor>> auto& tensor) {
+    return tensor ? read(*tensor) : Array();
+  }
+  static Array write(const at::TensorBase& tensor) { return backend::to_array(tensor, true); }
+};

@@ -1,3 +1,4 @@
+#include "queue/settings.h"
 #include "torch/runtime.h"
 
 // What `torch.anygpu` needs beyond `torch.accelerator`, as operators, so that no Python header is involved.
@@ -15,7 +16,7 @@ c10::Dict<std::string, int64_t> stats() {
                                      {"reads", &Counts::reads},
                                      {"bytes_read", &Counts::bytes_read}}) {
     int64_t total = 0;
-    for (queue::Queue* queue : queue::open_queues()) total += queue->counts().*member;
+    for (queue::Queue* queue : vulkan::open_queues()) total += queue->counts().*member;
     all.insert(name, total);
   }
   all.insert("fallbacks", fallback_count());
@@ -23,49 +24,56 @@ c10::Dict<std::string, int64_t> stats() {
 }
 
 // In the order of DeviceProperties in Python.
-std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int64_t> properties(
-    int64_t device) {
-  const vulkan::Adapter& gpu = queue::adapter(static_cast<int>(device));
-  return {gpu.name,
-          gpu.driver,
-          gpu.is_software(),
-          gpu.type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
-          gpu.memory_budget(0).second,
-          gpu.max_allocation,
-          gpu.target.cores,
-          gpu.target.subgroup_size};
+std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>
+properties(int64_t device) {
+  const vulkan::Adapter& gpu = vulkan::adapter(static_cast<int>(device));
+  return std::tuple(gpu.name, gpu.driver, gpu.is_software(), gpu.description.is_integrated(),
+                    gpu.memory_budget(0).second, gpu.max_allocation, gpu.target.cores,
+                    gpu.description.properties11.subgroupSize,
+                    gpu.description.basics().limits.maxComputeWorkGroupInvocations, gpu.target.shared_bytes);
 }
 
-// Kernel, operators, start and duration, a list each.
+// Kernel, operators, start and duration, a list each. Times are microseconds from the first launch.
 auto stop_profile(int64_t device) {
+  using Microseconds = std::chrono::duration<double, std::micro>;
   std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<double>, std::vector<double>>
       columns;
   auto& [kernels, operators, starts, durations] = columns;
-  for (const queue::KernelTime& time :
-       with_torch_errors([&] { return queue::open(resolve(device)).stop_profile(); })) {
+  const auto times = with_torch_errors([&] { return vulkan::open(resolve(device)).stop_profile(); });
+  for (const queue::KernelTime& time : times) {
     kernels.push_back(time.kernel);
     operators.push_back(time.operators);
-    starts.push_back(time.start);
-    durations.push_back(time.duration);
+    starts.push_back(Microseconds(time.start - times[0].start).count());
+    durations.push_back(Microseconds(time.duration).count());
   }
   return columns;
 }
 
 TORCH_LIBRARY(anygpu, library) {
-  library.def("device_count", [] { return int64_t{queue::device_count()}; });
+  library.def("device_count", [] { return int64_t{vulkan::device_count()}; });
   library.def("current_device", [] { return int64_t{current_device()}; });
-  library.def("is_initialized", [] { return !queue::open_queues().empty(); });
-  library.def("in_bad_fork", [] { return queue::in_bad_fork(); });
+  library.def("is_initialized", [] { return !vulkan::open_queues().empty(); });
+  library.def("in_bad_fork", [] { return vulkan::in_bad_fork(); });
   library.def("default_generator", [](int64_t device) { return default_generator(resolve(device)); });
-  library.def("max_devices", [] { return int64_t{queue::kMaxDevices}; });
+  library.def("max_devices", [] { return int64_t{vulkan::kMaxDevices}; });
   library.def("properties", &properties);
   library.def("features", [](int64_t device) {
-    return lang::feature_names(queue::open(resolve(device)).target().features);
+    return lang::feature_names(vulkan::open(resolve(device)).target().features);
+  });
+  library.def("family", [](int64_t device) {
+    return std::string(vulkan::adapter(resolve(device)).target.tuning.family);
+  });
+  library.def("rejections", [] { return vulkan::rejections(); });
+  library.def("limit_memory", [](int64_t device, int64_t bytes) {
+    vulkan::open(resolve(device)).allocator()->set_limit(bytes);
+  });
+  library.def("is_on", [](const std::string& variable, bool by_default) {
+    return queue::is_on(variable.c_str(), by_default);
   });
   library.def("stats", &stats);
-  library.def("start_profile", [](int64_t device) { queue::open(resolve(device)).start_profile(); });
+  library.def("start_profile", [](int64_t device) { vulkan::open(resolve(device)).start_profile(); });
   library.def("stop_profile", &stop_profile);
-  library.def("drain", [] { queue::drain(); });
+  library.def("drain", [] { vulkan::drain(); });
 }
 
 }  // namespace

@@ -1,6 +1,4 @@
-#include <ATen/ops/empty.h>
 
-#include "kernels/map.h"
 #include "torch/operands.h"
 
 // The operators behind `export_web`, and the generators of the recording that is under way.
@@ -36,13 +34,14 @@ queue::Queue& recording_queue() {
 void start(int64_t device, bool runs) {
   const std::scoped_lock lock(session().mutex);
   TORCH_CHECK(session().queue == nullptr, "another export is under way");
-  queue::Queue& queue = queue::open(resolve(device));
+  queue::Queue& queue = vulkan::open(resolve(device));
   queue.start_recording(runs);
   session().queue = &queue;
 }
 
 int64_t index_of(const Tensor& tensor) {
-  return recording_queue().recorded_index(locate(tensor.storage().data(), tensor.device().index()).block);
+  return recording_queue().recorder()->index_of(
+      locate(tensor.storage().data(), tensor.device().index()).block);
 }
 
 Tensor as_tensor(std::string_view bytes) {
@@ -57,7 +56,7 @@ auto stop() {
   queue::Queue& queue = recording_queue();
   Numbers generators;
   for (RecordedGenerator& generator : session().generators) {
-    generators.push_back(queue.recorded_index(static_cast<queue::Block&>(*generator.memory)));
+    generators.push_back(queue.recorder()->index_of(static_cast<queue::Block&>(*generator.memory)));
     generator.host.set_current_seed(generator.first[0]);
     generator.host.set_offset(generator.first[1]);
   }
@@ -77,21 +76,20 @@ auto stop() {
     if (earlier) contents.insert(std::ssize(memory), as_tensor(earlier.value()));
     memory.push_back({static_cast<int64_t>(bytes), call, is_constant ? 1 : 0});
   }
-  std::vector<std::string> faults;
-  for (const queue::Fault& fault : queue.faults()) faults.emplace_back(fault.what());
-  return std::tuple(recording.kernels, steps, memory, contents, generators, faults, recording.obstacle);
+  return std::tuple(recording.kernels, steps, memory, contents, generators, queue.faults()->messages(),
+                    recording.obstacle);
 }
 
 TORCH_LIBRARY_FRAGMENT(anygpu, library) {
   library.def("start_recording", &start);
-  library.def("begin_recorded_call", [](bool lenient) { recording_queue().begin_recorded_call(lenient); });
+  library.def("begin_recorded_call", [](bool lenient) { recording_queue().recorder()->begin_call(lenient); });
   library.def("recorded_index", &index_of);
   library.def("stop_recording", &stop);
 }
 
 }  // namespace
 
-Operands next_recorded_stream(queue::Queue& queue, at::Generator generator, size_t rank) {
+ops::RandomStream next_recorded_stream(queue::Queue& queue, at::Generator generator) {
   const auto [seed, offset] = next_stream(generator, generator.device().index());
   const GeneratorState state = {seed, offset};
   const std::scoped_lock lock(session().mutex);
@@ -106,15 +104,11 @@ Operands next_recorded_stream(queue::Queue& queue, at::Generator generator, size
     queue.upload(static_cast<queue::Block&>(*known->memory), 0, &state, sizeof state, true);
   known->next = {seed, offset + kStreamStep};
 
-  const Storage *source = known->memory.get(),
-                *stream = session().streams.emplace_back(queue.scratch(sizeof state)).get();
-  const auto word = [](const Storage* storage, int64_t index, size_t axes = 0) {
-    return View{storage, DType::U64, index, Dims(axes, 0), index, index + 1};
+  const auto pair_in = [](const std::shared_ptr<Storage>& memory) {
+    return Array(memory.get(), DType::U64, 0, {2}, {1});
   };
-  const auto take = [](Value key, Value counter) { return Values{key, counter, counter + kStreamStep}; };
-  map(queue, {}, {word(stream, 0), word(stream, 1), word(source, 1)},
-      {take, {Operand::element(word(source, 0)), Operand::element(word(source, 1))}});
-  return {Operand::element(word(stream, 0, rank)), Operand::element(word(stream, 1, rank))};
+  return ops::take_stream(pair_in(session().streams.emplace_back(queue.scratch(sizeof state))),
+                          pair_in(known->memory), kStreamStep);
 }
 
 }  // namespace anygpu::backend

@@ -30,11 +30,12 @@ class OutForm final : public c10::OperatorKernel {
     torch::jit::Stack results(arguments.begin(), arguments.end() - count);
     const torch::jit::Stack outputs(arguments.end() - count, arguments.end());
     // The CPU knows which overlaps and which casts each operator allows.
-    if (overlap(outputs, results)) return fall_back(op, stack);
+    if (overlap(outputs, results)) return fall_back(op, stack, "an output overlaps an input");
     functional_.callBoxed(results);
     for (size_t i = 0; i < count; ++i) {
       const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
-      if (output.dtype() != result.dtype() || output.device() != result.device()) return fall_back(op, stack);
+      if (output.dtype() != result.dtype() || output.device() != result.device())
+        return fall_back(op, stack, "an output is not of the result's dtype");
     }
     for (size_t i = 0; i < count; ++i) {
       const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
@@ -66,23 +67,44 @@ c10::OperatorHandle aten_operator(const std::string& name) {
   return *op;
 }
 
-void implement_out(const std::string& name, const std::string& functional, Resized resized) {
+void implement_out(const std::string& functional, Resized resized, std::string name) {
+  if (name.empty()) name = out_name(functional);
   aten_library().impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                         std::make_unique<OutForm>(aten_operator(functional), resized)));
 }
 
-Names::Names(const char* functional_name, const char* out_name)
-    : functional(functional_name), in_place(functional) {
-  const size_t dot = std::min(functional.find('.'), functional.size());
-  const std::string base = functional.substr(0, dot);
-  if (!find_operator(in_place.insert(dot, "_"))) in_place.clear();
-  if (out_name != nullptr) {
-    out = base + "." + out_name;
-    return;
+// The class of add.Tensor is structured_add_Tensor, so the dot may stand for any underscore.
+std::string structured_name(std::string_view meta_class) {
+  constexpr std::string_view kPrefix = "structured_";
+  const std::string joined(meta_class.substr(meta_class.find(kPrefix) + kPrefix.size()));
+  std::string name = joined;
+  for (size_t dot = joined.size(); !find_operator(name) && --dot > 0;) {
+    if (joined[dot] == '_') (name = joined)[dot] = '.';
   }
-  for (const std::string& candidate : {functional + "_out", base + ".out", base + ".grad_input"}) {
-    if (out.empty() && find_operator(candidate)) out = candidate;
+  return name;
+}
+
+std::string in_place_name(std::string functional) {
+  return find_operator(functional.insert(std::min(functional.find('.'), functional.size()), "_")) ? functional
+                                                                                                  : "";
+}
+
+std::string out_name(const std::string& functional) {
+  static const std::vector<c10::OperatorName> kAll = c10::Dispatcher::singleton().getAllOpNames();
+  const c10::FunctionSchema& schema = aten_operator(functional).schema();
+  const auto same = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.type() == *b.type();
+  };
+  for (const c10::OperatorName& name : kAll) {
+    const auto other =
+        name.name == schema.name() ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
+    if (!other || other->schema().arguments().empty() || !other->schema().arguments().back().is_out())
+      continue;
+    const std::span all(other->schema().arguments());
+    if (std::ranges::equal(all.first(all.size() - schema.returns().size()), schema.arguments(), same))
+      return c10::toString(name).substr(std::strlen("aten::"));
   }
+  TORCH_CHECK(false, "this PyTorch has no out= form of aten::", functional);
 }
 
 void Outputs::prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides,

@@ -1,10 +1,16 @@
 #pragma once
 
-#include "queue/operator_name.h"
 #include "torch/operands.h"
 
 // Registers kernels for ATen's operators. A kernel that throws lang::Unsupported hands its call to the CPU.
 namespace anygpu::backend {
+
+using namespace at::meta;
+namespace native = at::native;
+// Short names for the parameters that most schemas have.
+using T = const Tensor&;
+using S = const Scalar&;
+using Iter = at::TensorIteratorBase;
 
 // Runs a block when the library loads.
 #define ANYGPU_OPERATORS                                                      \
@@ -15,17 +21,22 @@ namespace anygpu::backend {
 
 torch::Library& aten_library();
 c10::OperatorHandle aten_operator(const std::string& name);
+// Names such as "add.Tensor": of a meta class's operator, and of an operator's other forms, if it has them.
+std::string structured_name(std::string_view meta_class);
+std::string in_place_name(std::string functional);
+std::string out_name(const std::string& functional);
 
 // The wrappers depend on the signature alone, which keeps the build quick.
 template <class Result, class... Parameters>
 void implement(const std::string& name, Result (*kernel)(Parameters...)) {
   aten_library().impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
     const queue::OperatorScope scope(op.operator_name().name.c_str());
+    const uint64_t began = queue::write_clock.load(std::memory_order_relaxed);
     try {
       return with_torch_errors([&]() -> Result { return kernel(arguments...); });
-    } catch (const lang::Unsupported&) {
+    } catch (const lang::Unsupported& why) {
       return c10::impl::BoxedKernelWrapper<Result(Parameters...)>::call(
-          c10::BoxedKernel::makeFromFunction<&fall_back>(), op, {}, std::forward<Parameters>(arguments)...);
+          fallback_since(began, why.what()), op, {}, std::forward<Parameters>(arguments)...);
     }
   });
 }
@@ -36,14 +47,21 @@ void implement(const std::string& name, Lambda kernel) {
   implement(name, +kernel);
 }
 
+// One of ATen's overloaded functions, by its parameters.
+template <class... Parameters>
+constexpr auto overload = []<class Result>(Result (*function)(Parameters...)) { return function; };
+
 // The strides of an output that had to be resized.
 enum class Resized : uint8_t { AsResult, Contiguous };
-// Registers an `out=` form that copies the results of the operator `functional` into its outputs.
-void implement_out(const std::string& name, const std::string& functional,
-                   Resized resized = Resized::AsResult);
+// Registers an `out=` form, by default the operator's own, that copies the results of `functional`.
+void implement_out(const std::string& functional, Resized resized = Resized::AsResult, std::string name = {});
 
-// Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around the stub can be
-// registered.
+void implement_with_out(const std::string& name, auto kernel, Resized resized = Resized::AsResult) {
+  implement(name, kernel);
+  implement_out(name, resized);
+}
+
+// Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around it can be registered.
 template <class Stub>
 void implement_stub(Stub& stub, typename Stub::FnPtr kernel) {
   stub.set_privateuse1_dispatch_ptr(kernel);
@@ -89,43 +107,27 @@ struct Structured final : Meta {
 };
 
 // An argument as the dispatcher passes it, and as a meta function takes it.
-template <class T>
-struct Dispatched {
-  using Type = T;
-  static T to_meta(T argument) { return argument; }  // NOLINT(bugprone-return-const-ref-from-parameter)
-};
+template <class Parameter>
+using In = std::conditional_t<
+    std::same_as<Parameter, at::OptionalScalarRef>, const std::optional<Scalar>&,
+    std::conditional_t<std::same_as<Parameter, at::OptionalTensorRef>, Optional, Parameter>>;
 
-template <>
-struct Dispatched<at::OptionalScalarRef> {
-  using Type = const std::optional<Scalar>&;
-  static at::OptionalScalarRef to_meta(Type value) {
-    return value ? at::OptionalScalarRef(*value) : at::OptionalScalarRef();
+template <class Parameter>
+Parameter to_meta(In<Parameter> argument) {
+  if constexpr (std::same_as<In<Parameter>, Parameter>) {
+    return argument;  // NOLINT(bugprone-return-const-ref-from-parameter)
+  } else if constexpr (std::same_as<In<Parameter>, Optional>) {
+    return argument && argument->defined() ? Parameter(*argument) : Parameter();
+  } else {
+    return argument ? Parameter(*argument) : Parameter();
   }
-};
-
-template <>
-struct Dispatched<at::OptionalTensorRef> {
-  using Type = const std::optional<Tensor>&;
-  static at::OptionalTensorRef to_meta(Type tensor) {
-    return tensor && tensor->defined() ? at::OptionalTensorRef(*tensor) : at::OptionalTensorRef();
-  }
-};
-
-// An operator's name, such as "add.Tensor". The names of its other forms follow from it, unless `out` is
-// given.
-struct Names {
-  Names(const char* functional, const char* out = nullptr);
-
-  std::string functional, in_place, out;
-};
+}
 
 template <class Meta, class Kernel, class Signature = decltype(&Meta::meta)>
 struct Forms;
 
 template <class Meta, class Kernel, class Precomputed, class... Parameters>
 struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
-  template <class T>
-  using In = typename Dispatched<T>::Type;
   using Form = Outputs::Form;
 
   static std::array<Tensor, 2> run(Outputs outputs, In<Parameters>... arguments) {
@@ -134,7 +136,7 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
     [&](Parameters... converted) {
       op.meta(converted...);
       Kernel()(op, converted...);
-    }(Dispatched<Parameters>::to_meta(arguments)...);
+    }(to_meta<Parameters>(arguments)...);
     return std::move(op.outputs.tensors);
   }
 
@@ -147,58 +149,59 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
     }
   }
 
-  static void add(const Names& names) {
-    implement(names.functional,
+  static void add(const std::string& name, std::integral_constant<int, 1>) {
+    implement(name,
               [](In<Parameters>... arguments) -> Tensor { return std::move(run({}, arguments...)[0]); });
-    implement(names.out, [](In<Parameters>... arguments, Tensor& out) -> Tensor& {
+    implement(out_name(name), [](In<Parameters>... arguments, Tensor& out) -> Tensor& {
       return run({Form::Out, {out}}, arguments...), out;
     });
-    if (!names.in_place.empty()) add_in_place<Parameters...>(names.in_place);
+    if (!in_place_name(name).empty()) add_in_place<Parameters...>(in_place_name(name));
   }
 
-  static void add_pair(const Names& names) {
-    implement(names.functional, [](In<Parameters>... arguments) -> std::tuple<Tensor, Tensor> {
+  static void add(const std::string& name, std::integral_constant<int, 2>) {
+    implement(name, [](In<Parameters>... arguments) -> std::tuple<Tensor, Tensor> {
       return std::tuple_cat(run({}, arguments...));
     });
-    implement(names.out, [](In<Parameters>... arguments, Tensor& first, Tensor& second) {
+    implement(out_name(name), [](In<Parameters>... arguments, Tensor& first, Tensor& second) {
       run({Form::Out, {first, second}}, arguments...);
       return std::tie(first, second);
     });
   }
 };
 
-// Registers every form of a structured operator. After its meta function, `kernel(op, arguments...)` fills
-// op.out().
-template <class Meta, class Kernel>
-void structured(const Names& names, Kernel) {
-  Forms<Meta, Kernel>::add(names);
+// Registers every form of an operator. After its meta function, `kernel(op, arguments...)` fills op.out().
+template <class Meta, int outputs = 1, class Kernel>
+void structured(Kernel) {
+  const std::string name = structured_name(c10::util::get_fully_qualified_type_name<Meta>());
+  Forms<Meta, Kernel>::add(name, std::integral_constant<int, outputs>());
 }
 
-// The same for an operator with two outputs.
-template <class Meta, class Kernel>
-void structured_pair(const Names& names, Kernel) {
-  Forms<Meta, Kernel>::add_pair(names);
-}
-
-inline void append_argument(Operands&, ScalarType, const Tensor&) {}
-inline void append_argument(Operands& operands, ScalarType, bool flag) {
-  operands.push_back(Operand::option(flag ? 1 : 0));
-}
+inline void append_argument(Operands&, ScalarType, const auto&) {}
 inline void append_argument(Operands& operands, ScalarType dtype, const Scalar& value) {
   operands.push_back(math_scalar(value, dtype));
 }
 
-// A pointwise operator in one row. `function` gets the tensors, then the operator's scalars and flags.
+// A pointwise operator in one row. `function` gets the tensors, then the operator's scalars.
 template <class Meta>
-void pointwise(const Names& names, Types types, Function function) {
+void pointwise(Types types, Function function) {
   static const std::pair<Types, Function> kRow(types, function);
-  structured<Meta>(names, [](const at::TensorIteratorBase& iter, const auto&... arguments) {
-    expect(is_in(kRow.first, iter.common_dtype()));
+  structured<Meta>([](const at::TensorIteratorBase& iter, const auto&... arguments) {
+    expect_dtype(kRow.first, iter.common_dtype());
     const Iteration iteration(iter);
     Operands operands = iteration.inputs();
     (append_argument(operands, iter.common_dtype(), arguments), ...);
     iteration.run(kRow.second, std::move(operands));
   });
+}
+
+// Kernels for torchvision's operators. They are registered by name, whether or not torchvision ever loads.
+
+// A call goes to the CPU if the kernel throws lang::Unsupported, or if torchvision has changed its arguments.
+void implement_vision(const char* name, c10::KernelFunction kernel, size_t argument_count);
+
+template <class Result, class... Parameters>
+void implement_vision(const char* name, Result (*kernel)(Parameters...)) {
+  implement_vision(name, c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel), sizeof...(Parameters));
 }
 
 }  // namespace anygpu::backend

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "queue/devices.h"
+#include "ops/random.h"
 #include "torch/aten.h"
+#include "vulkan/gpus.h"
 
 // The state that PyTorch expects of a device: the current one, its allocators and its generators.
 namespace anygpu::backend {
@@ -19,7 +20,7 @@ template <class Action>
 decltype(auto) with_torch_errors(const Action& action) {
   try {
     return action();
-  } catch (const vulkan::OutOfMemory& error) {
+  } catch (const queue::OutOfMemory& error) {
     TORCH_CHECK_WITH(OutOfMemoryError, false, error.what());
   } catch (const queue::Fault& fault) {
     TORCH_CHECK_INDEX(!fault.is_index, fault.what());
@@ -34,6 +35,7 @@ struct Place {
   uint64_t offset;
 };
 Place locate(const void* pointer, c10::DeviceIndex device);
+c10::Device device_at(const void* pointer);
 
 c10::Allocator& device_allocator();
 c10::Allocator& pinned_allocator();
@@ -43,15 +45,21 @@ void copy_bytes(const Place& to, const Place& from, uint64_t bytes);
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
 at::Generator generator_or_default(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
-// Takes the generator's next Philox stream, which is long enough for any tensor: {seed, offset}.
+// Takes the generator's next Philox stream: {seed, offset}.
 std::pair<uint64_t, uint64_t> next_stream(const std::optional<at::Generator>& generator,
                                           c10::DeviceIndex device);
 constexpr uint64_t kStreamStep = 4;  // what that adds to the offset; CUDA accepts only multiples of 4
 // next_stream while `queue` records, when the generator must live on the device.
-kernels::Operands next_recorded_stream(queue::Queue& queue, at::Generator generator, size_t rank);
+ops::RandomStream next_recorded_stream(queue::Queue& queue, at::Generator generator);
+
+// If PyTorch's profiler is running, it times this device's kernels from now on.
+void join_profile(c10::DeviceIndex device);
 
 // Runs an operator on the CPU, with the same strides, offsets and aliasing.
-void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, const std::string& why);
+// The same for a call whose kernel gave up. It raises if the kernel has changed an input since `began`, by
+// queue::write_clock, since the CPU would make that change again.
+c10::BoxedKernel fallback_since(uint64_t began, std::string why);
 int64_t fallback_count();
 
 }  // namespace anygpu::backend

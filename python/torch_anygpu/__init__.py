@@ -22,6 +22,7 @@ __all__ = ["ParityError", "enable", "export_web", "verify"]
 
 _SUFFIX = {"darwin": "dylib", "win32": "dll"}.get(sys.platform, "so")
 _LIBRARY = Path(__file__).with_name(f"libanygpu.{_SUFFIX}")
+_AS_CUDA_VARIABLE = "_ANYGPU_AS_CUDA"  # how a process tells those that it starts
 
 
 class ParityError(AssertionError):
@@ -32,8 +33,23 @@ class ParityError(AssertionError):
     script: str  # a program that shows it again
 
 
-def enable() -> None:
-    """Register the `anygpu` device and `torch.anygpu`. It starts no GPU, and may be called again."""
+def enable(*, as_cuda: bool = False) -> None:
+    """Register the `anygpu` device and `torch.anygpu`. It starts no GPU, and may be called again.
+
+    Libraries then choose the device even on a software driver. With `as_cuda`, "cuda" and `torch.cuda` mean
+    anygpu from here on, in this process and in those that it starts.
+    """
+    _register()
+    from torch_anygpu import _choice
+
+    _choice.asked_for = True
+    if as_cuda:
+        from torch_anygpu import _as_cuda
+
+        _as_cuda.install()
+
+
+def _register() -> None:
     import torch
     from torch.utils import backend_registration
 
@@ -46,16 +62,20 @@ def enable() -> None:
         raise RuntimeError(obstacle)
     torch.ops.load_library(_LIBRARY)
 
-    from torch_anygpu import _compile, _device_module
+    from torch_anygpu import _compile, _device_module, _integrations, _torch_tools
 
     backend_registration.rename_privateuse1_backend("anygpu")
     torch._register_device_module("anygpu", _device_module)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.accelerator.current_device_index()  # runs _lazy_init, which not every way to make a tensor does
     _compile.install()
     if torch.distributed.is_available():
         from torch_anygpu import _distributed
 
         _distributed.install()
+    _torch_tools.install()
+    if _integrations.are_on():
+        _integrations.install()
 
 
 def export_web(
@@ -102,9 +122,10 @@ def _autoload() -> None:
     other = torch.accelerator.current_accelerator()
     if not _LIBRARY.exists() or torch._C._get_privateuse1_backend_name() != "privateuseone":
         return
-    if other is not None and torch.get_device_module(other).device_count() > 0:
-        return
     try:
-        enable()
-    except (RuntimeError, OSError) as error:  # which would make `import torch` fail
+        if _AS_CUDA_VARIABLE in os.environ:
+            enable(as_cuda=True)
+        elif other is None or torch.get_device_module(other).device_count() == 0:
+            _register()
+    except (RuntimeError, ValueError, OSError) as error:  # which would make `import torch` fail
         warnings.warn(str(error), stacklevel=1)

@@ -1,17 +1,17 @@
 """The command line: python -m torch_anygpu."""
 
 import argparse
+import runpy
 import sys
 from pathlib import Path
 
-from tqdm import tqdm
-
 import torch_anygpu
-from torch_anygpu import _check, _info
-from torch_anygpu._cases import all_cases
 
 
 def web_check(directory: Path) -> int:
+    from tqdm import tqdm
+
+    from torch_anygpu._cases import all_cases
     from torch_anygpu._web.parity import write_page
 
     torch_anygpu.enable()
@@ -22,10 +22,21 @@ def web_check(directory: Path) -> int:
     return 0
 
 
+def run(program: list[str], is_module: bool) -> None:
+    """As `python` would run it."""
+    sys.argv = program
+    if is_module:
+        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+    else:
+        if not sys.flags.safe_path:
+            sys.path[0] = str(Path(program[0]).resolve().parent)
+        runpy.run_path(program[0], run_name="__main__")
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m torch_anygpu", description="Diagnose a GPU for PyTorch.")
+    parser = argparse.ArgumentParser(prog="python -m torch_anygpu", description="Use any GPU from PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="list devices, features and versions")
+    commands.add_parser("info", help="list devices, features, integrations and versions")
     check = commands.add_parser("check", help="test a device against the CPU")
     check.add_argument(
         "--device", help="such as anygpu:1, cuda, mps or xpu; by default, PyTorch's accelerator"
@@ -33,13 +44,34 @@ def main() -> int:
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     page = commands.add_parser("web-check", help="write a page that tests the visitor's GPU on WebGPU")
     page.add_argument("directory", type=Path, metavar="DIR")
+    script = commands.add_parser(
+        "run",
+        help="run a program written for CUDA on anygpu",
+        usage="%(prog)s (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    script.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    script.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args()
     try:
         if options.command == "check":
+            from torch_anygpu import _check
+
             return _check.main(options.device, options.json)
-        return _info.main() if options.command == "info" else web_check(options.directory)
+        if options.command == "info":
+            from torch_anygpu import _info
+
+            return _info.main()
+        if options.command == "web-check":
+            return web_check(options.directory)
+        if not options.program:
+            script.error("name a script, or a module after -m")
+        if not options.is_module:
+            Path(options.program[0]).stat()
+        torch_anygpu.enable(as_cuda=True)
     except (RuntimeError, ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
+    run(options.program, options.is_module)
+    return 0
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_anygpu._patching import around
+
 # The c10d operators, by what they do with their first argument. Any other tensor is only read.
 _UPDATING = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_")
 _FILLING = (
@@ -38,7 +40,8 @@ _library = torch.library.Library("c10d", "IMPL")
 def install() -> None:
     dist.Backend.backend_capability["gloo"].append("anygpu")
     dist.Backend.default_device_backend_map["anygpu"] = "gloo"
-    _keep_cpu_in_groups()
+    around("torch.distributed.distributed_c10d", "BackendConfig.__init__")(_keep_cpu_in_group)
+    around("torch.distributed", "ProcessGroup.barrier")(_barrier_on_the_host)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in _UPDATING:
@@ -50,18 +53,19 @@ def install() -> None:
         _wrap_kernel("send", _send)
 
 
-def _keep_cpu_in_groups() -> None:
+def _keep_cpu_in_group(original: Callable[..., None], config: Any, *arguments: Any, **named: Any) -> None:
     """A group may serve the accelerator alone, but staging and scripts on CPU tensors need the CPU too."""
-    config = dist.distributed_c10d.BackendConfig
-    configure = config.__init__
+    original(config, *arguments, **named)
+    if config.device_backend_map.get("anygpu") == dist.Backend.GLOO:
+        config.device_backend_map = {"cpu": dist.Backend.GLOO} | config.device_backend_map
 
-    @functools.wraps(configure)
-    def configure_with_cpu(self: Any, backend: Any) -> None:
-        configure(self, backend)
-        if self.device_backend_map.get("anygpu") == dist.Backend.GLOO:
-            self.device_backend_map = {"cpu": dist.Backend.GLOO} | self.device_backend_map
 
-    config.__init__ = configure_with_cpu  # type: ignore[method-assign]
+def _barrier_on_the_host(original: Callable[..., Any], group: Any, *arguments: Any, **named: Any) -> Any:
+    """It would open a GPU for a script on the CPU, and the GPU of its rank's number where ranks share one."""
+    for options in (*arguments, *named.values()):
+        if isinstance(options, dist.BarrierOptions) and options.device.type == "anygpu":
+            options.device, options.device_ids = torch.device("cpu"), []
+    return original(group, *arguments, **named)
 
 
 def _wrap_kernel(name: str, staged: Callable[..., Any]) -> None:

@@ -2,11 +2,12 @@
 
 import platform
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
 import torch
 
 import torch_anygpu
+from torch_anygpu import _integrations
 
 _DRIVERS = {
     "darwin": "brew install molten-vk vulkan-loader",
@@ -33,8 +34,21 @@ def _describe(index: int) -> str:
         f"anygpu:{index}: {gpu.name}, {kind}\n"
         f"  driver: {gpu.driver}\n"
         f"  memory: {gpu.total_memory >> 20} MiB, at most {gpu.max_tensor_bytes >> 20} MiB a tensor\n"
+        f"  tuned as: {torch.ops.anygpu.family(index)}\n"
         f"  features: {', '.join(torch.ops.anygpu.features(index))}"
     )
+
+
+def _integrations_line() -> str:
+    if not _integrations.are_on():
+        return "integrations: off, by ANYGPU_INTEGRATIONS"
+    libraries = []
+    for library in _integrations.FILE_OF_LIBRARY:
+        installed = next(iter(distributions(name=library)), None)
+        libraries.append(
+            f"{library.replace('_', '-')} ({installed.version if installed else 'not installed'})"
+        )
+    return f"integrations: {', '.join(libraries)}"
 
 
 def main() -> int:
@@ -49,6 +63,7 @@ def main() -> int:
     except RuntimeError as error:
         print(error)
         return 1
+    print(_integrations_line())
     anygpu = torch.get_device_module("anygpu")
     try:
         anygpu.get_device_properties(0)
@@ -57,4 +72,8 @@ def main() -> int:
         return 1
     for index in range(anygpu.device_count()):
         print(_describe(index))
+    for rejection in torch.ops.anygpu.rejections():
+        print(rejection)
+    if anygpu.get_device_properties(0).is_software:
+        print("The driver is a software one, so libraries keep to the CPU until torch_anygpu.enable()")
     return 0

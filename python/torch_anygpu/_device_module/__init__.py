@@ -1,13 +1,17 @@
 """`torch.anygpu`: the counterpart of `torch.cuda`."""
 
 import atexit
+import sys
 
 import torch
 
+from . import amp
 from .devices import (
     current_device,
     device,
     device_count,
+    device_of,
+    get_device_capability,
     get_device_name,
     get_device_properties,
     init,
@@ -19,14 +23,17 @@ from .devices import (
 )
 from .memory import (
     empty_cache,
+    get_per_process_memory_fraction,
     max_memory_allocated,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
+    set_per_process_memory_fraction,
 )
 from .profiler import profile
 from .random import (
@@ -41,6 +48,11 @@ from .random import (
     set_rng_state_all,
 )
 from .streams import Event, Stream, current_stream, default_stream, set_stream, stream
+
+OutOfMemoryError = torch.OutOfMemoryError
+
+# So that `from torch.anygpu.amp import autocast` works.
+sys.modules["torch.anygpu.amp"] = amp
 
 
 def stats() -> dict[str, int]:
@@ -57,6 +69,10 @@ def __getattr__(name: str) -> bool:
     if name == "_initialized":
         return is_initialized()
     raise AttributeError(f"module 'torch.anygpu' has no attribute '{name}'")
+
+
+def _lazy_init() -> None:
+    """Without this, PyTorch 2.11 never counts the device as in use, and skips `accelerator.synchronize()`."""
 
 
 def _is_in_bad_fork() -> bool:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_anygpu._choice import translated
+
 Device = torch.device | str | int | None
 
 
@@ -17,9 +19,15 @@ class DeviceProperties:
     max_tensor_bytes: int
     multi_processor_count: int
     warp_size: int
+    max_threads_per_block: int
+    shared_memory_per_block: int
+    # Scripts compare CUDA's compute capability with 8.0 to learn whether there is bfloat16.
+    major: int = 8
+    minor: int = 0
 
 
 def index_of(which: Device) -> int:
+    which = translated(which)
     if isinstance(which, str):
         which = torch.device(which)
     if isinstance(which, torch.device):
@@ -75,12 +83,24 @@ class device:
         set_device(self._previous)
 
 
+class device_of(device):
+    """Makes a tensor's device the current one inside a `with` block, if it is an anygpu device."""
+
+    def __init__(self, obj: torch.Tensor) -> None:
+        super().__init__(obj.device if obj.device.type == "anygpu" else -1)
+
+
 def get_device_properties(device: Device = None) -> DeviceProperties:
     return DeviceProperties(*torch.ops.anygpu.properties(index_of(device)))
 
 
 def get_device_name(device: Device = None) -> str:
     return get_device_properties(device).name
+
+
+def get_device_capability(device: Device = None) -> tuple[int, int]:
+    properties = get_device_properties(device)
+    return properties.major, properties.minor
 
 
 def synchronize(device: Device = None) -> None:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from .devices import Device, index_of
+from .devices import Device, get_device_properties, index_of
+
+_fractions: dict[int, float] = {}
 
 
 def empty_cache() -> None:
@@ -43,3 +45,26 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total memory."""
     return torch.accelerator.get_memory_info(index_of(device))
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """A table of `memory_stats`."""
+    stats, columns = memory_stats(device), ("current", "peak", "allocated", "freed")
+    lines = [f"{f'anygpu:{index_of(device)}, MiB':<18}" + "".join(f"{column:>12}" for column in columns)]
+    for title, key in (("Allocated memory", "allocated_bytes"), ("Reserved memory", "reserved_bytes")):
+        sizes = (stats.get(f"{key}.all.{column}", 0) / 2**20 for column in columns)
+        lines.append(f"{title:<18}" + "".join(f"{size:12.1f}" for size in sizes))
+    return "\n".join(lines)
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Raise `torch.OutOfMemoryError` rather than reserve more than this share of the device's memory."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    index = index_of(device)
+    torch.ops.anygpu.limit_memory(index, int(fraction * get_device_properties(index).total_memory))
+    _fractions[index] = fraction
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return _fractions.get(index_of(device), 1.0)

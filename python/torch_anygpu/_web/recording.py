@@ -105,7 +105,8 @@ class Recording:
             x.to(model.dtype).detach().requires_grad_(model.requires_grad)
             for x, model in zip(inputs, like, strict=True)
         )
-        outputs = [as_port(self._checked(x)) for x in tree_leaves(function(*arguments)) if x is not None]
+        with torch.autograd.set_multithreading_enabled(False):  # only this thread is recorded
+            outputs = [as_port(self._checked(x)) for x in tree_leaves(function(*arguments)) if x is not None]
         torch.accelerator.synchronize(self._device)
         self.calls.append(Call(list(map(port_of, inputs)), list(map(port_of, outputs))))
 

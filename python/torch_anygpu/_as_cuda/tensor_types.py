@@ -1,0 +1,50 @@
+"""`torch.cuda.FloatTensor` and its relatives, which older scripts use to make and move tensors."""
+
+from typing import Any
+
+import torch
+
+from torch_anygpu._patching import Function, around
+
+_NAMES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+
+
+class _TensorType(type):
+    dtype: torch.dtype
+    on_cpu: Any
+    is_cuda = True
+
+    def __call__(cls, *arguments: Any, device: Any = None) -> torch.Tensor:
+        if len(arguments) == 1 and isinstance(arguments[0], torch.Tensor):
+            return arguments[0].to(device or "anygpu", cls.dtype)
+        made: torch.Tensor = cls.on_cpu(*arguments).to(device or "anygpu")
+        return made
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
+
+
+def install() -> None:
+    for name in (f"{kind}Tensor" for kind in _NAMES.split()):
+        on_cpu = getattr(torch, name)
+        setattr(torch.cuda, name, _TensorType(name, (), {"dtype": on_cpu.dtype, "on_cpu": on_cpu}))
+    around("torch", "Tensor.type")(_convert)
+    around("torch", "set_default_tensor_type")(_set_default)
+
+
+def _resolved(kind: Any) -> Any:
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        return getattr(torch.cuda, kind.removeprefix("torch.cuda."), kind)
+    return kind
+
+
+def _convert(original: Function, tensor: torch.Tensor, dtype: Any = None, *rest: Any, **options: Any) -> Any:
+    if isinstance(kind := _resolved(dtype), _TensorType):
+        return tensor.to("anygpu", kind.dtype)
+    return original(tensor, dtype, *rest, **options)
+
+
+def _set_default(original: Function, kind: Any, /) -> None:
+    kind = _resolved(kind)
+    original(kind.on_cpu if isinstance(kind, _TensorType) else kind)
+    torch.set_default_device("anygpu" if isinstance(kind, _TensorType) else None)

@@ -1,0 +1,84 @@
+"""transformers chooses among the devices that it lists, in Trainer and in pipelines."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
+from torch_anygpu._patching import Function, around
+
+anygpu = torch.get_device_module("anygpu")
+
+
+@around("transformers.training_args", "TrainingArguments._setup_devices")
+def _device_of_accelerate(original: Function, arguments: Any) -> Any:
+    device = original(arguments)
+    state = arguments.distributed_state
+    if arguments.use_cpu or state is None or not is_ours(state.device):
+        return device
+    arguments._n_gpu = 1
+    return torch.device("anygpu", anygpu.current_device()) if state.device.index is None else state.device
+
+
+@around("transformers.utils.import_utils", "is_torch_bf16_gpu_available")
+def _has_bfloat16(original: Function) -> bool:
+    return is_preferred() or bool(original())
+
+
+def _generator_file(trainer: Any, folder: str) -> Path:
+    return Path(folder, f"rng_state_anygpu_{trainer.args.process_index}.pth")
+
+
+@around("transformers.trainer", "Trainer._save_rng_state", "output_dir")
+def _save_generator(original: Function, trainer: Any, output_dir: str) -> None:
+    original(trainer, output_dir)
+    if is_ours(trainer.args.device):
+        torch.save(anygpu.get_rng_state(trainer.args.device), _generator_file(trainer, output_dir))
+
+
+@around("transformers.trainer", "Trainer._load_rng_state", "checkpoint")
+def _load_generator(original: Function, trainer: Any, checkpoint: str | None) -> None:
+    original(trainer, checkpoint)
+    if (
+        checkpoint
+        and is_ours(trainer.args.device)
+        and (file := _generator_file(trainer, checkpoint)).exists()
+    ):
+        anygpu.set_rng_state(torch.load(file, weights_only=True), trainer.args.device)
+
+
+@around("transformers.pipelines.base", "Pipeline.__init__", "model", "device")
+def _pipeline_device(original: Function, pipeline: Any, *arguments: Any, **options: Any) -> None:
+    call = inspect.signature(original).bind(pipeline, *arguments, **options)
+    model, device = call.arguments["model"], translated(call.arguments.get("device"))
+    if getattr(model, "hf_device_map", None) is not None:
+        original(pipeline, *arguments, **options)
+        first = next(iter(model.hf_device_map.values()))
+        if isinstance(first, int) and is_preferred():
+            pipeline.device = torch.device("anygpu", first)
+        return
+    if device is None and is_ours(getattr(model, "device", None)):
+        device = model.device
+    elif (device is None or (isinstance(device, int) and device >= 0)) and is_preferred():
+        device = torch.device("anygpu", device or 0)
+    call.arguments["device"] = device
+    original(*call.args, **call.kwargs)
+
+
+@around("transformers.modeling_utils", "caching_allocator_warmup", "model", "expanded_device_map")
+def _no_warm_up(
+    original: Function, model: Any, expanded_device_map: dict[str, Any], *arguments: Any, **options: Any
+) -> None:
+    """It would allocate one tensor as large as the model."""
+    original(model, on_other_devices(expanded_device_map), *arguments, **options)
+
+
+@around("transformers.integrations.accelerate", "check_and_set_device_map")
+def _without_cuda(original: Function, *arguments: Any, **options: Any) -> Any:
+    """Where "cuda" stands for anygpu, a map that names it would fetch CUDA's kernels."""
+    device_map = original(*arguments, **options)
+    if isinstance(device_map, dict):
+        return {name: translated(device) for name, device in device_map.items()}
+    return device_map

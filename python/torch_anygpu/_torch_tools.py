@@ -1,0 +1,96 @@
+"""The parts of PyTorch that know only its built-in devices, or take any accelerator unasked."""
+
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_storage
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.dlpack import DLDeviceType
+
+from torch_anygpu import _choice
+from torch_anygpu._device_module.devices import index_of
+from torch_anygpu._patching import Function, around
+
+
+def install() -> None:
+    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    around("torch", "Tensor.__dlpack_device__")(_dlpack_device)
+    around("torch.nn.parallel", "DataParallel.__init__", "module", "device_ids")(_wrap_on_one_device)
+    around("torch.nn.parallel", "DataParallel.forward")(_forward_where_the_data_is)
+    around("torch.nn.parallel", "DataParallel.scatter", "inputs", "kwargs", "device_ids")(_move_inputs)
+    around("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__", "loader")(_pin_only_if_used)
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    if storage.device.type != "anygpu":
+        return reduce_storage(storage)
+    content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
+    return _rebuild_storage, (content, storage.device.index)
+
+
+def _rebuild_storage(content: torch.Tensor, index: int) -> torch.UntypedStorage:
+    import torch_anygpu
+
+    torch_anygpu._register()
+    return content.to(torch.device("anygpu", index)).untyped_storage()
+
+
+def _dlpack_device(original: Function, tensor: torch.Tensor) -> Any:
+    if tensor.device.type == "anygpu":
+        return DLDeviceType.kDLExtDev, tensor.device.index
+    return original(tensor)
+
+
+def _devices_of(module: torch.nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_cpu}
+
+
+def _wrap_on_one_device(
+    original: Function,
+    parallel: Any,
+    module: torch.nn.Module,
+    device_ids: Any = None,
+    *rest: Any,
+    **options: Any,
+) -> None:
+    """It would take CUDA where that is usable, and move the module of a script that never asked for a GPU."""
+    anygpu, homes = torch.get_device_module("anygpu"), _devices_of(module)
+    if not anygpu.is_available() or not all(map(_choice.is_ours, homes)):
+        original(parallel, module, device_ids, *rest, **options)
+        return
+    device = torch.device("anygpu", index_of(next(iter(device_ids or homes), None)))
+    original(parallel, torch.nn.Module(), [device.index], *rest, **options)
+    parallel.module, parallel.src_device_obj = module, device
+    if _choice.asked_for:
+        module.to(device)
+
+
+def _is_on_ours(parallel: Any) -> bool:
+    return bool(parallel.device_ids) and _choice.is_ours(parallel.src_device_obj)
+
+
+def _forward_where_the_data_is(original: Function, parallel: Any, /, *inputs: Any, **options: Any) -> Any:
+    if _is_on_ours(parallel) and not _choice.asked_for and not _devices_of(parallel.module):
+        if not any(_choice.is_ours(getattr(leaf, "device", None)) for leaf in tree_leaves((inputs, options))):
+            return parallel.module(*inputs, **options)
+        parallel.module.to(parallel.src_device_obj)
+    return original(parallel, *inputs, **options)
+
+
+def _move_inputs(original: Function, parallel: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    if not _is_on_ours(parallel):
+        return original(parallel, inputs, kwargs, device_ids)
+    moved = tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(parallel.src_device_obj), (inputs, kwargs or {})
+    )
+    return (moved[0],), (moved[1],)
+
+
+def _pin_only_if_used(original: Function, iterator: Any, loader: Any) -> None:
+    """Pinning would open a software driver, and copy each batch, for a script that runs on the CPU."""
+    original(iterator, loader)
+    if iterator._pin_memory and not (
+        torch.get_device_module("anygpu").is_initialized() or _choice.is_preferred()
+    ):
+        iterator._pin_memory = False

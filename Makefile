@@ -1,22 +1,27 @@
-PREFIX := $(CURDIR)/.conda
+ENVIRONMENT := .conda
+PREFIX := $(CURDIR)/$(ENVIRONMENT)
 BIN := $(PREFIX)/bin
 BUILD := build/cmake
 INSTALLER := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))) $(MAMBA_EXE) $(CONDA_EXE))
 CXX_FILES = $(shell find src include tests examples -name '*.cpp' -o -name '*.h')
 TORCH := 2.14
+# Tests mostly wait for a driver to compile, which uses one core.
+PYTEST = "$(BIN)/python" -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+MESA := build/other-gpus
 WHEEL_PREFIX := $(CURDIR)/build/wheel-environment
 export PATH := $(BIN):$(PATH)
 
+NO_INSTALLER := anygpu needs micromamba, mamba or conda to build. Install one, and put it on PATH
+create_from = rm -rf $(@D) && "$(or $(INSTALLER),$(error $(NO_INSTALLER)))" env create --yes --prefix "$(CURDIR)/$(@D)" --file
+
 define create_environment
-@test -n "$(INSTALLER)" || { echo "anygpu needs micromamba, mamba or conda to build. Install one, and put it on PATH." >&2; exit 1; }
-rm -rf $(@D)
-"$(INSTALLER)" env create --yes --prefix "$(CURDIR)/$(@D)" --file $<
+$(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow sanitize wheel conformance benchmark lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch sanitize other-gpus cross-compile wheel conformance benchmark lint format clean
 
-build: .conda/environment.yml
+build: $(ENVIRONMENT)/environment.yml
 	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
 		--no-deps --no-index --disable-pip-version-check --root-user-action=ignore -Cbuild-dir=$(BUILD) \
 		-Ccmake.define.ANYGPU_TESTS=ON -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache .
@@ -33,15 +38,60 @@ demo: build
 
 test: build
 	$(BUILD)/tests/cpp/anygpu_tests --gtest_brief=1
-	"$(BIN)/python" -m pytest -q -m "not slow"
+	ANYGPU_TEST_BUILD=$(BUILD) $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: build
-	"$(BIN)/python" -m pytest -q -m slow
+	$(PYTEST) -m slow
+
+# PyPI's PyTorch would load the system's C++ library, which may be too old for conda-forge's compiler and drivers.
+load_own_libstdcxx = echo 'import ctypes, sys; ctypes.CDLL(sys.base_prefix + "/lib/libstdc++.so.6")' \
+	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/libstdcxx.pth"
+
+define create_with_pypi_torch
+sed '/pytorch=/d' $< > $(@D).yml && $(create_from) $(@D).yml && \
+	$(@D)/bin/python -m pip install --root-user-action=ignore "torch==$*.*" && $(call load_own_libstdcxx,$(@D))
+endef
+
+# The latest releases from PyPI, with its PyTorch, which torchvision needs. They hide those of the environment below.
+build/libraries/requirements.txt: tests/libraries/requirements.txt $(ENVIRONMENT)/environment.yml
+	"$(BIN)/python" -m venv --clear --system-site-packages $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --ignore-installed "torch==$(TORCH).*" --requirement $<
+	$(call load_own_libstdcxx,$(@D))
+	cp $< $@
+
+test-libraries: build build/libraries/requirements.txt
+	build/libraries/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/libraries $(ARGS)
+
+# With conda-forge's CPU build of that PyTorch, on whichever Python it exists for, or else with PyPI's.
+build/torch-%/environment.yml: environment.yml
+	mkdir -p build
+	sed -e 's/pytorch=[0-9.]*/pytorch=$*./' -e 's/python=.*/python>=3.11/' $< > $(@D).yml
+	$(create_from) $(@D).yml || { $(create_with_pypi_torch); }
+	mv $(@D).yml $@
+
+# Each build lies in its own environment, so relative paths are alike, and ccache shares the layers below PyTorch.
+test-torch: build/torch-$(TORCH)/environment.yml
+	CCACHE_BASEDIR="$(CURDIR)" CCACHE_COMPILERCHECK="%compiler% -dumpfullversion" \
+		$(MAKE) test ENVIRONMENT=$(<D) BUILD=$(<D)/build
 
 sanitize: .conda/environment.yml
 	CXX="$(BIN)/g++" "$(BIN)/cmake" -B build/sanitize -G Ninja -DCMAKE_PREFIX_PATH="$(PREFIX)" -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON
 	"$(BIN)/cmake" --build build/sanitize
 	LSAN_OPTIONS=suppressions=tests/cpp/leaks.txt build/sanitize/tests/cpp/anygpu_tests --gtest_brief=1
+
+$(MESA)/tools/environment.yml: tools/other_gpus/environment.yml
+	$(create_environment)
+
+$(MESA)/drivers/fetch.sh: tools/other_gpus/fetch.sh | $(MESA)/tools/environment.yml .conda/environment.yml
+	rm -rf $(@D)
+	PATH="$(CURDIR)/$(MESA)/tools/bin:$$PATH" $< $(@D)
+	cp $< $@
+
+other-gpus: build $(MESA)/drivers/fetch.sh
+	"$(BIN)/python" tools/other_gpus/report.py $(ARGS)
+
+cross-compile: .conda/environment.yml
+	$(MAKE) -f tools/cross_compile.mk --keep-going --jobs $(shell getconf _NPROCESSORS_ONLN) PREFIX="$(PREFIX)" TORCH=$(TORCH) $(ARGS)
 
 # Against PyPI's PyTorch, of which only the headers and two libraries are used.
 wheel: export PATH := $(WHEEL_PREFIX)/bin:$(PATH)

@@ -19,10 +19,11 @@ dependencies:
   - mesa-lavapipe
   - gtest
   - pytest
+  - pytest-xdist
   - scikit-learn
   - scipy
-  - transformers
-  - safetensors>=0.7
+  - transformers=5.9
+  - safetensors=0.7
   - tqdm
   - nodejs
   - clang-tools=22

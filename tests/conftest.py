@@ -10,9 +10,11 @@ import pytest
 
 os.environ.setdefault("ANYGPU_STRICT", "1")
 os.environ.setdefault("ANYGPU_CHECK_KEYS", "1")
+# Without it, lavapipe crashes in one of two processes that make its stand-in for this folder at once.
+os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
 
 # The validation layer is on wherever it is installed beside Python, as it is by `make build`.
-LAYERS = Path(sys.prefix, "share/vulkan/explicit_layer.d")
+LAYERS = Path(sys.base_prefix, "share/vulkan/explicit_layer.d")
 VALIDATION_LOGS = Path(tempfile.mkdtemp(prefix="anygpu-validation-"))
 if LAYERS.is_dir():
     os.environ["VK_ADD_LAYER_PATH"] = str(LAYERS)
@@ -45,7 +47,8 @@ def fallback_allowed(monkeypatch):
 @pytest.fixture
 def mock_loader(request):
     """Variables that put tests/cpp/mock_loader.cpp between a new process and the Vulkan loader."""
-    mock = request.config.rootpath / "build/cmake/tests/cpp/mock_loader/libvulkan.so.1"
+    build = request.config.rootpath / os.environ.get("ANYGPU_TEST_BUILD", "build/cmake")
+    mock = build / "tests/cpp/mock_loader/libvulkan.so.1"
     if not mock.exists() and "CI" not in os.environ:
         pytest.skip("needs the mock loader that `make build` makes on Linux")
     torch.anygpu.init()

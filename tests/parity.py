@@ -14,6 +14,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX]
 SPECIALS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, math.inf, -math.inf, math.nan]
+UNFRIENDLY = ["equal", "huge", "tiny", "cancelling", "tied", "sparse"]
 
 # More rounds and other seeds, for hunting: ANYGPU_TEST_ROUNDS=20 ANYGPU_TEST_SEED=7 pytest
 ROUNDS = int(os.environ.get("ANYGPU_TEST_ROUNDS", "1"))
@@ -21,8 +22,11 @@ SEED = os.environ.get("ANYGPU_TEST_SEED", "0")
 
 
 class Sampler(random.Random):
+    """Its floats are normal, unless `kind` is set to one of UNFRIENDLY."""
+
     def __init__(self, name):
         super().__init__(f"{SEED} {name}")
+        self.kind = None
         self.generator = torch.Generator().manual_seed(self.getrandbits(32))
 
     def shape(self, least_rank=0):
@@ -44,10 +48,41 @@ class Sampler(random.Random):
             torch.randn(count, generator=self.generator, dtype=dtype if dtype.is_complex else torch.float64)
             * 2
         )
+        if self.kind and dtype.is_complex:
+            values = torch.complex(
+                *(self.unfriendly(part.double(), dtype) for part in (values.real, values.imag))
+            )
+        elif self.kind:
+            values = self.unfriendly(values, dtype)
         if specials and not dtype.is_complex:
             picks = torch.randint(4 * len(SPECIALS), (count,), generator=self.generator)
             values = torch.where(picks < len(SPECIALS), torch.tensor(SPECIALS)[picks % len(SPECIALS)], values)
         return values.to(dtype)
+
+    def unfriendly(self, normal, dtype):
+        """Finite values of this sampler's kind, none of them subnormal, made from normal float64 ones."""
+        limits = torch.finfo(dtype)
+        chance = torch.rand(normal.shape, generator=self.generator)
+        level = self.choice([-1, 1]) * 10 ** self.uniform(-2, 3)
+        # From where squares are still in range, to the end of the range.
+        reach = self.choice([0.4, 0.5, 0.6, 0.97, 1])
+        if self.kind == "equal":
+            return torch.full_like(normal, level)
+        if self.kind == "huge":
+            return (normal * (limits.max**reach / 4)).clamp(-limits.max, limits.max)
+        if self.kind == "tiny":
+            return (normal.abs() + 1).copysign(normal) * limits.tiny**reach
+        if self.kind == "cancelling":
+            return normal + torch.where(chance < 0.5, 1.0, -1.0) * limits.eps ** -self.uniform(0.5, 1)
+        if self.kind == "tied":
+            return (chance * 3).floor().double() * level - level
+        assert self.kind == "sparse"
+        return torch.where(chance < 0.1, normal, 0)
+
+    def kinds(self):
+        """Sets each unfriendly kind in turn."""
+        for self.kind in UNFRIENDLY * ROUNDS:
+            yield self.kind
 
     def tensor(self, shape, dtype, specials=False, writable=False):
         """A view into a larger storage: dense, or offset, permuted, gapped or (unless writable) expanded."""
@@ -130,6 +165,60 @@ def check(operation, *arguments, strides=True, **tolerance):
             assert significant_strides(got) == significant_strides(want), context
     storages = (tree_map_only(torch.Tensor, whole, side) for side in (on_device, on_cpu))
     assert_same(*storages, f"storages of {context}", **tolerance)
+
+
+def widened(tensor):
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+def check_rounding(operation, *arguments, sizes=None, ulps=8, floor=1):
+    """Each result must be the CPU's, or the CPU's in float64, but for rounding.
+
+    `sizes` takes the float64 arguments, and gives for each result the sum of its terms' magnitudes, which
+    bounds the rounding in any order. Where that sum overflows, some order does, and any result will do.
+    Underflow may cost `floor` times the smallest normal number.
+    """
+    context = ", ".join(map(describe, tree_flatten(arguments)[0]))
+
+    def results(function, convert):
+        return tree_flatten(function(*tree_map_only(torch.Tensor, convert, arguments)))[0]
+
+    actual, plain = (
+        results(operation, convert) for convert in (lambda t: t.to(DEVICE), lambda t: twin(t, "cpu"))
+    )
+    exact = results(operation, lambda t: widened(t.clone()))
+    bounds = results(sizes, lambda t: widened(t.clone())) if sizes else [0.0] * len(exact)
+    for i, (got, want, wide, size) in enumerate(zip(actual, plain, exact, bounds, strict=True)):
+        assert (got.device.type, got.dtype, got.shape) == (DEVICE, want.dtype, want.shape), context
+        if not (want.is_floating_point() or want.is_complex()):
+            assert_same(got, want, context)
+            continue
+        stored, computed = (
+            torch.finfo(want.dtype),
+            torch.finfo(torch.promote_types(want.dtype, torch.float32)),
+        )
+        got, size = widened(got.cpu()), torch.as_tensor(size, dtype=torch.float64).detach()
+        slack = ulps * computed.eps * size + floor * computed.tiny + stored.tiny * stored.eps
+        passes = ~(size < computed.max)
+        for answer in (widened(want), widened(wide.to(want.dtype))):
+            near = (got - answer).abs() <= slack + max(ulps * computed.eps, stored.eps) * answer.abs()
+            passes = passes | (near & answer.isfinite()) | (got == answer) | (got.isnan() & answer.isnan())
+        wrong = ~passes
+        assert not wrong.any(), (
+            f"{context}\nresult {i} at {wrong.nonzero()[0].tolist()}, and {int(wrong.sum()) - 1} more: "
+            f"{got[wrong][0]}, but the CPU has {want[wrong][0]}, and in float64 {wide[wrong][0]}"
+        )
+
+
+def check_sum(operation, *arguments, **options):
+    """`check_rounding` for sums of products of the arguments, with no negative coefficient."""
+
+    def sizes(*wide):
+        return operation(*(x.abs() if x.is_floating_point() or x.is_complex() else x for x in wide))
+
+    check_rounding(operation, *arguments, sizes=sizes, **options)
 
 
 def with_gradients(operation):

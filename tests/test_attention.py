@@ -74,3 +74,19 @@ def test_memory_is_linear_in_the_length():
     before = torch.anygpu.memory_allocated()
     F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
     assert torch.anygpu.max_memory_allocated() - before < 12 * query.nbytes
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(3, 70_000, False), (1100, 1100, True)])
+def test_sequences_that_take_several_launches(queries, keys, causal):
+    heads = 32 if causal else 2
+    shapes = [1, heads, queries, 8], [1, 1, keys, 8]
+    tensors = [Sampler(str(i)).tensor(shapes[j], torch.float32) / 2 for i, j in enumerate((0, 1, 1, 0))]
+    mask = None
+    if not causal:  # a query that sees only the first keys, and one that sees only the last
+        mask = torch.ones(queries, keys, dtype=torch.bool)
+        mask[0, 9:] = mask[1, :-9] = False
+    with torch.anygpu.profile() as profile:
+        actual = results(DEVICE, torch.float32, tensors, mask, is_causal=causal, enable_gqa=True)
+    assert sum(launch.kernel.startswith("attention") for launch in profile.launches) > 3
+    expected = results("cpu", torch.float64, tensors, mask, is_causal=causal, enable_gqa=True)
+    assert_same([x.double() for x in actual], list(expected), rtol=1e-4, atol=1e-4)

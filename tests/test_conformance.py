@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conformance import judging
+from conformance import judging, other_dtypes
 from parity import SEED
 
 
@@ -10,6 +10,40 @@ def test_a_slice_of_the_operator_database(run_python, tmp_path):
     options = ["--shard", "0/50", "--cap", 4, "--seed", SEED, "--results", tmp_path / "results"]
     run_python("-m", "conformance", *options, PYTHONPATH="tests", VK_INSTANCE_LAYERS="")
     assert len((tmp_path / "results").read_text().splitlines()) > 100
+
+
+def test_a_slice_of_the_other_dtypes(run_python, tmp_path):
+    options = ["--shard", "0/100", "--cap", 2, "--seed", SEED, "--results", tmp_path / "results"]
+    run_python("-m", "conformance", "--other-dtypes", *options, PYTHONPATH="tests", VK_INSTANCE_LAYERS="")
+    assert len((tmp_path / "results").read_text().splitlines()) > 50
+
+
+def refuse(message):
+    raise RuntimeError(message)
+
+
+# name: (the dtype, what the device does for histc, the verdict). CUDA has int32, and lacks bool.
+OTHER_ANSWERS = {
+    "is right": (torch.int32, lambda counts: counts, "pass"),
+    "uses one bin": (torch.int32, lambda counts: counts.sort().values, "wrong"),
+    "has an odd dtype": (torch.int32, lambda counts: counts.short(), "wrong"),
+    "lacks what CUDA has": (torch.int32, lambda counts: refuse("not implemented"), "wrong"),
+    "computes on the host": (torch.int32, lambda counts: counts.repeat(9).cpu()[: len(counts)], "wrong"),
+    "refuses": (torch.bool, lambda counts: refuse("not implemented"), "refused"),
+    "fails inside": (torch.bool, lambda counts: refuse("a kernel mixes types without a conversion"), "wrong"),
+}
+
+
+@pytest.mark.parametrize("answer", OTHER_ANSWERS)
+def test_an_answer_in_another_dtype_is_judged(answer, monkeypatch):
+    dtype, change, status = OTHER_ANSWERS[answer]
+
+    def histc(x, **keywords):
+        return torch.histc(x, **keywords) if x.is_cpu else change(torch.histc(x.int(), **keywords))
+
+    monkeypatch.setattr(judging.ENTRIES["histc"], "op", histc)
+    monkeypatch.setattr(judging.ENTRIES["histc"], "supports_out", False)
+    assert other_dtypes.judge("histc", dtype, None, 0).status == status
 
 
 def dense(x):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import ROUNDS, Sampler, check, summed, with_gradients
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check, summed, with_gradients
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -62,3 +62,51 @@ def test_complex_and_bad_arguments():
     )
     check(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 5, 5))
     check(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 1, 1).double())
+
+
+def whole_numbers(sampler, shape):
+    return sampler.values(math.prod(shape), torch.int8).view(shape).float()
+
+
+def test_the_gradient_of_patches_is_one_contraction():
+    sampler = Sampler("patches")
+
+    def input_gradient(response, x, weight):
+        before = torch.anygpu.stats()["launches"]
+        grad, _, _ = torch.ops.aten.convolution_backward(
+            response, x, weight, None, [32, 32], [0, 0], [1, 1], False, [0, 0], 1, [True, False, False]
+        )
+        assert torch.anygpu.stats()["launches"] - before <= 1
+        return grad
+
+    shapes = [2, 5, 2, 3], [2, 3, 64, 96], [5, 3, 32, 32]
+    check(input_gradient, *(whole_numbers(sampler, shape) for shape in shapes), rtol=0, atol=0)
+
+
+# name: (the kernel's sizes, the stride, the padding, the dilation)
+STRIDED = {
+    "ragged": ([7, 8], [5, 6], [1, 3], [1, 1]),
+    "gaps": ([3, 5], [9, 8], [1, 2], [1, 1]),
+    "dilated": ([7, 9], [6, 5], [4, 9], [4, 3]),
+    "sound": ([40], [16], [12], [1]),
+    "video": ([4, 7, 5], [3, 5, 4], [1, 2, 1], [1, 1, 1]),
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_launches_do_not_grow_with_the_stride(name):
+    sampler, (kernel, stride, padding, dilation) = Sampler(name), STRIDED[name]
+
+    def transposed(*tensors):
+        before = torch.anygpu.stats()["launches"]
+        convolve = getattr(F, f"conv_transpose{len(kernel)}d")
+        image = convolve(*tensors, stride, padding, output_padding=1, groups=2, dilation=dilation)
+        assert torch.anygpu.stats()["launches"] - before <= 10
+        return image
+
+    response = whole_numbers(sampler, [1, 2, *[3] * len(kernel)])
+    # It must reach no place beyond its own window.
+    response.view(-1)[1] = math.inf
+    weight, bias = whole_numbers(sampler, [2, 1, *kernel]).abs() + 1, whole_numbers(sampler, [2])
+    expected = transposed(response.double(), weight.double(), bias.double()).float()
+    assert_same(transposed(response.to(DEVICE), weight.to(DEVICE), bias.to(DEVICE)), expected, rtol=0, atol=0)

@@ -48,6 +48,25 @@ def reductions(rank):
     assert part.tolist() == [[10, 12], [14, 16]][rank]
 
 
+def sharded_training(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3))
+    sharded, x = copy.deepcopy(whole).to(DEVICE), torch.randn(6, 4)
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    for module in (sharded[0], sharded[2], sharded):
+        fully_shard(module, mesh=mesh)
+    for model, rows in ((whole, x), (sharded, x[rank::2].to(DEVICE))):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(rows).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    assert_same([part.full_tensor() for part in sharded.parameters()], list(whole.parameters()))
+
+
 @scenario
 def rearrangements(rank):
     both = [[0, 1, 2, 3], [10, 11, 12, 13]]
@@ -229,6 +248,8 @@ if __name__ == "__main__":
         )
         for run_scenario in SCENARIOS:
             run_scenario(rank)
+        if backend is None:  # once, since DTensor remembers meshes whose group is gone
+            sharded_training(rank)
         dist.destroy_process_group()
     assert torch.anygpu.stats()["fallbacks"] == 0
     print("passed")

@@ -42,6 +42,23 @@ def test_strict_mode_refuses_and_writes_nothing(monkeypatch):
     assert history.tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (torch.geqrf, "the operator is not implemented"),
+        (
+            lambda x: torch.nn.functional.interpolate(x.byte()[None, None], size=3, mode="bilinear"),
+            "it does not compute in Byte",
+        ),
+        (lambda x: torch.ops.aten.hardswish.out(x, out=x), "an output overlaps an input"),
+    ],
+)
+def test_it_says_why(monkeypatch, call, reason):
+    monkeypatch.setenv("ANYGPU_STRICT", "1")
+    with pytest.raises(NotImplementedError, match=rf"\({reason}\)"):
+        call(torch.ones(2, 2, device=DEVICE))
+
+
 def test_writes_that_the_schema_hides_come_back():
     check(ops.remember, torch.ones(4), torch.arange(12.0)[2:10:2])
 
@@ -69,10 +86,6 @@ def test_out_keeps_its_view_or_takes_the_cpus_layout():
         )
     image = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     check(lambda x: ops.twice(x, out=x.new_empty(0)), image)
-
-
-def test_casts_that_have_no_kernel():
-    check(lambda x: x.t().to(torch.float8_e4m3fn).float(), torch.linspace(-9, 9, 12).view(3, 4))
 
 
 def test_factorizations_and_their_gradients():

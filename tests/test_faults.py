@@ -33,6 +33,49 @@ assert (kept + 1).mean().item() == 2
     assert done.stdout.count("anygpu is out of memory. Tried to allocate") == 3
 
 
+def test_a_chain_that_has_no_kernel_yet_survives_scarce_memory(run_python, mock_loader):
+    code = """
+import itertools
+small = torch.ones(4, device="anygpu")
+for steps in itertools.product([torch.neg, torch.abs, torch.relu, torch.floor], repeat=4):
+    steps[0](steps[1](steps[2](steps[3](small)))).cpu()
+x = torch.full((5 << 20,), 0.5, device="anygpu")
+def polynomial(degree):
+    y = x
+    for _ in range(degree):
+        y = y * x + 1
+    return y
+torch.anygpu.synchronize()
+torch.anygpu.reset_peak_memory_stats()
+assert polynomial(10)[0].item() == 2 - 1.5 / 2**10
+assert torch.anygpu.max_memory_allocated() < 4.1 * x.nbytes
+y = polynomial(9)
+os.environ["MOCK_MEMORY"] = "0"
+others = []
+with pytest.raises(torch.OutOfMemoryError):
+    while True:
+        others.append(torch.empty_like(x))
+z = others.pop().copy_(x).mul_(2).add_(1).neg_()
+assert y[0].item() == 2 - 1.5 / 2**9 and z.cpu().eq(-2).all()
+"""
+    run_python("-c", START + code, GALLIVM_PERF="nopt", **mock_loader, VK_INSTANCE_LAYERS="")
+
+
+def test_a_kernel_that_does_not_compile_costs_only_its_result(run_python, mock_loader):
+    code = """
+x = torch.ones(3).to("anygpu")
+os.environ["MOCK_REFUSE"] = "1"
+y = x.sin()
+assert x.tolist() == [1, 1, 1]
+del os.environ["MOCK_REFUSE"]
+for read in y.cpu, y.cpu, (lambda: (y + 1).sum().item()):
+    pytest.raises(RuntimeError, read).match("could not compile")
+assert (x + 1).sum().item() == 6
+torch.anygpu.synchronize()
+"""
+    run_python("-c", START + code, **mock_loader)
+
+
 @pytest.mark.parametrize("moment", ["submit", "wait"])
 def test_a_lost_device_never_gives_an_answer(run_python, mock_loader, moment):
     code = """
@@ -65,7 +108,8 @@ with torch.anygpu.device(1):
 print((a + 1).tolist(), (b * 3).tolist())
 """
     assert (
-        run_python("-c", START + code, MOCK_TWINS="1", **mock_loader).stdout == f"{[2.0] * 3} {[3.0] * 3}\n"
+        run_python("-c", START + code, MOCK_GPUS="software:1 software:2", **mock_loader).stdout
+        == f"{[2.0] * 3} {[3.0] * 3}\n"
     )
 
 

@@ -143,6 +143,24 @@ print(torch.anygpu.stats()["compiles"])
     assert int(done.stdout) < 200  # of 729 chains
 
 
+@pytest.mark.slow
+def test_a_chain_that_recurs_is_fused_after_a_thousand_others(run_python):
+    code = """
+import itertools, torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.ones(2, dtype=torch.complex128, device="anygpu")
+def launches(steps):
+    before, y = torch.anygpu.stats()["launches"], x
+    for step in steps:
+        y = step(y)
+    return torch.anygpu.stats()["launches"] - before
+chains = itertools.product([torch.neg, torch.conj_physical, torch.clone], repeat=7)
+for steps in itertools.islice(chains, 1100):
+    assert [launches(steps) for _ in range(8)][-1] == 1
+"""
+    run_python("-c", code, GALLIVM_PERF="nopt", VK_INSTANCE_LAYERS="", ANYGPU_CHECK_KEYS="0")
+
+
 def test_a_profile_gives_a_table_and_a_trace(tmp_path):
     x = torch.ones(64, 64, device=DEVICE)
     with torch.anygpu.profile() as profile:

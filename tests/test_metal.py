@@ -15,6 +15,7 @@ import pytest
 def test_the_kernels_of_every_check_translate_to_metal(run_python, mock_loader, tmp_path):
     apple = {
         "ANYGPU_DISABLE": "float64,matrices,float_atomics",
+        "MOCK_DRIVER": "14",  # MoltenVK
         "VK_INSTANCE_LAYERS": "",
         "ANYGPU_CHECK_KEYS": "0",
     }
@@ -41,3 +42,4 @@ def test_the_kernels_of_every_check_translate_to_metal(run_python, mock_loader, 
         assert "kernel void main0" in done.stdout, done.stderr
         # It prints these for bare pointers, and Metal would refuse them.
         assert not re.search(r"as_type<device|\*\)&\(reinterpret_cast<device [a-z]", done.stdout)
+        assert "optnone" not in done.stdout

@@ -68,6 +68,11 @@ MODELS = {
     ),
 }
 
+MIXTURES = {
+    "Mixtral": lambda **sizes: hf.MixtralConfig(num_local_experts=4, **sizes),
+    "Qwen3-MoE": lambda **sizes: hf.Qwen3MoeConfig(num_experts=6, moe_intermediate_size=16, **sizes),
+}
+
 
 def both(name):
     torch.manual_seed(0)
@@ -75,16 +80,40 @@ def both(name):
     return copy.deepcopy(model).to(DEVICE), model
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_and_gradients(name):
+def assert_same_step(models, inputs):
     seen = []
-    for model in both(name):
-        out = model(**{key: value.to(model.device) for key, value in MODELS[name][1].items()})
+    for model in models:
+        out = model(**{key: value.to(model.device) for key, value in inputs.items()})
         out.loss.backward()
         seen.append(
             (out.logits, [p.grad for p in model.parameters() if p.grad is not None], list(model.buffers()))
         )
     assert_same(*seen, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients(name):
+    assert_same_step(both(name), MODELS[name][1])
+
+
+@pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_mixtures_of_experts(name, experts):
+    torch.manual_seed(0)
+    # With the usual small weights, the experts would hardly move the logits.
+    config = MIXTURES[name](
+        num_key_value_heads=2,
+        num_experts_per_tok=2,
+        initializer_range=0.1,
+        output_router_logits=True,
+        **LAYERS,
+        **SMALL,
+    )
+    model = hf.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
+    inputs = {"input_ids": TOKENS, "labels": TOKENS}
+    # On any device, batched_mm clamps in place the indices that topk saved for its gradient.
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+        assert_same_step([copy.deepcopy(model).to(DEVICE), model], inputs)
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "Llama"])

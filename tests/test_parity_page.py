@@ -30,7 +30,7 @@ def test_the_built_in_pow_is_reported(page, tmp_path):
     (step,) = suite["checks"][1]["plan"]["steps"]
     source = suite["kernels"][step["kernel"]]
     suite["kernels"][step["kernel"]] = source[: source.index("fn main")] + (
-        "fn main(@builtin(local_invocation_index) i: u32) { _ = parameters[0];"
+        "fn main(@builtin(local_invocation_index) i: u32) { _ = p[0];"
         "if (i < 36) { b0[i] = bitcast<u32>(pow(bitcast<f32>(b1[i]), bitcast<f32>(b2[i]))); } }"
     )
     suite["checks"][1]["name"] += " <b>"

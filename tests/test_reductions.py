@@ -39,6 +39,8 @@ EXACT = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax"]
 def test_random_dtypes_layouts_and_axes(name):
     sampler, operation = Sampler(name), getattr(torch, name)
     for dtype in [torch.float32, *sampler.choices(DTYPES, k=7 * ROUNDS)]:
+        if name == "nansum":
+            dtype = dtype.to_real()  # the CPU refuses complex numbers, which test_cuda_dtypes.py covers
         shape = sampler.shape()
         x = sampler.tensor(shape, dtype, specials=name in [*EXACT, "nansum"] and sampler.random() < 0.5)
         if "prod" in name and (dtype.is_floating_point or dtype.is_complex):

@@ -75,6 +75,41 @@ def test_memory_figures_follow_tensors():
     assert anygpu.memory_reserved() == reserved
 
 
+def test_a_growing_tensor_gives_back_what_it_outgrows(run_python):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable()
+for mebibytes in range(10, 200, 2):
+    x = torch.empty(mebibytes << 18, device="anygpu")
+print(torch.anygpu.max_memory_reserved() / torch.anygpu.max_memory_allocated())
+"""
+    assert float(run_python("-c", code).stdout) < 2
+
+
+def test_the_accelerator_waits_for_work_however_a_tensor_was_made(run_python):
+    code = """
+import pytest, torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.ops.aten.arange(3, device=torch.device("anygpu"))
+x // x
+pytest.raises(RuntimeError, torch.accelerator.synchronize).match("ZeroDivisionError")
+"""
+    run_python("-c", code)
+
+
+@pytest.mark.parametrize("word", ["0", "false", "No", " OFF ", "", "1", "True", "yes", "on", "maybe"])
+def test_switches_take_the_usual_spellings(monkeypatch, recwarn, word):
+    matrix = torch.eye(2, device=DEVICE)
+    monkeypatch.setenv("ANYGPU_STRICT", word)
+    if word in ("0", "false", "No", " OFF ", ""):
+        assert counted("fallbacks", lambda: torch.linalg.eig(matrix)) == 1
+    else:
+        with pytest.raises(
+            Exception, match="ANYGPU_STRICT " + ("is 'maybe'" if word == "maybe" else "forbids")
+        ):
+            torch.linalg.eig(matrix)
+
+
 def test_an_oversized_tensor_is_refused_and_work_goes_on():
     with pytest.raises(torch.OutOfMemoryError, match="at most"):
         torch.empty(anygpu.get_device_properties().max_tensor_bytes + 1, dtype=torch.uint8, device=DEVICE)
@@ -221,6 +256,24 @@ print(torch.anygpu.stats()["disk_cache_hits"] / torch.anygpu.stats()["compiles"]
     shutil.rmtree(cache)
     cache.write_text("a file, so nothing can be stored under it")
     assert share_from_disk() == 0
+
+
+def test_each_kernel_is_dumped_as_text(run_python, tmp_path):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable()
+for rows in 3, 5:
+    torch.layer_norm(torch.empty(rows, 64, device="anygpu"), [64]).cpu()
+print(torch.anygpu.stats()["compiles"])
+"""
+    compiles = int(run_python("-c", code, ANYGPU_DUMP=str(tmp_path / "new folder")).stdout)
+    assert len(list(tmp_path.glob("new folder/*.txt"))) == compiles
+    text = next(tmp_path.glob("new folder/rows-*.txt")).read_text()
+    assert text.startswith("// 256 threads") and "inverseSqrt(" in text and "\nloop {\n  " in text
+
+    (tmp_path / "file").touch()
+    done = run_python("-c", code, status=1, ANYGPU_DUMP=str(tmp_path / "file"))
+    assert "ANYGPU_DUMP names" in done.stderr
 
 
 def test_an_unknown_feature_is_named(run_python):

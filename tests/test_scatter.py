@@ -36,6 +36,29 @@ def test_the_last_assignment_holds_in_a_huge_table():
     assert (table[9].item(), table[-1].item()) == (4, 2)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128])
+def test_the_last_of_a_few_assignments_to_a_large_table_holds(dtype):
+    sampler = Sampler(f"few {dtype}")
+    x, values = sampler.tensor([2, 70000], dtype, writable=True), sampler.tensor([2, 40], dtype)
+    index = crowded(sampler, [2, 40], 9) * 8000
+    check(lambda x, i, v: x.scatter_(1, i, v), x, index, values)
+    check(lambda x, i, v: x.index_copy_(1, i[0], v), x, index, values)
+    check(lambda x, i: x.index_copy_(1, i[0], x[:, 1:41]), x, index)
+
+
+@pytest.mark.parametrize("shape", [[5, 4, 7], [30, 4, 70]])
+def test_a_few_flat_indices_into_a_tensor_with_gaps(shape):
+    sampler = Sampler("flat")
+    x = sampler.tensor(shape, torch.float32, writable=True).permute(2, 0, 1)[::2]
+    index, values = torch.tensor([-1, x.numel() - 1]), torch.tensor([1.0, 2.0])
+    for places in (index, index // 3, index + 1):
+        check(torch.take, x, places)
+        for accumulate in (False, True):
+            check(
+                lambda x, i, v, a=accumulate: x.put_(i, v, a).sum(), x, places, values, rtol=1e-4, atol=1e-3
+            )
+
+
 def test_64_bit_sums_carry():
     values = torch.tensor([2**32 - 1, -3, 2**61, -(2**33)]).repeat(500)
     check(lambda x, i, v: x.index_add_(0, i, v), torch.ones(3).long(), torch.arange(2000) % 3, values)

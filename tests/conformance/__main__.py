@@ -19,9 +19,11 @@ for variable, value in {
 import torch  # noqa: E402
 
 import torch_anygpu  # noqa: E402
-from conformance import exceptions, judging, report, workers  # noqa: E402
+from conformance import exceptions, judging, other_dtypes, report, workers  # noqa: E402
 
-DTYPES = [str(dtype).removeprefix("torch.") for dtype in judging.DTYPES]
+DTYPES, ALL_DTYPES = (
+    [str(dtype).removeprefix("torch.") for dtype in module.DTYPES] for module in (judging, other_dtypes)
+)
 
 
 def parse():
@@ -29,7 +31,8 @@ def parse():
         "make conformance ARGS=...", description=sys.modules[__package__].__doc__
     )
     parser.add_argument("entries", nargs="*", default=["*"], help="shell patterns for the entries' names")
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES, metavar="DTYPE")
+    parser.add_argument("--dtypes", nargs="+", default=ALL_DTYPES, choices=ALL_DTYPES, metavar="DTYPE")
+    parser.add_argument("--other-dtypes", action="store_true", help="try those that the CPU lacks instead")
     parser.add_argument("--cap", type=int, help="samples an entry; by default 20, and all in float32")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shard", default="0/1", help="I/N runs the I-th of N seeded shares")
@@ -37,17 +40,20 @@ def parse():
     parser.add_argument("--results", type=Path, default=Path("build/conformance.jsonl"))
     parser.add_argument("--resume", action="store_true", help="keep the verdicts in the results file")
     parser.add_argument("--table", type=Path, help="write the table of operators to this file")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.other_dtypes and options.table:
+        parser.error("the table of operators has only the CPU's dtypes")
+    return options
 
 
 def chosen_tasks(options):
+    is_tried = other_dtypes.is_tried if options.other_dtypes else judging.is_tried
     tasks = [
         (name, dtype)
         for name, entry in judging.ENTRIES.items()
-        for dtype, value in zip(DTYPES, judging.DTYPES, strict=True)
         if exceptions.matches(name, " ".join(options.entries))
-        and dtype in options.dtypes
-        and value in entry.supported_dtypes("cpu")
+        for dtype in ALL_DTYPES
+        if dtype in options.dtypes and is_tried(entry, getattr(torch, dtype))
     ]
     share, shares = map(int, options.shard.split("/"))
     order = random.Random(options.seed).sample(range(len(tasks)), len(tasks))
@@ -64,15 +70,20 @@ def main():
         options.results.unlink(missing_ok=True)
     verdicts = workers.load(options.results)
     pending = [task for task in tasks if task not in verdicts]
-    for verdict in workers.run(pending, options.cap, options.seed, options.jobs, options.results):
+    judge = other_dtypes.judge if options.other_dtypes else judging.judge
+    for verdict in workers.run(judge, pending, options.cap, options.seed, options.jobs, options.results):
         verdicts[verdict.entry, verdict.dtype] = verdict
         if sys.stderr.isatty():
             print(f"\r{len(verdicts)} of {len(tasks)}", end="", file=sys.stderr)
     found = [verdicts[task] for task in tasks]
     problems = [f"{v.entry} {v.dtype}: {failure}" for v in found for failure in v.failures]
-    if (options.dtypes, options.cap, options.shard) == (DTYPES, None, "0/1"):
+    if set(DTYPES) <= set(options.dtypes) and (options.cap, options.shard, options.other_dtypes) == (
+        None,
+        "0/1",
+        False,
+    ):
         problems += exceptions.unexpected(found)
-    print("", *problems, report.counts(found, DTYPES), sep="\n")
+    print("", *problems, report.counts(found, ALL_DTYPES), sep="\n")
     if options.table:
         torch_anygpu.enable()
         samples = sum(verdict.samples for verdict in found)

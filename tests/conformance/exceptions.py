@@ -31,6 +31,21 @@ SET_ASIDE = (
 # It exists for the CPU alone, as other entries do for CUDA.
 NOT_RUN = "*_for_cpu"
 
+# Direct calls of CUDA's own libraries, and what only CUDA can compile. No other device has them.
+CUDA_LIBRARIES = "*._flash_attention_forward *._efficient_attention_forward jiterator_* "
+
+
+def _nansum(x, *rest, **keywords):
+    return torch.where(x.isnan(), 0, x).sum(*rest, **keywords)
+
+
+def _nanmean(x, *rest, dtype=None, **keywords):
+    return _nansum(x, *rest, dtype=dtype, **keywords) / (~x.isnan()).sum(*rest, **keywords)
+
+
+# References for what the CPU has in no complex dtype.
+STAND_INS = {"nansum": _nansum, "nanmean": _nanmean}
+
 # Only shapes and strides are defined.
 UNINITIALISED = "empty empty_* new_empty* resize_ resize_as_"
 
@@ -60,6 +75,11 @@ def is_16_bit(dtype):
 def same_unless_out_of_range(got, want):
     extreme = (got.isinf() & want.isinf()) | ((got == 0) & (want == 0))
     return (extreme | torch.isclose(got, want, 1e-3, 1e-5, equal_nan=True)).all()
+
+
+def gradient_overflows(call, name, actual, expected):
+    got, want = comparing.as_wide(actual[name]), comparing.as_wide(expected[name])
+    return name.startswith("gradient") and (~got.isfinite() | torch.isclose(got, want, 0.02, 0.01)).all()
 
 
 def picks_equal_elements(call, name, actual, expected):
@@ -168,6 +188,27 @@ DIFFERENCES = [
         lambda call, name, actual, expected: not (actual[name].isfinite() | expected[name].isfinite()).any(),
         lambda dtype: dtype.is_complex,
         needed=False,
+    ),
+    Difference(
+        "*",
+        "values",
+        "PyTorch's formulas for gradients round each step to complex32, as they do for CUDA.",
+        lambda call, name, *results: name.startswith("gradient") and within(0.01, 0.01)(call, name, *results),
+        lambda dtype: dtype == torch.complex32,
+    ),
+    Difference(
+        "logaddexp pow __rpow__ sinc prod masked.prod",
+        "values",
+        "A step of PyTorch's formula for the gradient overflows complex32, as it does for CUDA.",
+        gradient_overflows,
+        lambda dtype: dtype == torch.complex32,
+    ),
+    Difference(
+        "stft",
+        "values",
+        "PyTorch rounds each frame to 16 bits, and each frame's gradient, as it does for CUDA.",
+        within(0.02, 0.1),
+        lambda dtype: is_16_bit(dtype) or dtype == torch.complex32,
     ),
     Difference(
         "nn.functional.ctc_loss",

@@ -59,8 +59,8 @@ def detached(arguments):
     return tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
 
 
-def calls(entry, sample, layouts, differentiates):
-    """A sample as it is, as each of `layouts`, with `out=`, and in place."""
+def calls(entry, sample, layouts, differentiates, device="cpu"):
+    """A sample as it is, as each of `layouts`, with `out=` like the results on `device`, and in place."""
     arguments = arguments_of(sample)
     yield Call(entry.full_name, "plain", entry.op, arguments, differentiates)
     for layout in layouts:
@@ -69,21 +69,22 @@ def calls(entry, sample, layouts, differentiates):
         )
     first, rest, keywords = detached(arguments)
     if entry.supports_out and exceptions.can_take_out(entry, arguments):
-        out = _outputs_like(entry, (first, rest, keywords), layouts[0])
+        out = _outputs_like(entry, (first, rest, keywords), layouts[0], device)
         if out is not None:
             yield Call(entry.full_name, "out", entry.op, (first, rest, keywords | {"out": out}))
+    yield from in_place(entry, sample, layouts[0])
+
+
+def in_place(entry, sample, layout):
+    first, rest, keywords = detached(arguments_of(sample))
     if entry.inplace_variant and isinstance(first, torch.Tensor) and not sample.broadcasts_input:
-        yield Call(
-            entry.full_name,
-            "in place",
-            entry.inplace_variant,
-            (placing.laid_out(first, layouts[0]), rest, keywords),
-        )
+        arguments = placing.laid_out(first, layout), rest, keywords
+        yield Call(entry.full_name, "in place", entry.inplace_variant, arguments)
 
 
-def _outputs_like(entry, arguments, layout):
+def _outputs_like(entry, arguments, layout, device):
     """Offset outputs start empty instead, so that resizing is tried too."""
-    first, rest, keywords = placing.moved(arguments, "cpu")
+    first, rest, keywords = exceptions.with_host_arguments(entry.full_name, arguments, device)
     try:
         result = entry.op(first, *rest, **keywords)
     except Exception:
@@ -91,5 +92,5 @@ def _outputs_like(entry, arguments, layout):
     outputs = tree_leaves(result)
     if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in outputs):
         return None
-    outputs = tuple(x.new_empty(0) if layout is placing.offset else layout(x) for x in outputs)
+    outputs = tuple(x.new_empty(0, device="cpu") if layout is placing.offset else layout(x) for x in outputs)
     return outputs[0] if isinstance(result, torch.Tensor) else outputs

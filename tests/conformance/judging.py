@@ -1,11 +1,11 @@
 """The verdict on one entry of the database in one dtype."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import random
 import re
-from unittest import mock
 
 import numpy as np
 import torch
@@ -50,6 +50,17 @@ class Verdict:
         return next((status for status, holds in found.items() if holds), "pass")
 
 
+@contextlib.contextmanager
+def strictness(value):
+    """`mock.patch.dict` rewrites the whole environment, which takes longer than most samples."""
+    before = os.environ.get("ANYGPU_STRICT", "0")
+    os.environ["ANYGPU_STRICT"] = value
+    try:
+        yield
+    finally:
+        os.environ["ANYGPU_STRICT"] = before
+
+
 def on_host(results):
     def fetch(value):
         if not isinstance(value, torch.Tensor):
@@ -81,26 +92,36 @@ class Judge:
         picker = random.Random(f"{seed} {self.verdict.entry} {self.dtype}")
         for reseed in torch.manual_seed, random.seed, np.random.seed:
             reseed(picker.getrandbits(32))
-        entry = self.entry
-        differentiates = (
-            entry.supports_autograd
-            and (self.dtype.is_floating_point or self.dtype.is_complex)
-            and self.dtype in entry.supported_backward_dtypes("cpu")
-        )
-        samples = forms.samples(entry, self.dtype, differentiates)
-        samples = [sample for sample in samples if not self.excuses("sample", sample)]
+        samples = [sample for sample in self.samples() if not self.excuses("sample", sample)]
         if cap is not None and len(samples) > cap:
             samples = picker.sample(samples, cap)
         self.verdict.samples = len(samples)
         for i, sample in enumerate(samples):
             layouts = placing.LAYOUTS[i % 3 :] + placing.LAYOUTS[: i % 3]
-            for call in forms.calls(entry, sample, layouts[: 1 if len(samples) > 2 else 3], differentiates):
+            for call in self.calls(sample, layouts[: 1 if len(samples) > 2 else 3]):
                 self.attempt(self.check, call)
+        self.check_errors()
+        return self.verdict
+
+    def differentiates(self):
+        return (
+            self.entry.supports_autograd
+            and (self.dtype.is_floating_point or self.dtype.is_complex)
+            and self.dtype in self.entry.supported_backward_dtypes("cpu")
+        )
+
+    def samples(self):
+        return forms.samples(self.entry, self.dtype, self.differentiates())
+
+    def calls(self, sample, layouts):
+        return forms.calls(self.entry, sample, layouts, self.differentiates())
+
+    def check_errors(self):
+        entry = self.entry
         if self.dtype == next(d for d in [torch.float32, *DTYPES] if d in entry.supported_dtypes("cpu")):
             for error in entry.error_inputs_func(entry, "cpu") if entry.error_inputs_func else []:
                 call = forms.Call(entry.full_name, "error", entry.op, forms.arguments_of(error.sample_input))
                 self.attempt(functools.partial(self.check_error, pattern=error.error_regex), call)
-        return self.verdict
 
     def attempt(self, check, call):
         if len(self.verdict.failures) >= 3:
@@ -132,13 +153,13 @@ class Judge:
             return results
 
         try:
-            with mock.patch.dict(os.environ, ANYGPU_STRICT="1"):
+            with strictness("1"):
                 return run()
         except NotImplementedError as error:
             if "ANYGPU_STRICT" not in str(error):
                 raise
             self.verdict.fallback = re.search(r"aten::\S+", str(error))[0]
-        with mock.patch.dict(os.environ, ANYGPU_STRICT="0"):
+        with strictness("0"):
             return run()
 
     def check_error(self, call, pattern):
@@ -265,6 +286,10 @@ DTYPES = [
     torch.complex64,
     torch.complex128,
 ]
+
+
+def is_tried(entry, dtype):
+    return dtype in DTYPES and dtype in entry.supported_dtypes("cpu")
 
 
 def judge(name, dtype, cap, seed):

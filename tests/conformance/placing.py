@@ -4,6 +4,10 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 WIDER = {
+    torch.float8_e4m3fn: torch.float64,
+    torch.float8_e4m3fnuz: torch.float64,
+    torch.float8_e5m2: torch.float64,
+    torch.float8_e5m2fnuz: torch.float64,
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,

@@ -10,7 +10,7 @@ import warnings
 import torch
 
 import torch_anygpu
-from conformance.judging import Verdict, judge
+from conformance.judging import Verdict
 
 BATCH = 48  # a process keeps every kernel that it has compiled
 PATIENCE = 900  # seconds for one task
@@ -24,7 +24,7 @@ def load(path):
     return {(verdict.entry, verdict.dtype): verdict for verdict in verdicts}
 
 
-def _work(tasks, cap, seed, pipe):
+def _work(judge, tasks, cap, seed, pipe):
     torch_anygpu.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -33,7 +33,7 @@ def _work(tasks, cap, seed, pipe):
         pipe.send(judge(name, getattr(torch, dtype), cap or (None if dtype == "float32" else 20), seed))
 
 
-def run(tasks, cap, seed, jobs, path):
+def run(judge, tasks, cap, seed, jobs, path):
     """Yields each verdict, once it is appended to `path`."""
     # Importing the database is slow, but in a CUDA build it loads a driver that does not survive a fork.
     context = multiprocessing.get_context("spawn" if torch.version.cuda else "fork")
@@ -43,7 +43,7 @@ def run(tasks, cap, seed, jobs, path):
     while batches or running:
         while batches and len(running) < jobs:
             batch, (ours, theirs) = batches.pop(0), context.Pipe(duplex=False)
-            process = context.Process(target=_work, args=(batch, cap, seed, theirs), daemon=True)
+            process = context.Process(target=_work, args=(judge, batch, cap, seed, theirs), daemon=True)
             process.start()
             theirs.close()
             running[ours] = process, batch

@@ -5,9 +5,11 @@ add_executable(anygpu_tests ${test_sources})
 target_link_libraries(anygpu_tests PRIVATE anygpu_core GTest::gtest_main)
 
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  add_library(mock_loader SHARED mock_loader.cpp)
-  target_include_directories(mock_loader SYSTEM PRIVATE ${VULKAN_INCLUDE})
-  target_link_libraries(mock_loader PRIVATE ${CMAKE_DL_LIBS})
-  set_target_properties(mock_loader PROPERTIES OUTPUT_NAME vulkan SOVERSION 1 CXX_VISIBILITY_PRESET default
-                        LIBRARY_OUTPUT_DIRECTORY mock_loader)
+  foreach(loader mock_loader dry_loader)
+    add_library(${loader} SHARED ${loader}.cpp)
+    target_include_directories(${loader} SYSTEM PRIVATE ${VULKAN_INCLUDE} ${SPIRV_INCLUDE})
+    target_link_libraries(${loader} PRIVATE ${CMAKE_DL_LIBS})
+    set_target_properties(${loader} PROPERTIES OUTPUT_NAME vulkan SOVERSION 1 CXX_VISIBILITY_PRESET default
+                          LIBRARY_OUTPUT_DIRECTORY ${loader})
+  endforeach()
 endif()

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/launch.h"
+#include "kernels/operand.h"
 #include "lang/printers.h"
 
 namespace anygpu {
@@ -21,8 +21,9 @@ class Collector final : public kernels::Launcher {
   std::shared_ptr<kernels::Storage> scratch(uint64_t) override {
     return std::make_shared<kernels::Storage>(kernels::Storage{this});
   }
+  kernels::Operand fault(const std::string&, bool) override { return {}; }
 
-  void launch(kernels::Launch& launch) override {
+  void launch(const kernels::Launch& launch) override {
     lang::Bindings bindings;
     for (const auto& [slot, storage] : launch.buffers()) bindings.emplace(slot, bindings.size());
     records.push_back({std::string(launch.key()), launch.trace(), launch.groups(), bindings});

@@ -1,32 +1,43 @@
 // Stands in for the Vulkan loader, and passes calls on to the real one, with the faults that a test asks for.
-#define VK_NO_PROTOTYPES
-#include <dlfcn.h>
-#include <vulkan/vulkan_core.h>
-
-#include <cstdlib>
+//
+//   MOCK_LOSE_AT        "submit" or "wait": the device is lost there
+//   MOCK_MEMORY         the bytes that can be allocated
+//   MOCK_GPUS           the first GPU stands for several, by kind and UUID: "discrete:1 integrated:2 old:3"
+//   MOCK_VENDOR         Vulkan's number for it
+//   MOCK_DRIVER         likewise
+//   MOCK_OTHER_DRIVER   another pipeline cache UUID
+//   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
+//   MOCK_NARROW         subgroups are said to have 32 threads, and do not hold neighbouring invocations
+//   MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
+//   MOCK_REFUSE         no kernel compiles
+//   MOCK_KEEP_SHADERS   a folder for each kernel's SPIR-V
+#include <atomic>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <map>
+#include <mutex>
+#include <sstream>
 #include <string_view>
+#include <vector>
+
+#include <spirv/unified1/spirv.hpp>
+
+#include "interpose.h"
 
 namespace {
 
-// Variables are read at each call, so that a test can change them as it goes.
-const char* asked(const char* variable) { return std::getenv(variable); }
-
-template <auto mock>
-PFN_vkVoidFunction& real() {
-  static PFN_vkVoidFunction function = nullptr;
-  return function;
-}
-
-template <auto mock, class... Arguments>
-auto pass_on(Arguments... arguments) {
-  return reinterpret_cast<decltype(mock)>(real<mock>())(arguments...);
-}
+using namespace interpose;
+using Words = std::vector<uint32_t>;
 
 bool fails(std::string_view name) {
   return asked("MOCK_LOSE_AT") != nullptr && name == asked("MOCK_LOSE_AT");
+}
+
+template <class Number>
+void replace_if_asked(Number& number, const char* variable) {
+  if (const char* text = asked(variable)) number = static_cast<Number>(std::stoul(text, nullptr, 0));
 }
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
@@ -39,14 +50,16 @@ VkResult poll(VkDevice device, VkSemaphore semaphore, uint64_t* value) {
 
 std::map<VkDeviceMemory, uint64_t> allocations;
 
-VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info, const VkAllocationCallbacks* callbacks,
+VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* given, const VkAllocationCallbacks* callbacks,
                   VkDeviceMemory* memory) {
-  uint64_t total = info->allocationSize;
+  VkMemoryAllocateInfo info = *given;
+  if (asked("MOCK_SMALL_HEAP") != nullptr) info.memoryTypeIndex = 0;
+  uint64_t total = info.allocationSize;
   for (const auto& [handle, size] : allocations) total += size;
   if (const char* limit = asked("MOCK_MEMORY"); limit != nullptr && total > std::stoull(limit))
     return VK_ERROR_OUT_OF_DEVICE_MEMORY;
-  const VkResult result = pass_on<allocate>(device, info, callbacks, memory);
-  if (result == VK_SUCCESS) allocations[*memory] = info->allocationSize;
+  const VkResult result = pass_on<allocate>(device, &info, callbacks, memory);
+  if (result == VK_SUCCESS) allocations[*memory] = info.allocationSize;
   return result;
 }
 
@@ -55,35 +68,158 @@ void release(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks
   pass_on<release>(device, memory, callbacks);
 }
 
+void describe_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2* properties) {
+  pass_on<describe_memory>(device, properties);
+  if (asked("MOCK_SMALL_HEAP") == nullptr) return;
+  constexpr VkMemoryPropertyFlags kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT;
+  properties->memoryProperties = {3,
+                                  {{VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0},
+                                   {kVisible | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT, 1},
+                                   {kVisible | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, 1}},
+                                  2,
+                                  {{16 << 20, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}, {256 << 20, 0}}};
+}
+
+void describe_needs(VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
+  pass_on<describe_needs>(device, buffer, needs);
+  if (asked("MOCK_SMALL_HEAP") != nullptr) needs->memoryTypeBits = 7;
+}
+
+std::vector<std::string> gpus() {
+  std::istringstream list(asked("MOCK_GPUS") != nullptr ? asked("MOCK_GPUS") : "");
+  return {std::istream_iterator<std::string>(list), {}};
+}
+
+// The one being described. They share a handle, but are examined in turn.
+std::string gpu;
+
 VkResult list_devices(VkInstance instance, uint32_t* count, VkPhysicalDevice* devices) {
-  if (asked("MOCK_TWINS") == nullptr) return pass_on<list_devices>(instance, count, devices);
-  *count = 2;
+  if (gpus().empty()) return pass_on<list_devices>(instance, count, devices);
+  *count = gpus().size();
   if (devices == nullptr) return VK_SUCCESS;
   uint32_t one = 1;
   pass_on<list_devices>(instance, &one, devices);
-  devices[1] = devices[0];
+  std::fill_n(devices, *count, devices[0]);
   return VK_SUCCESS;
 }
 
-void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
-  pass_on<describe>(device, properties);
-  if (asked("MOCK_OTHER_DRIVER") != nullptr) properties->pipelineCacheUUID[0] ^= 1;
+void disguise(VkPhysicalDeviceProperties& properties) {
+  if (asked("MOCK_OTHER_DRIVER") != nullptr) properties.pipelineCacheUUID[0] ^= 1;
+  replace_if_asked(properties.vendorID, "MOCK_VENDOR");
+  if (gpu.empty()) return;
+  std::memcpy(properties.deviceName, gpu.c_str(), gpu.size() + 1);
+  properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  if (gpu.starts_with("integrated")) properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  if (gpu.starts_with("software")) properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_CPU;
+  if (gpu.starts_with("old")) properties.apiVersion = VK_API_VERSION_1_1;
 }
 
-VkResult add_shader(VkDevice device, const VkShaderModuleCreateInfo* info,
+void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
+  static size_t next = 0;
+  if (!gpus().empty()) gpu = gpus().at(next++);
+  pass_on<describe>(device, properties);
+  disguise(*properties);
+}
+
+template <class Part>
+Part& part_of(VkPhysicalDeviceProperties2* properties, VkStructureType type) {
+  auto* part = reinterpret_cast<VkBaseOutStructure*>(properties);
+  while (part->sType != type) part = part->pNext;
+  return *reinterpret_cast<Part*>(part);
+}
+
+void describe_fully(VkPhysicalDevice device, VkPhysicalDeviceProperties2* properties) {
+  pass_on<describe_fully>(device, properties);
+  disguise(properties->properties);
+  auto& first = part_of<VkPhysicalDeviceVulkan11Properties>(
+      properties, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES);
+  auto& second = part_of<VkPhysicalDeviceVulkan12Properties>(
+      properties, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
+  if (asked("MOCK_NARROW") != nullptr) first.subgroupSize = 32;
+  if (!gpu.empty()) first.deviceUUID[0] = gpu.back();
+  replace_if_asked(second.driverID, "MOCK_DRIVER");
+}
+
+uint32_t header(spv::Op op, uint32_t length) { return length << spv::WordCountShift | op; }
+
+template <class Visit>
+void for_each_instruction(const Words& module, const Visit& visit) {
+  for (size_t i = 5; i < module.size(); i += module[i] >> spv::WordCountShift)
+    visit(static_cast<spv::Op>(module[i] & spv::OpCodeMask),
+          Words(&module[i], &module[i] + (module[i] >> spv::WordCountShift)));
+}
+
+// SubgroupSize reads as 32, and LocalInvocationIndex as 13 times itself, modulo the size of the group.
+Words narrowed(const Words& module) {
+  Words out(module.begin(), module.begin() + 5);
+  const uint32_t reported = out[3]++, factor = out[3]++, size = out[3]++;
+  uint32_t threads = 0;
+  std::map<uint32_t, uint32_t> builtins;
+  for_each_instruction(module, [&](spv::Op op, Words words) {
+    if (op == spv::OpExecutionMode && words[2] == spv::ExecutionModeLocalSize) threads = words[3];
+    if (op == spv::OpDecorate && words[2] == spv::DecorationBuiltIn) builtins[words[1]] = words[3];
+    if (op == spv::OpTypeInt && words[2] == 32 && words[3] == 0) {
+      for (const auto& [id, value] : {std::pair(reported, 32U), {factor, 13}, {size, threads}})
+        words.insert(words.end(), {header(spv::OpConstant, 4), words[1], id, value});
+    }
+    const uint32_t builtin = op == spv::OpLoad && builtins.contains(words[3]) ? builtins[words[3]] : 0;
+    if (builtin == spv::BuiltInSubgroupSize)
+      words = {header(spv::OpCopyObject, 4), words[1], words[2], reported};
+    if (builtin == spv::BuiltInLocalInvocationIndex) {
+      const uint32_t type = words[1], result = words[2], index = words[2] = out[3]++, product = out[3]++;
+      words.insert(words.end(), {header(spv::OpIMul, 5), type, product, index, factor, header(spv::OpUMod, 5),
+                                 type, result, product, size});
+    }
+    out.insert(out.end(), words.begin(), words.end());
+  });
+  return out;
+}
+
+// Kernels are compiled on several threads.
+thread_local bool latest_is_broken = false;
+bool bound_is_broken = false;
+std::mutex broken_mutex;
+std::map<VkPipeline, bool> broken;
+
+VkResult add_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
                     const VkAllocationCallbacks* callbacks, VkShaderModule* shader) {
-  static int count = 0;
+  static std::atomic<int> count = 0;
   if (const char* folder = asked("MOCK_KEEP_SHADERS")) {
     std::ofstream(std::filesystem::path(folder) / (std::to_string(count++) + ".spv"), std::ios::binary)
-        .write(reinterpret_cast<const char*>(info->pCode), static_cast<std::streamsize>(info->codeSize));
+        .write(reinterpret_cast<const char*>(given->pCode), static_cast<std::streamsize>(given->codeSize));
   }
-  return pass_on<add_shader>(device, info, callbacks, shader);
+  Words module(given->pCode, given->pCode + given->codeSize / 4);
+  uint32_t capability = UINT32_MAX;
+  replace_if_asked(capability, "MOCK_BREAK");
+  latest_is_broken = false;
+  for_each_instruction(module, [&](spv::Op op, const Words& words) {
+    latest_is_broken |= op == spv::OpCapability && words[1] == capability;
+  });
+  if (asked("MOCK_NARROW") != nullptr) module = narrowed(module);
+  VkShaderModuleCreateInfo info = *given;
+  info.codeSize = 4 * module.size();
+  info.pCode = module.data();
+  return pass_on<add_shader>(device, &info, callbacks, shader);
 }
 
-template <auto mock>
-PFN_vkVoidFunction replace(PFN_vkVoidFunction function) {
-  real<mock>() = function;
-  return reinterpret_cast<PFN_vkVoidFunction>(mock);
+VkResult add_pipeline(VkDevice device, VkPipelineCache cache, uint32_t count,
+                      const VkComputePipelineCreateInfo* info, const VkAllocationCallbacks* callbacks,
+                      VkPipeline* pipeline) {
+  if (asked("MOCK_REFUSE") != nullptr) return VK_ERROR_UNKNOWN;
+  const VkResult result = pass_on<add_pipeline>(device, cache, count, info, callbacks, pipeline);
+  const std::scoped_lock lock(broken_mutex);
+  broken[*pipeline] = latest_is_broken;
+  return result;
+}
+
+void bind(VkCommandBuffer commands, VkPipelineBindPoint point, VkPipeline pipeline) {
+  const std::scoped_lock lock(broken_mutex);
+  bound_is_broken = broken[pipeline];
+  pass_on<bind>(commands, point, pipeline);
+}
+
+void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+  if (!bound_is_broken) pass_on<dispatch>(commands, x, y, z);
 }
 
 PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
@@ -93,19 +229,23 @@ PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
   if (name == "vkGetSemaphoreCounterValue") return replace<poll>(function);
   if (name == "vkAllocateMemory") return replace<allocate>(function);
   if (name == "vkFreeMemory") return replace<release>(function);
+  if (name == "vkGetBufferMemoryRequirements") return replace<describe_needs>(function);
   if (name == "vkCreateShaderModule") return replace<add_shader>(function);
+  if (name == "vkCreateComputePipelines") return replace<add_pipeline>(function);
+  if (name == "vkCmdBindPipeline") return replace<bind>(function);
+  if (name == "vkCmdDispatch") return replace<dispatch>(function);
   return function;
 }
 
 }  // namespace
 
 extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char* text) {
-  static const auto find = reinterpret_cast<PFN_vkGetInstanceProcAddr>(
-      dlsym(dlopen(asked("MOCK_REAL_LOADER"), RTLD_NOW | RTLD_LOCAL), "vkGetInstanceProcAddr"));
-  const PFN_vkVoidFunction function = find(instance, text);
+  const PFN_vkVoidFunction function = find_real(instance, text);
   const std::string_view name = text;
   if (name == "vkGetDeviceProcAddr") return replace<find_for_device>(function);
   if (name == "vkEnumeratePhysicalDevices") return replace<list_devices>(function);
   if (name == "vkGetPhysicalDeviceProperties") return replace<describe>(function);
+  if (name == "vkGetPhysicalDeviceProperties2") return replace<describe_fully>(function);
+  if (name == "vkGetPhysicalDeviceMemoryProperties2") return replace<describe_memory>(function);
   return function;
 }

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "kernels/map.h"
-#include "kernels/reduce.h"
-#include "queue/devices.h"
+#include "kernels/skeletons.h"
+#include "vulkan/device.h"
+#include "vulkan/gpus.h"
 
 // These run on the first GPU, so that the sanitizers see the allocator, fusion and recording at work.
 namespace anygpu::queue {
@@ -13,6 +13,7 @@ namespace {
 using kernels::Operand;
 using lang::DType;
 using lang::Value;
+using vulkan::open;
 
 struct Array {
   explicit Array(int64_t count) : count(count), scratch(open(0), DType::I32, count, {1}) {}
@@ -69,14 +70,87 @@ TEST(Queue, ThreadsGetTheirOwnSumsAndLeaveNoMemory) {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  open(0).empty_cache();
-  open(0).with_figures([](const MemoryFigures& figures) { EXPECT_EQ(figures.reserved_bytes.current, 0); });
+  open(0).allocator()->empty_cache();
+  EXPECT_EQ(open(0).allocator()->figures().reserved_bytes.current, 0);
+}
+
+TEST(Queue, AFunctionThatCannotBeTracedFailsInItsOwnCall) {
+  const Array x(std::vector{1, 2, 3});
+  add_into(x, x, x);
+  const auto mixed = [](Value number) { return number + lang::constant(lang::Type::F32, 1); };
+  EXPECT_THROW(map(open(0), {3}, {x.scratch.view}, {mixed, {Operand::element(x.scratch.view)}}),
+               std::logic_error);
+  EXPECT_EQ(x.read(), (std::vector{2, 4, 6}));
+}
+
+TEST(Queue, LongLoopsAreCutIntoBatches) {
+  const Array x(int64_t{open(0).target().cores} * 256 * 8);
+  const auto batches = [&](kernels::Function function) {
+    open(0).synchronize();
+    const int64_t before = open(0).counts().batches;
+    map(open(0), {x.count}, {x.scratch.view}, {function, {Operand::position({1})}});
+    EXPECT_EQ(x.read().back(), x.count - 1);
+    return open(0).counts().batches - before;
+  };
+  const kernels::Function same = [](Value place) { return place; };
+  EXPECT_EQ(batches(kernels::Function::lengthy(same)), 1);
+  EXPECT_GE(batches(kernels::Function::looping(same, kernels::kMostTrips)), 4);
+}
+
+// Finds each launch's kernel, and runs nothing.
+struct SmallCache final : kernels::Launcher {
+  const lang::Target& target() const override { return plain; }
+  std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return {}; }
+  void launch(const kernels::Launch& launch) override { cache.record_of(launch, true); }
+  Operand fault(const std::string&, bool) override { return {}; }
+
+  int64_t compiles_for(uint8_t choice) {
+    const int64_t before = cache.compiles();
+    map(*this, {}, {}, {[choice] { lang::u32(choice); }, {}});
+    return cache.compiles() - before;
+  }
+
+  lang::Target plain;
+  int waits = 0;
+  KernelCache cache = {*new vulkan::Device(vulkan::adapter(0)), false, [this] { ++waits; }, 4};
+};
+
+TEST(KernelCache, EvictsWhatWasUsedLongestAgo) {
+  static SmallCache& small = *new SmallCache;  // a device lives as long as the process
+  for (int choice = 1; choice <= 12; ++choice) {
+    EXPECT_EQ(small.compiles_for(choice), 1);
+    EXPECT_EQ(small.compiles_for(1), 0);
+  }
+  EXPECT_GT(small.waits, 0);
+  EXPECT_EQ(small.compiles_for(2), 1);
+}
+
+// Keeps the record of a launch instead of running it.
+struct Keeper final : kernels::Launcher {
+  const lang::Target& target() const override { return open(0).target(); }
+  std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return {}; }
+  void launch(const kernels::Launch& launch) override { record = open(0).record_of(launch); }
+  Operand fault(const std::string&, bool) override { return {}; }
+
+  LaunchRecord record = {};
+};
+
+TEST(Queue, ARecordRunsAsOftenAsItIsAsked) {
+  const Array x(std::vector{1, 2, 3});
+  Keeper keeper;
+  block_of(&x.block()).owner = &keeper;
+  map(keeper, {3}, {x.scratch.view},
+      {[](Value number) { return number * 3; }, {Operand::element(x.scratch.view)}});
+  block_of(&x.block()).owner = &open(0);
+  EXPECT_EQ(x.read(), (std::vector{1, 2, 3}));
+  for (int i = 0; i < 2; ++i) open(0).run(keeper.record);
+  EXPECT_EQ(x.read(), (std::vector{9, 18, 27}));
 }
 
 TEST(Queue, ARecordingSharesBindingsAndUndoesItsWrites) {
   const Array x(std::vector{1, 2, 3});
   open(0).start_recording(true);
-  open(0).begin_recorded_call(false);
+  open(0).recorder()->begin_call(false);
   add_into(x, x, x);
   EXPECT_THROW(x.read(), std::runtime_error);
   const Recording recording = open(0).stop_recording();

@@ -1,8 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "collector.h"
-#include "kernels/map.h"
-#include "kernels/reduce.h"
+#include "kernels/skeletons.h"
 #include "lang/printers.h"
 
 namespace anygpu::kernels {

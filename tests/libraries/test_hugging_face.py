@@ -1,0 +1,134 @@
+import accelerate
+import diffusers
+import peft
+import pytest
+import sentence_transformers
+import tiny
+import torch
+import transformers
+from parity import DEVICE, assert_same
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tiny import place_of
+
+TOKENS = torch.arange(2, 9)[None]
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    tiny.llama().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def test_trainer_takes_the_device_unless_told_to_use_the_cpu(tmp_path):
+    models = []
+    for use_cpu in (False, True):
+        run = tiny.trainer(tiny.llama(), tmp_path, use_cpu=use_cpu)
+        run.train()
+        models.append(run.model)
+    assert list(map(place_of, models)) == [DEVICE, "cpu"]
+    assert_same(*(list(model.parameters()) for model in models), **CLOSE)
+
+
+@pytest.mark.parametrize(("option", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_trainer_in_mixed_precision_resumes_exactly(tmp_path, option, dtype):
+    seen = set()
+
+    def train(**resume):
+        run = tiny.trainer(
+            tiny.llama(attention_dropout=0.5), tmp_path, save_strategy="steps", save_steps=2, **{option: True}
+        )
+        run.model.lm_head.register_forward_hook(lambda module, inputs, y: seen.add((y.device.type, y.dtype)))
+        run.train(**resume)
+        return run.model.lm_head.weight.cpu()
+
+    whole = train()
+    assert not torch.equal(whole, tiny.llama().lm_head.weight) and seen == {(DEVICE, dtype)}
+    torch.testing.assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole, **CLOSE)
+
+
+@pytest.mark.parametrize("device_map", [DEVICE, "auto", 0, {"": f"{DEVICE}:0"}])
+def test_a_model_loads_on_the_device_a_tensor_at_a_time(saved, device_map, monkeypatch):
+    sizes, empty = [0], torch.empty
+
+    def noting(*arguments, **options):
+        made = empty(*arguments, **options)
+        sizes.append(made.nbytes * (made.device.type == DEVICE))
+        return made
+
+    monkeypatch.setattr(torch, "empty", noting)
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved, device_map=device_map).train()
+    assert max(sizes) <= max(x.nbytes for x in model.parameters())
+    assert_same(model(TOKENS.to(DEVICE)).logits, tiny.llama()(TOKENS).logits, **CLOSE)
+
+
+def test_a_model_is_split_between_the_device_and_the_host(saved):
+    layers = {"model.layers.0": 0, "model.layers.1": "cpu"}
+    rest = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), 0)
+    generate = transformers.pipeline("text-generation", saved, device_map=rest | layers)
+    assert generate.device.type == DEVICE
+    assert_same(generate.model(TOKENS.to(DEVICE)).logits, tiny.llama()(TOKENS).logits, **CLOSE)
+
+
+def test_pipelines_take_the_device_unless_told_otherwise(saved):
+    texts = []
+    for device, expected in ((None, DEVICE), (0, DEVICE), (DEVICE, DEVICE), (-1, "cpu"), ("cpu", "cpu")):
+        generate = transformers.pipeline("text-generation", saved, device=device)
+        assert place_of(generate.model) == expected
+        texts.append(generate("a b c", max_new_tokens=4, do_sample=False)[0]["generated_text"])
+    assert len(set(texts)) == 1
+
+
+def test_accelerate_restores_the_generator(tmp_path):
+    accelerator = accelerate.Accelerator()
+    assert place_of(accelerator.prepare(torch.nn.Linear(2, 2))) == DEVICE
+    accelerator.save_state(tmp_path)
+    drawn = torch.rand(4, device=DEVICE)
+    accelerator.load_state(tmp_path)
+    assert torch.equal(torch.rand(4, device=DEVICE), drawn)
+
+
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_an_adapter_is_saved_and_loaded(tmp_path, device):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny.llama(), config)
+    expected = model(TOKENS).logits
+    model.to(DEVICE).save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(tiny.llama().to(device), tmp_path)
+    assert place_of(loaded) == device
+    torch.testing.assert_close(loaded(TOKENS.to(device)).logits.cpu(), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("device", [DEVICE, f"{DEVICE}:0", torch.device(DEVICE)])
+def test_safetensors_loads_on_the_device(tmp_path, device):
+    tensors = {str(dtype): torch.arange(12).view(3, 4).to(dtype) for dtype in (torch.bfloat16, torch.uint16)}
+    save_file(tensors, tmp_path / "file")
+    loaded = load_file(tmp_path / "file", device=device)
+    assert_same([loaded[name] for name in tensors], list(tensors.values()))
+    with safe_open(tmp_path / "file", "pt", device) as file:
+        assert isinstance(file, safe_open)
+        assert_same(file.get_slice("torch.bfloat16")[1:], tensors["torch.bfloat16"][1:])
+
+
+def test_sentence_transformers_takes_the_device(saved):
+    ours, plain = (sentence_transformers.SentenceTransformer(saved, device=at) for at in (None, "cpu"))
+    assert (ours.device.type, plain.device.type) == (DEVICE, "cpu")
+    assert_same(*(model.encode(["a b", "c d e"], convert_to_tensor=True) for model in (ours, plain)), **CLOSE)
+
+
+def test_diffusers_loads_offloads_and_samples(tmp_path):
+    tiny.save_diffusion_pipeline(tmp_path)
+    assert place_of(diffusers.UNet2DModel.from_pretrained(tmp_path / "unet", device_map=DEVICE)) == DEVICE
+
+    def sample(pipeline):
+        generator = torch.Generator().manual_seed(1)
+        return pipeline(num_inference_steps=2, generator=generator, output_type="np").images
+
+    pipeline, places = diffusers.DDIMPipeline.from_pretrained(tmp_path), set()
+    expected = sample(pipeline)
+    pipeline.unet.conv_in.register_forward_hook(lambda module, inputs, y: places.add(y.device.type))
+    pipeline.enable_model_cpu_offload()
+    torch.testing.assert_close(sample(pipeline), expected, rtol=1e-3, atol=1e-3)
+    assert places == {DEVICE}

@@ -27,6 +27,13 @@ inline bool is_index(const Tensor& index) {
   return index.scalar_type() == at::kLong || index.scalar_type() == at::kInt;
 }
 
+// Under torch.func or in forward mode. Fused operators have no rules for those.
+inline bool is_transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  return tensor.defined() && (tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined());
+}
+
 // Sets of dtypes.
 enum Types : uint8_t {
   kBool = 1,

@@ -5,6 +5,7 @@
 #include "ops/normalization.h"
 #include "ops/products.h"
 #include "ops/random.h"
+#include "ops/recurrent.h"
 #include "ops/reductions.h"
 #include "ops/resampling.h"
 #include "ops/sorting.h"
@@ -122,6 +123,20 @@ TEST(Ops, AScatterAddsAndReportsABadIndex) {
   add_at({1, 3, 1});
   EXPECT_THROW(read(table), queue::Fault);
   EXPECT_EQ(read(table), (Floats{2, 5, 5}));
+}
+
+TEST(Ops, ARecurrenceLeavesAFinishedSequenceAlone) {
+  const Array out = floats({3, 1}), hidden = array({2, 1}, {1, 2}), before = floats({3, 1}),
+              of_product = floats({3, 1}), of_hidden = array({2, 1}, {0, 1});
+  const std::array<int64_t, 2> batch_sizes = {2, 1};
+  const Recurrence layer = {Cell::Relu, array({3, 1}, {1, -9, 3}), array({1, 1}, {2}), {}, batch_sizes,
+                            false};
+  recur(out, {hidden, {}}, {before, {}}, layer);
+  EXPECT_EQ(read(out), (Floats{3, 0, 9}));
+  EXPECT_EQ(read(hidden), (Floats{9, 0}));
+  recur_backward(of_product, {}, {of_hidden, {}}, array({3, 1}, {1, 1, 1}), {before, {}}, layer);
+  EXPECT_EQ(read(of_product), (Floats{3, 0, 1}));
+  EXPECT_EQ(read(of_hidden), (Floats{6, 0}));
 }
 
 TEST(Ops, ALossAndAnOptimizer) {

@@ -26,13 +26,6 @@ bool is_fusable(T query, T key, T value, T bias, bool grouped, bool backward) {
                     query.sym_size(3).guard_int(__FILE__, __LINE__), backward);
 }
 
-// Under torch.func or in forward mode. The fused operator has no rules for those.
-bool is_transformed(T tensor) {
-  constexpr c10::DispatchKeySet kWrappers(
-      {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  return tensor.defined() && (tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined());
-}
-
 // What the fused kernels cannot take, PyTorch composes from products and a softmax, still on the device.
 int64_t choose_backend(T query, T key, T value, Optional mask, double, bool causal, std::optional<double>,
                        bool grouped) {

@@ -1,7 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "queue/settings.h"
-#include "torch/runtime.h"
+#include "torch/sparse/sparse.h"
 
 namespace anygpu::backend {
 namespace {
@@ -31,11 +31,12 @@ at::Tensor view_like(const at::Tensor& model, const c10::Storage& storage) {
 }
 
 // One call's tensors on the host. Whole storages are mirrored, so that aliasing and overlap stay as they are,
-// though only the bytes that the tensors span are moved.
+// though only the bytes that the tensors span are moved. Sparse tensors are copied.
 class Mirror {
  public:
-  at::Tensor to_host(const at::Tensor& tensor) {
+  at::Tensor to_host(const at::Tensor& tensor, bool is_written) {
     if (!on_device(tensor)) return tensor;
+    if (sparse::is_sparse(tensor)) return sparse_to_host(tensor, is_written);
     for (const auto& [device, host] : tensors_) {
       if (device.is_same(tensor)) return host;
     }
@@ -60,6 +61,9 @@ class Mirror {
 
   // Schemas do not declare every write (batch norm's running statistics), so whatever changed goes back.
   void write_back() {
+    for (Copy& copy : copies_) {
+      if (copy.is_written) sparse::assign(copy.device, copy.host.to(copy.device.device()));
+    }
     for (const auto& [device, host] : tensors_) {
       Span* span = find(&Span::host, host.storage());
       if (span == nullptr) {
@@ -84,8 +88,14 @@ class Mirror {
 
   at::Tensor to_device(const at::Tensor& tensor, c10::Device target) {
     if (!tensor.defined() || !tensor.is_cpu()) return tensor;
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_quantized(),
-                                "anygpu has no sparse or quantized tensors");
+    if (sparse::is_sparse(tensor)) {
+      const auto same =
+          std::ranges::find_if(copies_, [&](const Copy& copy) { return copy.host.is_same(tensor); });
+      return same != copies_.end() ? same->device : tensor.to(target);
+    }
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+        "anygpu cannot hold this result, which is quantized, nested or opaque");
     if (const Span* span = find(&Span::host, tensor.storage())) {
       const auto same =
           std::ranges::find_if(tensors_, [&](const auto& pair) { return pair.second.is_same(tensor); });
@@ -99,7 +109,26 @@ class Mirror {
     return view_like(tensor, storage);
   }
 
+  c10::DispatchKeySet host_keys() const {
+    c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+    for (const Copy& copy : copies_) keys = keys.add(copy.host.options().computeDispatchKey());
+    return keys;
+  }
+
  private:
+  struct Copy {
+    at::Tensor device, host;
+    bool is_written;
+  };
+
+  at::Tensor sparse_to_host(const at::Tensor& tensor, bool is_written) {
+    for (Copy& copy : copies_) {
+      if (copy.device.is_same(tensor)) return copy.is_written |= is_written, copy.host;
+    }
+    sparse::check_indices(tensor);  // the CPU's kernels trust them
+    return copies_.emplace_back(tensor, tensor.cpu(), is_written).host;
+  }
+
   struct Span {
     Span(c10::Storage device, c10::Storage host) : device(std::move(device)), host(std::move(host)) {}
 
@@ -124,9 +153,14 @@ class Mirror {
     return found == spans_.end() ? nullptr : &*found;
   }
 
+  std::vector<Copy> copies_;
   std::deque<Span> spans_;
   std::vector<std::pair<at::Tensor, at::Tensor>> tensors_;  // on the device, and on the host
 };
+
+bool is_written(const c10::Argument& parameter) {
+  return parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
+}
 
 // The device that the arguments agree on. As with CUDA, only scalars and indices may come from the CPU.
 c10::Device common_device(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
@@ -141,11 +175,11 @@ c10::Device common_device(const c10::FunctionSchema& schema, c10::ArrayRef<c10::
     const c10::Argument& parameter = schema.arguments()[i];
     const bool may_be_host = arguments[i].isOptionalTensorList() || parameter.name().ends_with("lengths") ||
                              parameter.name() == "batch_sizes" || schema.name() == "aten::_copy_from";
-    const bool written = parameter.alias_info() != nullptr && parameter.alias_info()->isWrite();
     if (arguments[i].isDevice() && arguments[i].toDevice().is_privateuseone())
       meet({kDeviceType, resolve(arguments[i].toDevice().index())});
     map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      if (tensor.defined() && !(tensor.is_cpu() && (may_be_host || (tensor.dim() == 0 && !written))))
+      if (tensor.defined() &&
+          !(tensor.is_cpu() && (may_be_host || (tensor.dim() == 0 && !is_written(parameter)))))
         meet(tensor.device());
       return tensor;
     });
@@ -202,11 +236,11 @@ class LateFallback final : public c10::OperatorKernel {
   std::string why_;
 };
 
+}  // namespace
+
 void for_any_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   fall_back(op, stack, "the operator is not implemented");
 }
-
-}  // namespace
 
 c10::BoxedKernel fallback_since(uint64_t began, std::string why) {
   return c10::BoxedKernel::makeFromFunctor(std::make_unique<LateFallback>(began, std::move(why)));
@@ -223,17 +257,23 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, const st
                                                      ? " uses float64, which WebGPU lacks."
                                                      : " has no kernel for these arguments (" + why +
                                                            "), so it would be a CPU fallback."));
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Mirror mirror;
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = (*stack)[first + i];
-    argument = map_tensors(argument, [&](const at::Tensor& tensor) { return mirror.to_host(tensor); });
+    argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+      at::Tensor host = mirror.to_host(tensor, is_written(schema.arguments()[i]));
+      // Some kernels keep what their gradient needs only if this is set.
+      if (on_device(tensor) && tensor.requires_grad()) host.set_requires_grad(true);
+      return host;
+    });
     if (argument.isDevice()) argument = c10::Device(c10::kCPU);
     if (schema.arguments()[i].name() == "generator") argument = host_generator(argument, device.index());
   }
   with_torch_errors([&] {
     mirror.download();
     // The CPU goes first, so that bad arguments get its error, even in strict mode.
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    op.redispatchBoxed(mirror.host_keys(), stack);
     report(op.operator_name(), why);
     mirror.write_back();
     for (size_t i = first; i < stack->size(); ++i)

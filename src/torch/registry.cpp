@@ -9,6 +9,27 @@ std::optional<c10::OperatorHandle> find_operator(const std::string& name) {
       {"aten::" + name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))});
 }
 
+const std::vector<c10::OperatorHandle>& aten_operators() {
+  static const std::vector<c10::OperatorHandle> kAll = [] {
+    std::vector<c10::OperatorHandle> all;
+    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+      const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+      if (op && name.name.starts_with("aten::")) all.push_back(*op);
+    }
+    return all;
+  }();
+  return kAll;
+}
+
+struct BoxedFunction final : c10::OperatorKernel {
+  explicit BoxedFunction(Boxed* function) : function(function) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) const {
+    function(op, stack);
+  }
+
+  Boxed* function;
+};
+
 bool overlap(const torch::jit::Stack& outputs, const torch::jit::Stack& inputs) {
   return std::ranges::any_of(outputs, [&](const c10::IValue& output) {
     return at::has_internal_overlap(output.toTensor()) == at::MemOverlap::Yes ||
@@ -55,10 +76,27 @@ class OutForm final : public c10::OperatorKernel {
 
 }  // namespace
 
+torch::Library& library_for(c10::DispatchKey key) {
+  static auto* const libraries = new std::deque<torch::Library>();
+  return libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
 torch::Library& aten_library() {
-  static auto* const library =
-      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-  return *library;
+  static torch::Library& library = library_for(c10::DispatchKey::PrivateUse1);
+  return library;
+}
+
+void implement_like(torch::Library& library, c10::DispatchKey ours, c10::DispatchKey theirs,
+                    std::string_view names, Boxed* kernel) {
+  const std::string listed = " " + std::string(names) + " ";
+  for (const c10::OperatorHandle& op : aten_operators()) {
+    if (!op.hasKernelForDispatchKey(theirs) || op.hasKernelForDispatchKey(ours)) continue;
+    std::string base = op.operator_name().name.substr(std::strlen("aten::"));
+    if (base.ends_with('_')) base.pop_back();
+    if (!names.empty() && listed.find(" " + base + " ") == std::string::npos) continue;
+    library.impl(c10::toString(op.operator_name()).c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedFunction>(kernel)));
+  }
 }
 
 c10::OperatorHandle aten_operator(const std::string& name) {
@@ -90,19 +128,15 @@ std::string in_place_name(std::string functional) {
 }
 
 std::string out_name(const std::string& functional) {
-  static const std::vector<c10::OperatorName> kAll = c10::Dispatcher::singleton().getAllOpNames();
   const c10::FunctionSchema& schema = aten_operator(functional).schema();
   const auto same = [](const c10::Argument& a, const c10::Argument& b) {
     return a.name() == b.name() && *a.type() == *b.type();
   };
-  for (const c10::OperatorName& name : kAll) {
-    const auto other =
-        name.name == schema.name() ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
-    if (!other || other->schema().arguments().empty() || !other->schema().arguments().back().is_out())
-      continue;
-    const std::span all(other->schema().arguments());
+  for (const c10::OperatorHandle& other : aten_operators()) {
+    const std::span all(other.schema().arguments());
+    if (other.schema().name() != schema.name() || all.empty() || !all.back().is_out()) continue;
     if (std::ranges::equal(all.first(all.size() - schema.returns().size()), schema.arguments(), same))
-      return c10::toString(name).substr(std::strlen("aten::"));
+      return c10::toString(other.operator_name()).substr(std::strlen("aten::"));
   }
   TORCH_CHECK(false, "this PyTorch has no out= form of aten::", functional);
 }

@@ -19,6 +19,8 @@ using Iter = at::TensorIteratorBase;
       (C10_CONCATENATE(register_, __LINE__)(), true);                         \
   static void C10_CONCATENATE(register_, __LINE__)()
 
+// A new library that is never unloaded.
+torch::Library& library_for(c10::DispatchKey key);
 torch::Library& aten_library();
 c10::OperatorHandle aten_operator(const std::string& name);
 // Names such as "add.Tensor": of a meta class's operator, and of an operator's other forms, if it has them.
@@ -28,8 +30,9 @@ std::string out_name(const std::string& functional);
 
 // The wrappers depend on the signature alone, which keeps the build quick.
 template <class Result, class... Parameters>
-void implement(const std::string& name, Result (*kernel)(Parameters...)) {
-  aten_library().impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
+void implement(const std::string& name, Result (*kernel)(Parameters...),
+               torch::Library& library = aten_library()) {
+  library.impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
     const queue::OperatorScope scope(op.operator_name().name.c_str());
     const uint64_t began = queue::write_clock.load(std::memory_order_relaxed);
     try {
@@ -59,6 +62,18 @@ void implement_out(const std::string& functional, Resized resized = Resized::AsR
 void implement_with_out(const std::string& name, auto kernel, Resized resized = Resized::AsResult) {
   implement(name, kernel);
   implement_out(name, resized);
+}
+
+// Registers `kernel` for the operators that have one for `theirs`, and none yet for `ours`. `names` narrows
+// that to all forms of some operators, separated by spaces.
+using Boxed = c10::BoxedKernel::BoxedKernelFunction;
+void implement_like(torch::Library& library, c10::DispatchKey ours, c10::DispatchKey theirs,
+                    std::string_view names, Boxed* kernel);
+
+// Another backend's kernel, which must never read a tensor's memory itself.
+template <c10::DispatchKey theirs>
+void borrowed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(theirs, *stack);
 }
 
 // Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around it can be registered.

@@ -57,6 +57,7 @@ void join_profile(c10::DeviceIndex device);
 
 // Runs an operator on the CPU, with the same strides, offsets and aliasing.
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, const std::string& why);
+void for_any_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 // The same for a call whose kernel gave up. It raises if the kernel has changed an input since `began`, by
 // queue::write_clock, since the CPU would make that change again.
 c10::BoxedKernel fallback_since(uint64_t began, std::string why);

@@ -19,13 +19,13 @@ from conformance import comparing, placing
 REFEREE_FACTOR = 4
 REFEREE_DISTURBANCES = 8
 
-# Matrix factorizations, solvers, what is built on them, and sparse layouts. Checked, but not counted.
+# Matrix factorizations, solvers, and what is built on them. Checked, but not counted.
 SET_ASIDE = (
     "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* "
     "linalg.cond linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* "
     "linalg.lstsq* linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr "
     "linalg.slogdet linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.norm* "
-    "linalg.matrix_norm linalg.matrix_power norm.nuc sparse.* to_sparse "
+    "linalg.matrix_norm linalg.matrix_power norm.nuc "
 )
 
 # It exists for the CPU alone, as other entries do for CUDA.

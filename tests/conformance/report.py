@@ -26,7 +26,7 @@ An empty cell is a dtype that the CPU does not support.
 
 ## Counts
 
-Matrix factorizations, solvers and sparse layouts are left out. "On the GPU" is pass and refereed together.
+Matrix factorizations and solvers are left out. "On the GPU" is pass and refereed together.
 """
 
 

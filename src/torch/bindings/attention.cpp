@@ -163,7 +163,8 @@ ANYGPU_OPERATORS {
     const Tensor sum = bias.addmm(left, right, beta, alpha);
     return use_gelu ? at::gelu(sum) : sum.relu_();
   });
-  // There are no nested tensors here, and this answer keeps nn.TransformerEncoder from making one.
+  // This answer keeps nn.TransformerEncoder from making a strided nested tensor, which has few operators
+  // here.
   implement("_nested_tensor_from_mask_left_aligned", [](T, T) { return false; });
 }
 

@@ -79,10 +79,12 @@ Rows spread_to_members(T grad, T owners) {
 // Enough members to fill a GPU. The rows of all of them could be far larger than any argument.
 int64_t members_at_once(T grad) { return ceil_div(1 << 24, std::max<int64_t>(grad.size(1), 1)); }
 
-Tensor embedding_bag_backward(T grad, T indices, T, T owners, T sizes, T winners, int64_t count,
+Tensor embedding_bag_backward(T grad, T indices, T offsets, T owners, T sizes, T winners, int64_t count,
                               bool by_frequency, int64_t mode, bool sparse, Optional factors,
                               int64_t padding) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!sparse, "anygpu has no sparse tensors: use EmbeddingBag with sparse=False");
+  if (sparse)
+    return at::_embedding_bag_sparse_backward(grad, indices, offsets, owners, sizes, count, by_frequency,
+                                              mode, factors, padding);
   if (mode == kMax)
     return at::zeros({count, grad.size(1)}, grad.options())
         .scatter_add_(0, winners.to(at::kLong), grad.masked_fill(sizes.eq(0).unsqueeze(1), 0));

@@ -12,25 +12,33 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import chart
 import torch
-from models import models, models16
-from workloads import KERNEL_GROUPS, Workload
+from everyday import EVERYDAY_GROUPS
+from models import models, models16, training
+from workloads import FULL_SIDE, KERNEL_GROUPS, Workload
 
 import torch_anygpu
 
-GROUPS = {group.__name__: group for group in (*KERNEL_GROUPS, models, models16)}
+GROUPS = {group.__name__: group for group in (*KERNEL_GROUPS, models, models16, *EVERYDAY_GROUPS, training)}
 WARM_ROUNDS, TIMED_ROUNDS = 3, 5
 # An idle GPU lowers its clock unless CUDA holds it, and takes about this long to raise it again.
 WARM_SECONDS = 0.4
-# Seconds a call, a sample of the result, and how far it may be from the baseline's.
-Measurement = tuple[float, list[float], float]
+
+
+class Measurement(NamedTuple):
+    seconds: float  # of a call
+    sample: list[float]  # of the result
+    tolerance: float
+    peak_bytes: int | None  # of a training step on a GPU
 
 
 def measure(device: str, workload: Workload) -> Measurement:
     """Every call has its own inputs and its result stays alive, so that no cache or laziness can help."""
-    wait = torch.get_device_module(device).synchronize
+    module = torch.get_device_module(device)
+    wait, weighs = module.synchronize, workload.trains and device != "cpu"
     calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.calls)]
     results: list[torch.Tensor] = []
 
@@ -46,10 +54,13 @@ def measure(device: str, workload: Workload) -> Measurement:
         took = run_round()
     for _ in range(0 if workload.trains else int(WARM_SECONDS / took)):
         run_round()
+    if weighs:
+        module.reset_peak_memory_stats()
     seconds = statistics.median(run_round() for _ in range(TIMED_ROUNDS))
     last = results[-1].flatten()
     sample = last[:: 1 + len(last) // 97].float().tolist()
-    return seconds / workload.calls, sample, workload.tolerance
+    peak = module.max_memory_allocated() if weighs else None
+    return Measurement(seconds / workload.calls, sample, workload.tolerance, peak)
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:
@@ -75,7 +86,7 @@ def main() -> None:
         default=list(GROUPS)[: None if baseline == "cuda" else len(KERNEL_GROUPS)],
     )
     parser.add_argument(
-        "--side", type=int, default=8192 if baseline == "cuda" else 512, help="of the square inputs"
+        "--side", type=int, default=FULL_SIDE if baseline == "cuda" else 512, help="of the square inputs"
     )
     parser.add_argument("--chart", type=Path, help="also draw the ratios in this SVG file")
     options = parser.parse_args()
@@ -87,9 +98,12 @@ def main() -> None:
 
     print(f"| group | workload | {baseline}, us | anygpu, us | ratio |\n| --- | --- | ---: | ---: | ---: |")
     ratios: dict[str, dict[str, float]] = {group: {} for group in options.groups}
+    peaks = []
     for group in options.groups:
-        for name, (their_time, expected, tolerance) in theirs[group].items():
-            our_time, actual, _ = ours[group][name]
+        for name, (their_time, expected, tolerance, their_peak) in theirs[group].items():
+            our_time, actual, _, our_peak = ours[group][name]
+            if their_peak and our_peak:
+                peaks.append(f"| {group} | {name} | {their_peak / 2**20:.0f} | {our_peak / 2**20:.0f} |")
             if (
                 not torch.dist(torch.tensor(actual), torch.tensor(expected))
                 <= tolerance * torch.tensor(expected).norm()
@@ -99,6 +113,12 @@ def main() -> None:
             print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratio:.2f} |")
         mean = statistics.geometric_mean(ratios[group].values())
         print(f"| **{group}** | geometric mean | | | **{mean:.2f}** |")
+    if peaks:
+        print(
+            f"\n| group | workload | {baseline}, peak MiB | anygpu, peak MiB |\n| --- | --- | ---: | ---: |",
+            *peaks,
+            sep="\n",
+        )
     if options.chart:
         options.chart.write_text(chart.draw(ratios, baseline))
 

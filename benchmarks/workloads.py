@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+FULL_SIDE = 8192
+
 
 @dataclass
 class Workload:

@@ -54,6 +54,22 @@ def convolutional():
     )
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = (
+            nn.LSTM(12, 4, batch_first=True, bidirectional=True),
+            nn.GRU(8, 6, batch_first=True),
+        )
+
+    def forward(self, images):
+        return self.gru(self.lstm(images[:, 0])[0])[0][:, -1]
+
+
+def recurrent():
+    return nn.Sequential(Recurrent(), nn.Linear(6, 3))
+
+
 def linear():
     return nn.Sequential(nn.Flatten(), nn.Linear(144, 3))
 
@@ -80,7 +96,7 @@ def seeded():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", [transformer, convolutional])
+@pytest.mark.parametrize("network", [transformer, convolutional, recurrent])
 def test_a_network_matches_the_cpu(page, tmp_path, network):
     model, (x, _) = network().eval(), batch(network)
     manifest = export(copy.deepcopy(model).to(DEVICE), batch(network)[:1], tmp_path)
@@ -110,6 +126,7 @@ def test_a_language_model_matches_the_cpu(page, tmp_path, name):
     [
         (transformer, torch.optim.Adam, {"lr": 3e-3}, {"fused": True}),
         (convolutional, torch.optim.AdamW, {"lr": 1e-2}, {"capturable": True}),
+        (recurrent, torch.optim.SGD, {"lr": 0.1}, {}),
         (linear, torch.optim.SGD, {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}, {}),
     ],
 )

@@ -13,6 +13,8 @@ SELECTION = " or ".join(
         "(ulp and (pow or sin or fmod))",
         "axes",
         "larger_products",
+        "any_shape",
+        "crowd",
     ]
 )
 
@@ -22,11 +24,26 @@ SELECTION = " or ".join(
 def test_parity_with_every_feature_lowered(run_python, fast_math, more):
     files = [
         f"tests/test_{name}.py"
-        for name in ("founding", "accuracy", "pointwise", "reductions", "tensors", "matmul")
+        for name in (
+            "founding",
+            "accuracy",
+            "pointwise",
+            "reductions",
+            "tensors",
+            "matmul",
+            "recurrent",
+            "sparse",
+        )
     ]
     settings = {"ANYGPU_DISABLE": EVERY_LOWERING, "ANYGPU_TEST_FAST_MATH": fast_math}
     done = run_python("-m", "pytest", "-q", "-k", f"{more} or {SELECTION}", *files, **settings)
     assert " passed" in done.stdout
+
+
+def test_matrices_without_16_bit_storage(run_python):
+    """Their stores are then atomic, which Vulkan's memory model wants declared."""
+    arguments = ["-m", "pytest", "-q", "-k", "16_bits and LSTM", "tests/test_recurrent.py"]
+    assert " passed" in run_python(*arguments, ANYGPU_DISABLE="storage16").stdout
 
 
 def test_float64_falls_back_where_the_gpu_lacks_it(run_python):

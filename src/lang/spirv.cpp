@@ -162,6 +162,7 @@ class Printer {
       const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
       return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
     }
+    if (program_.matrices != 0) module_.require(CapabilityVulkanMemoryModelDeviceScope);
     if (node.op != lang::Op::CompareExchange)
       return module_.value(atomic, type, {pointer, scope, relaxed, arg(node, 1)});
     return module_.value(atomic, type, {pointer, scope, relaxed, relaxed, arg(node, 2), arg(node, 1)});

@@ -29,9 +29,10 @@ def make(request):
 
 
 @pytest.fixture
-def plain_cpu(monkeypatch):
+def plain_cpu():
     """oneDNN's LSTM has no forward mode or projections, and its own way with special values."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
 
 
 def on_both(run, layer, *tensors, **tolerance):

@@ -39,6 +39,12 @@ def validation_layer_is_silent():
         assert log.read_bytes()[before.get(log, 0) :].decode() == ""
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws must not depend on which tests its worker ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def fallback_allowed(monkeypatch):
     monkeypatch.setenv("ANYGPU_STRICT", "0")

@@ -56,7 +56,6 @@ def test_other_head_sizes_and_dtypes(dtype, features):
 
 
 def test_dropout_is_the_same_in_all_passes():
-    torch.manual_seed(0)
     query, key, upstream = (torch.randn(1, 2, size, 32, device=DEVICE) for size in (45, 32, 45))
     # With the identity as values, the output is the matrix of dropped probabilities.
     leaves = [x.requires_grad_() for x in (query, key, torch.eye(32, device=DEVICE).repeat(1, 2, 1, 1))]

@@ -143,7 +143,6 @@ print(torch.anygpu.is_initialized(), {"torch._dynamo", "torch._inductor"} & set(
 
 
 def test_attention_compiles_with_dynamic_shapes():
-    torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).to("anygpu")
     compiled = torch.compile(layer, dynamic=True)
     for length in (5, 9):

@@ -131,7 +131,6 @@ def test_softmax_from_float16_to_float32(name):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_16_bit_dirichlet_samples_stay_inside_the_simplex(dtype):
-    torch.manual_seed(0)
     samples = torch._sample_dirichlet(
         torch.tensor([0.05, 0.15], dtype=dtype).repeat(4000, 1).to(DEVICE)
     ).cpu()

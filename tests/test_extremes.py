@@ -199,7 +199,6 @@ def test_running_sums_never_move_against_their_terms(shape, dim, dtype):
 
 @pytest.mark.parametrize("scale", [1, 1e-36])
 def test_a_class_of_weight_zero_is_never_drawn(scale):
-    torch.manual_seed(0)
     count = 50000 if scale == 1 else 4
     weights = (
         (torch.randn(count).mul(3).exp() if scale == 1 else torch.ones(count))

@@ -66,7 +66,6 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_train_and_evaluate(name):
-    torch.manual_seed(0)
     make, shape = LAYERS[name]
     layer, x = make(), torch.randn(shape) + 2
     for parameter in layer.parameters():
@@ -90,7 +89,6 @@ def test_layers_train_and_evaluate(name):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_an_encoder_with_padding_agrees_where_there_are_tokens():
-    torch.manual_seed(0)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
     with torch.no_grad():
@@ -125,7 +123,6 @@ def test_what_text_generation_needs():
 
 
 def test_sampling_follows_the_weights():
-    torch.manual_seed(0)
     weights = torch.tensor([0.0, 1, 0, 3, 0], device=DEVICE)
     for draws in (
         weights.multinomial(4000, replacement=True),

@@ -99,7 +99,6 @@ def test_logits_and_gradients(name):
 @pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_mixtures_of_experts(name, experts):
-    torch.manual_seed(0)
     # With the usual small weights, the experts would hardly move the logits.
     config = MIXTURES[name](
         num_key_value_heads=2,

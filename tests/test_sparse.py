@@ -127,7 +127,6 @@ def test_a_shape_too_large_to_be_dense():
 
 @LAYOUTS
 def test_pointwise(layout):
-    torch.manual_seed(0)
     x = (torch.randn(7, 5) * (torch.rand(7, 5) < 0.4)).to_sparse(layout=layout)
     names = "abs asin asinh atan atanh ceil erf expm1 floor frac log1p neg relu round sign sin sqrt tanh"
     for name in names.split():
@@ -190,7 +189,6 @@ STRUCTURAL = {
 
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_pytorchs_own_compositions(name):
-    torch.manual_seed(0)
     compare(STRUCTURAL[name], (torch.randn(4, 6) * (torch.rand(4, 6) < 0.5)).to_sparse())
 
 
@@ -304,7 +302,6 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_embeddings_train(layer, optimizer):
-    torch.manual_seed(0)
     model, batches = layer(30, 5, sparse=True, padding_idx=2), torch.randint(12, (3, 2, 4, 3))
 
     def train(batches):

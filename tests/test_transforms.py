@@ -58,7 +58,6 @@ def test_a_differentiable_gradient_drops_what_attention_dropped():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.float64, 1e-7)])
 def test_gradients_of_gamma_and_dirichlet_samples(dtype, tolerance):
-    torch.manual_seed(0)
     shapes = torch.logspace(-1, 3, 40, dtype=dtype).repeat(30, 1)
     close = {"rtol": tolerance, "atol": tolerance / 100}
     check(torch._standard_gamma_grad, shapes, torch._standard_gamma(shapes), **close)

@@ -265,7 +265,7 @@ def test_the_digits_example_learns_and_reads_a_drawing(page, run_python, tmp_pat
     [
         (lambda x: x * x.sum().item(), "reads a tensor on the host"),
         (lambda x: x[x > 0], "reads a tensor on the host"),
-        (lambda x: torch.linalg.inv(x), "linalg_inv_ex has no kernel .* CPU fallback"),
+        (lambda x: torch.linalg.eigvals(x), "linalg_eigvals has no kernel .* CPU fallback"),
         (lambda x: x.double().exp().float(), "float64"),
         (lambda x: x.sum(dtype=torch.float64).float(), "float64"),
         (lambda x: x + torch.rand(2).to(DEVICE), "two calls of it differ"),

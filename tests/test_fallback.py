@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import DEVICE, Sampler, check
+from parity import DEVICE, Sampler, check, with_gradients
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:anygpu has no kernel"),
@@ -88,13 +88,9 @@ def test_out_keeps_its_view_or_takes_the_cpus_layout():
     check(lambda x: ops.twice(x, out=x.new_empty(0)), image)
 
 
-def test_factorizations_and_their_gradients():
-    x = Sampler("solve").tensor([4, 4], torch.float64, writable=True).requires_grad_()
-    check(
-        lambda x: (torch.linalg.inv(x), torch.linalg.svdvals(x), *torch.autograd.grad(x.det(), x)),
-        x,
-        strides=False,
-    )
+def test_a_factorization_and_its_gradient():
+    x = Sampler("eig").tensor([4, 4], torch.float64, writable=True)
+    check(with_gradients(lambda x: torch.linalg.eigvals(x).abs()), x, strides=False)
 
 
 def test_random_operators_draw_on_the_devices_generator():

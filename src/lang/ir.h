@@ -19,6 +19,7 @@ constexpr bool is_wide(Type type) { return is_long(type) || type == Type::F64; }
 constexpr Type real_type(Type type) {
   return is_complex(type) ? (type == Type::C64 ? Type::F32 : Type::F64) : type;
 }
+constexpr Type signed_type(Type type) { return is_wide(type) ? Type::I64 : Type::I32; }
 constexpr Type unsigned_type(Type type) { return is_wide(type) ? Type::U64 : Type::U32; }
 constexpr uint32_t size_of(Type type) {
   return (is_wide(real_type(type)) ? 8 : 4) * (is_complex(type) ? 2 : 1);

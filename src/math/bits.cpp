@@ -18,8 +18,6 @@ Value top_magnitude(Value x) {
   return is_wide(x.type()) ? top | convert(low(x) != 0, Type::U32) : top;
 }
 
-Type signed_type(Type type) { return is_wide(type) ? Type::I64 : Type::I32; }
-
 uint32_t top_word_of_power(const Format& format, int exponent) {
   return static_cast<uint32_t>(exponent + format.bias) << format.top_fraction_bits;
 }

@@ -1,0 +1,140 @@
+#include "ops/linalg/matrices.h"
+
+// Gaussian elimination with partial pivoting.
+namespace anygpu::ops {
+namespace {
+
+// Takes row `step` out of `row`, up to column `end`, and stores the multiplier. A zero pivot divides nothing.
+void eliminate(const OutputMatrix& a, Value row, Value step, Value end) {
+  const Value pivot = a(step, step), x = a(row, step);
+  const Value multiplier = select(is_zero(pivot), x, divide(x, pivot));
+  a.store(row, step, multiplier);
+  loop(step + 1, end, 1, [&](Value j) { a.store(row, j, fma(-multiplier, a(step, j), a(row, j))); });
+}
+
+struct Elimination {
+  // A thread for each matrix.
+  void factor_small() const {
+    Domain each(info);
+    const auto factor = [a = OutputMatrix(each, matrices), chosen = OutputMatrix(each, pivots),
+                         rows = each.word(matrices.size(1)), columns = each.word(matrices.size(2)),
+                         searches = each.flag(exchanges_rows)] {
+      Variable failure(constant(Type::I32, 0));
+      loop(min(rows, columns), [&](Value step) {
+        Variable best(step);
+        loop(step + 1, select(searches, rows, step), 1,
+             [&](Value i) { best = select(less(taxicab(a(best, step)), taxicab(a(i, step))), i, best); });
+        chosen.store(step, 0, as_stored(best + 1));
+        loop(columns, [&](Value j) { a.exchange_rows(step, best, j); });
+        failure = first_failure(failure, is_zero(a(step, step)), step);
+        loop(step + 1, rows, 1, [&](Value i) { eliminate(a, i, step, columns); });
+      });
+      return Value(failure);
+    };
+    each.map({info}, Function::looping(factor, matrices.size(1) * matrices.size(2) * pivots.size(1) / 2));
+  }
+
+  // Chooses a pivot and brings it up. Whole rows are exchanged at once, so no block has any to catch up on.
+  void bring_pivot(int64_t step) const {
+    const Array column = matrices.select(2, step).slice(1, step, exchanges_rows ? INT64_MAX : step + 1),
+                chosen = pivots.select(1, step);
+    Domain search(column), finish(info);
+    search.reduce(
+        only_axis(1), {chosen, info},
+        [x = search.element(column), i = search.coordinate(1, step)] { return Values{taxicab(x), i}; },
+        {Fold::ArgMax, real_type(column.type())},
+        finish.with([earlier = finish.add(Operand::element(info.spread(only_axis(1), 2))),
+                     now = finish.word(step)](Value largest, Value row) {
+          return Values{row + 1, first_failure(earlier, is_zero(largest), now)};
+        }));
+    Domain each(matrices.select(1, 0));
+    each.map({},
+             [a = OutputMatrix(each, matrices), row = each.element(chosen.unsqueeze(1)),
+              j = each.coordinate(1), now = each.word(step)] { a.exchange_rows(now, as_index(row) - 1, j); });
+  }
+
+  // Brings columns [middle, end) up to date with the finished columns [first, middle).
+  void update(int64_t first, int64_t middle, int64_t end) const {
+    const Array finished = matrices.slice(2, first, middle), waiting = matrices.slice(2, middle, end),
+                upper = waiting.slice(1, first, middle);
+    solve_triangular(upper, {.matrices = finished.slice(1, first, middle), .is_unit = true});
+    if (middle < matrices.size(1))
+      subtract_product(waiting.slice(1, middle), finished.slice(1, middle), upper);
+  }
+
+  void factor_columns(int64_t first, int64_t end) const {
+    if (end - first > kLeaf) {
+      const int64_t middle = first + first_half(end - first);
+      factor_columns(first, middle);
+      update(first, middle, end);
+      return factor_columns(middle, end);
+    }
+    for (int64_t step = first; step < end; ++step) {
+      bring_pivot(step);
+      Domain each(matrices.select(2, 0).slice(1, step + 1));
+      const auto clear = [a = OutputMatrix(each, matrices), i = each.coordinate(1, step + 1),
+                          now = each.word(step), last = each.word(end)] { eliminate(a, i, now, last); };
+      each.map({}, Function::looping(clear, end - step));
+    }
+  }
+
+  Array matrices, pivots, info;
+  bool exchanges_rows;
+};
+
+// A thread follows each row through the exchanges.
+Array follow_rows(const Array& pivots, int64_t rows, bool backwards) {
+  const Array places = empty(pivots.launcher(), {pivots.size(0), rows}, DType::I32);
+  Domain all(places);
+  all.map({places}, [i = all.coordinate(1)] { return i; });
+  for (int64_t done = 0; done < pivots.size(1); done += kMostTrips) {
+    const int64_t count = std::min(pivots.size(1) - done, kMostTrips);
+    Domain each(places);
+    const auto follow = [start = each.element(places), chosen = InputMatrix(each, pivots),
+                         first = each.word(backwards ? pivots.size(1) - 1 - done : done),
+                         direction = each.word(backwards ? -1 : 1), trips = each.word(count),
+                         size = each.word(rows),
+                         bad = each.check("pivot {index} is out of range: pivots are from 1 to {size}")] {
+      Variable place(as_index(start));
+      loop(trips, [&](Value trip) {
+        const Value step = first + trip * direction, pivot = chosen(step),
+                    is_bad = as_index(pivot) - 1 >= size;
+        const Value other = select(is_bad, step, as_index(pivot) - 1);
+        bad.fail_if(is_bad, convert(pivot, Type::I64), size);
+        place = select(place == step, other, select(place == other, step, place));
+      });
+      return Value(place);
+    };
+    each.map({places}, Function::looping(follow, count));
+  }
+  return places;
+}
+
+}  // namespace
+
+void lu_factor(const Output& matrices, const Output& pivots, const Output& info, bool exchanges_rows) {
+  const Elimination elimination = {matrices, pivots, info, exchanges_rows};
+  if (std::max(matrices.size(1), matrices.size(2)) <= kLeaf) return elimination.factor_small();
+  fill(info);
+  elimination.factor_columns(0, pivots.size(1));
+  elimination.update(0, pivots.size(1), matrices.size(2));
+}
+
+Array row_sources(const Array& pivots, int64_t rows) { return follow_rows(pivots, rows, true); }
+Array row_destinations(const Array& pivots, int64_t rows) { return follow_rows(pivots, rows, false); }
+
+void lu_solve(const Output& sides, const Array& factors, const Array& pivots, bool is_transposed) {
+  const Triangle lower = {.matrices = factors, .is_unit = true},
+                 upper = {.matrices = factors, .is_upper = true};
+  if (is_transposed) {
+    solve_triangular(sides, transposed(upper));
+    solve_triangular(sides, transposed(lower));
+    permute_rows(sides, row_destinations(pivots, sides.size(1)));
+  } else {
+    permute_rows(sides, row_sources(pivots, sides.size(1)));
+    solve_triangular(sides, lower);
+    solve_triangular(sides, upper);
+  }
+}
+
+}  // namespace anygpu::ops

@@ -1,0 +1,70 @@
+#include "ops/linalg/matrices.h"
+
+#include "ops/products.h"
+
+namespace anygpu::ops {
+namespace {
+
+// A factorization makes products of many sizes. One plain kernel serves those that would hardly fill a tile
+// or a GPU, and spares compiling a tiled one for each.
+bool is_small(const Array& out, int64_t depth) {
+  return depth <= kLeaf || (depth <= 256 && out.count() * depth <= 1 << 22);
+}
+
+void plain_product(const Output& out, const Array& left, const Array& right, bool subtracts) {
+  Domain each(out);
+  const auto product = [old = each.element(subtracts ? Array(out) : Array(0, out.dtype)),
+                        a = InputMatrix(each, left), b = InputMatrix(each, right), i = each.coordinate(1),
+                        j = each.coordinate(2), depth = each.word(left.size(2)), subtracts] {
+    Variable sum(old);
+    loop(depth, [&](Value k) { sum = fma(subtracts ? -a(i, k) : a(i, k), b(k, j), sum); });
+    return Value(sum);
+  };
+  each.map({out}, Function::looping(product, left.size(2)));
+}
+
+}  // namespace
+
+Array conjugated(const Array& matrices) {
+  if (!is_complex(matrices.type())) return matrices;
+  const Array out = empty_like(matrices);
+  Domain each(out);
+  each.map({out}, [x = each.element(matrices)] { return conj(x); });
+  return out;
+}
+
+Array empty_matrices(const Array& model, int64_t rows, int64_t columns) {
+  return transposed(empty(model.launcher(), {model.size(0), columns, rows}, model.dtype));
+}
+
+Array diagonal(const Array& matrices) {
+  Array line = matrices.select(2, 0).slice(1, 0, matrices.size(2));
+  line.strides[1] += matrices.stride(2);
+  return line;
+}
+
+void set_identity(const Output& matrices) {
+  Domain each(matrices);
+  each.map({matrices}, [i = each.coordinate(1), j = each.coordinate(2)] { return i == j; });
+}
+
+void permute_rows(const Output& matrices, const Array& sources) {
+  const Array original = empty_matrices(matrices, matrices.size(1), matrices.size(2));
+  copy(original, matrices);
+  Domain each(matrices);
+  each.map({matrices}, [a = InputMatrix(each, original), source = each.element(sources.unsqueeze(2)),
+                        j = each.coordinate(2)] { return a(as_index(source), j); });
+}
+
+void multiply(const Output& out, const Array& left, const Array& right) {
+  if (is_small(out, left.size(2))) return plain_product(out, left, right, false);
+  matmul(transposed(out), transposed(right), transposed(left));
+}
+
+void subtract_product(const Output& out, const Array& left, const Array& right) {
+  if (is_small(out, left.size(2))) return plain_product(out, left, right, true);
+  matmul(transposed(out), transposed(right), transposed(left),
+         {Number(-1).as(out.dtype), transposed(out), Number(1).as(out.dtype)});
+}
+
+}  // namespace anygpu::ops

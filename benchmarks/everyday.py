@@ -165,4 +165,16 @@ def sparse(device: str, side: int) -> Iterator[Workload]:
     )
 
 
-EVERYDAY_GROUPS = order, index, conv, layers, sparse
+def linalg(device: str, side: int) -> Iterator[Workload]:
+    full, half, quarter = (share(count, side) for count in (2048, 1024, 512))
+    plain, small = torch.randn(full, full), torch.randn(share(4096, side), 8, 8) + 6 * torch.eye(8)
+    definite, plain = (plain @ plain.T / full + torch.eye(full)).to(device), plain.to(device)
+    yield Workload("cholesky 2048", torch.linalg.cholesky, [definite], calls=3)
+    yield Workload("solve 2048", torch.linalg.solve, [definite, plain], calls=3)
+    yield Workload("qr 2048 x 512", lambda x: torch.linalg.qr(x).R.abs(), [plain[:, :quarter]], calls=3)
+    yield Workload("eigh 1024", lambda x: torch.linalg.eigh(x)[0], [definite[:half, :half]], calls=3)
+    yield Workload("svd 512", lambda x: torch.linalg.svd(x).S, [plain[:quarter, :quarter]], calls=3)
+    yield Workload("inv of 4096 8 x 8", torch.linalg.inv, [small.to(device)])
+
+
+EVERYDAY_GROUPS = order, index, conv, layers, sparse, linalg

@@ -73,9 +73,8 @@ def assert_near(got, want, dtype, scale=None):
 
 
 def assert_orthonormal(columns, dtype):
-    assert_near(
-        columns.mH @ columns, torch.eye(columns.shape[-1]), dtype, len(columns.mT[0].mT) / columns.shape[-1]
-    )
+    rows, count = columns.shape[-2:]
+    assert_near(columns.mH @ columns, torch.eye(count), dtype, rows / count)
 
 
 def assert_solves(matrices, solution, sides):
@@ -248,6 +247,12 @@ def test_roots_that_take_several_launches():
     assert_orthonormal(vectors, torch.float32)
 
 
+def test_the_factors_of_zero_and_of_the_identity_are_the_cpus():
+    for matrix in torch.zeros(5, 3), torch.zeros(4, 4):
+        check(linalg.svd, matrix)
+    check(lambda x: [factor.abs() for factor in (*linalg.svd(x), *linalg.eigh(x))], torch.eye(5))
+
+
 def test_diagonal_matrices_keep_their_small_values():
     values = torch.tensor([0, 1e-12, 1e-5, 1, 3e4])
     matrix = values.flip(0).diag()
@@ -407,3 +412,19 @@ def test_many_small_matrices_take_few_launches():
     before = torch.anygpu.stats()["launches"]
     assert_same(linalg.inv_ex(moved).inverse, linalg.inv(matrices))
     assert torch.anygpu.stats()["launches"] - before < 15
+
+
+@pytest.mark.slow
+def test_a_kalman_update_in_a_browser(page, tmp_path):
+    from test_export import LOAD, call, export  # slow to import
+
+    def update(spread, innovation):
+        factor = linalg.cholesky_ex(spread @ spread.T).L
+        return torch.cholesky_solve(innovation, factor), linalg.solve_ex(spread, innovation).result
+
+    inputs = torch.randn(20, 20) / 9 + torch.eye(20), torch.randn(20, 2)
+    export(update, inputs, tmp_path)
+    with page.showing(tmp_path):
+        page.run(LOAD)
+        for actual, expected in zip(call(page, *inputs), update(*inputs), strict=True):
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

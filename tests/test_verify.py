@@ -149,8 +149,18 @@ def test_sampling_ties_repeats_and_cancellation_raise_no_alarm():
     assert errors == []
 
 
-@pytest.mark.filterwarnings("ignore:anygpu has no kernel")
-def test_verifying_changes_no_result_and_names_what_it_cannot_check(fallback_allowed):
+def test_what_a_failed_factorization_leaves_is_no_fault():
+    x = torch.randn(3, 20, 20, device=DEVICE)
+    matrices = x @ x.mT + torch.eye(20, device=DEVICE)
+    matrices[1, 5], matrices[1, :, 5] = 0, 0
+    with verify():
+        assert torch.linalg.cholesky_ex(matrices).info.tolist() == [0, 6, 0]
+        assert torch.linalg.inv_ex(matrices).info.tolist() == [0, 6, 0]
+        assert torch.linalg.solve_ex(matrices, x[..., 0]).info.tolist() == [0, 6, 0]
+        assert torch.linalg.slogdet(matrices).sign.tolist() == [1, 0, 1]
+
+
+def test_verifying_changes_no_result_and_names_what_it_cannot_check():
     def work():
         torch.manual_seed(0)
         x = torch.randn(4, 4, device=DEVICE).mul_(torch.rand(4).to(DEVICE))

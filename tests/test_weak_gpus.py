@@ -15,6 +15,7 @@ SELECTION = " or ".join(
         "larger_products",
         "any_shape",
         "crowd",
+        "(float32 and (test_eigh or test_ldl or test_solvers))",
     ]
 )
 
@@ -33,6 +34,7 @@ def test_parity_with_every_feature_lowered(run_python, fast_math, more):
             "matmul",
             "recurrent",
             "sparse",
+            "linalg",
         )
     ]
     settings = {"ANYGPU_DISABLE": EVERY_LOWERING, "ANYGPU_TEST_FAST_MATH": fast_math}
@@ -55,6 +57,9 @@ moved = x.to("anygpu").t().contiguous()
 assert torch.anygpu.stats()["fallbacks"] == 0
 assert torch.equal(moved.exp().sum(1).float().cpu(), x.t().exp().sum(1).float())
 print(torch.anygpu.stats()["fallbacks"])
+square = x @ x.T
+assert torch.equal(torch.linalg.inv(square.to("anygpu")).cpu(), torch.linalg.inv(square))
+assert torch.equal(torch.linalg.svdvals(moved).cpu(), torch.linalg.svdvals(x.T))
 def gradient(x):
     x = x[None].requires_grad_()
     return torch.autograd.grad(torch.conv1d(x, x[..., :2]).sum(), x)[0].cpu()

@@ -61,8 +61,8 @@ class OutForm final : public c10::OperatorKernel {
     for (size_t i = 0; i < count; ++i) {
       const Tensor &output = outputs[i].toTensor(), &result = results[i].toTensor();
       if (at::native::resize_output(output, result.sizes()) && resized_ == Resized::AsResult &&
-          result.is_non_overlapping_and_dense())
-        output.as_strided_(result.sizes(), result.strides());
+          at::has_internal_overlap(result) != at::MemOverlap::Yes)
+        output.set_(output.storage(), output.storage_offset(), result.sizes(), result.strides());
       output.copy_(result);
     }
     torch::jit::drop(*stack, arguments.size());

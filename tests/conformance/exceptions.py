@@ -19,15 +19,6 @@ from conformance import comparing, placing
 REFEREE_FACTOR = 4
 REFEREE_DISTURBANCES = 8
 
-# Matrix factorizations, solvers, and what is built on them. Checked, but not counted.
-SET_ASIDE = (
-    "cholesky* geqrf lu lu_* ormqr qr svd *_lowrank pinverse logdet triangular_solve linalg.cholesky* "
-    "linalg.cond linalg.det* linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_* "
-    "linalg.lstsq* linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr "
-    "linalg.slogdet linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.norm* "
-    "linalg.matrix_norm linalg.matrix_power norm.nuc "
-)
-
 # It exists for the CPU alone, as other entries do for CUDA.
 NOT_RUN = "*_for_cpu"
 
@@ -115,6 +106,13 @@ DIFFERENCES = [
         "fft.*",
         "zeros",
         "The sign of a zero that comes from cancellation depends on the transform's algorithm.",
+    ),
+    Difference(
+        "linalg.cholesky*",
+        "zeros",
+        "The sign of the diagonal's zero imaginary part depends on the CPU's LAPACK.",
+        dtypes=lambda dtype: dtype.is_complex,
+        needed=False,
     ),
     Difference(
         "prod cumprod",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from conformance import exceptions, placing
+from conformance import exceptions, invariants, placing
 from conformance.comparing import is_inexact
 
 
@@ -22,8 +22,10 @@ class Call:
         """Named results. With a generator, the output gradients are disturbed by `placing.disturbed`."""
         first, rest, keywords = arguments
         outputs = tree_leaves(self.function(first, *rest, **keywords))
-        results = {f"output {i}": output for i, output in enumerate(outputs)}
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        if invariants.has_free_factors(self.entry):
+            outputs, tensors = invariants.of(self.entry, outputs), [first]
+        results = {f"output {i}": output for i, output in enumerate(outputs)}
         leaves = [x for x in tensors if x.requires_grad]
         heads = [x for x in outputs if is_inexact(x) and x.requires_grad and x.layout == torch.strided]
         if self.differentiates and leaves and heads:

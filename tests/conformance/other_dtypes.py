@@ -92,7 +92,7 @@ class Widened:
 class Judge(judging.Judge):
     def __init__(self, name, dtype):
         super().__init__(name, dtype)
-        self.has_kernels = not exceptions.matches(name, exceptions.SET_ASIDE + exceptions.CUDA_LIBRARIES)
+        self.has_kernels = not exceptions.matches(name, exceptions.CUDA_LIBRARIES)
         self.is_owed = self.has_kernels and dtype not in OPTIONAL
         self.original = None
 

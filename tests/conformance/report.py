@@ -2,8 +2,6 @@
 
 import collections
 
-from conformance import exceptions
-
 STATUSES = ["pass", "refereed", "excepted", "fallback", "refused", "wrong"]
 MARKS = dict(zip(STATUSES, ["✓", "≈", "\\*", "CPU", "error", "**differs**"], strict=True))
 
@@ -26,7 +24,7 @@ An empty cell is a dtype that the CPU does not support.
 
 ## Counts
 
-Matrix factorizations and solvers are left out. "On the GPU" is pass and refereed together.
+"On the GPU" is pass and refereed together.
 """
 
 
@@ -39,15 +37,11 @@ def table(header, rows):
 def counts(verdicts, dtypes):
     rows = []
     for dtype in dtypes:
-        tally = collections.Counter(
-            v.status
-            for v in verdicts
-            if v.dtype == dtype and not exceptions.matches(v.entry, exceptions.SET_ASIDE)
-        )
+        tally = collections.Counter(v.status for v in verdicts if v.dtype == dtype)
         if tally:
-            share = (tally["pass"] + tally["refereed"]) / tally.total()
-            rows.append([dtype, tally.total(), *(tally[status] for status in STATUSES), f"{share:.1%}"])
-    return table(["dtype", "entries", *STATUSES, "on the GPU"], rows)
+            shares = [f"{n / tally.total():.1%}" for n in (tally["pass"] + tally["refereed"], tally["pass"])]
+            rows.append([dtype, tally.total(), *(tally[status] for status in STATUSES), *shares])
+    return table(["dtype", "entries", *STATUSES, "on the GPU", "without the referee"], rows)
 
 
 def page(verdicts, dtypes, run):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from . import founding, layers, pointwise, reductions, views
+from . import factorizations, founding, layers, pointwise, reductions, views
 from .case import Case
 
 
 def all_cases() -> Iterator[Case]:
-    for module in founding, pointwise, views, reductions, layers:
+    for module in founding, pointwise, views, reductions, layers, factorizations:
         yield from module.cases()

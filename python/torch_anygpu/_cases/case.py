@@ -40,6 +40,7 @@ class Case:
     inputs: tuple[Tensor, ...]
     tolerance: Tolerance = COMPOSED
     is_pointwise: bool = False
+    waits: bool = False  # for a value on the host, so that it cannot be recorded for a browser
 
     def results(self, *inputs: Tensor) -> list[Tensor]:
         """Complex numbers come as pairs."""

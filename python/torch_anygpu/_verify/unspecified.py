@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .call import Call
-from .reference import is_one_of
+from .reference import is_one_of, on_cpu
 
 # They compute nothing, or leave memory as they find it.
 NOTHING_TO_COMPARE = (
@@ -27,6 +27,8 @@ _POOLING = "*max_pool[123]d*"
 def is_defined(call: Call, result: str) -> bool:
     if is_one_of(call, "*unique*") and result != "output 0":
         return bool(call.get("return_inverse" if result == "output 1" else "return_counts"))
+    if is_one_of(call, "_linalg_slogdet"):
+        return result in ("output 0", "output 1")
     in_evaluation = is_one_of(call, "*batch_norm *batch_norm_legit*") and not call.get("training")
     if in_evaluation or is_one_of(call, _FIRST_OUTPUT_ONLY):
         return result == "output 0"
@@ -42,7 +44,10 @@ def in_order(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def free_places(call: Call, actual: Tensor, expected: Tensor) -> Tensor | None:
-    """Where a result may differ: by picking another of equal elements, or another of repeated writes."""
+    """Where a result may differ: by picking another of equal elements or of repeated writes, or after a failure."""
+    if is_one_of(call, "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex") and actual.dtype != torch.int32:
+        failed: Tensor = on_cpu(call.mirrored())["output 3" if "solve" in call.name else "output 1"] != 0
+        return failed.view(failed.shape + (1,) * (actual.dim() - failed.dim())) if failed.any() else None
     if is_one_of(call, "scatter scatter_ *index_put* index_copy* put put_"):
         writes = _writes(call)
         return writes > 1 if writes.shape == actual.shape else None

@@ -49,7 +49,7 @@ def write_page(directory: Path, cases: Iterable[Case]) -> int:
     """Returns the number of checks."""
     directory.mkdir(parents=True, exist_ok=True)
     kernels: dict[str, int] = {}
-    checks, faults = zip(*(_check(case, kernels) for case in cases), strict=True)
+    checks, faults = zip(*(_check(case, kernels) for case in cases if not case.waits), strict=True)
     suite = {
         "versions": f"anygpu {version('torch-anygpu')}, PyTorch {torch.__version__}",
         "checks": checks,

@@ -28,18 +28,22 @@ struct Normalized {
     });
   }
 
+  // Singular values come negated.
   void restore_values(const Output& out, const Array& values, bool are_singular) const {
     Domain each(out);
     each.map({out}, [x = each.element(values), top = each.element(largest), are_singular] {
-      const Value value = are_singular ? select(sign_bit(x), 0, x) : x;
+      const Value value = are_singular ? select(sign_bit(x), -Value(x), 0) : x;
       return select(is_finite(top), times_two_to(value, exponent_of(top)), nan_like(top));
     });
   }
 
+  // Any vectors would suit a zero matrix, but they decide its norms' subgradients. LAPACK's are the identity.
   void restore_vectors(const Output& vectors) const {
     Domain each(vectors);
-    each.map({vectors}, [x = each.element(vectors), top = each.element(largest.unsqueeze(2))] {
-      return select(is_finite(top), x, convert(nan_like(top), x.type()));
+    each.map({vectors}, [x = each.element(vectors), top = each.element(largest.unsqueeze(2)),
+                         i = each.coordinate(1), j = each.coordinate(2)] {
+      return select(is_finite(top), select(is_zero(top), convert(i == j, x.type()), x),
+                    convert(nan_like(top), x.type()));
     });
   }
 
@@ -90,9 +94,9 @@ void embed(const Array& out, const Array& block, const Reflectors& reflectors, i
   reflect(out.slice(1, first_row), reflectors);
 }
 
-// An eigenvector of the Golub-Kahan matrix interleaves a right and a left singular vector. Those of tiny
-// values are mixed with those of their negatives, so the two sets are made orthonormal, largest first. That
-// moves each by no more than a rounding error over its value. The result has a batch of 2 for each matrix.
+// The Golub-Kahan matrix has the eigenvalue -value, with a vector that interleaves right and -left. Those of
+// tiny values mix with those of +value, so the two sets are made orthonormal, largest first. That moves each
+// by no more than a rounding error over its value. The result has right and left on a second axis.
 Array split_vectors(const Array& interleaved) {
   const int64_t batch = interleaved.size(0), side = interleaved.size(2);
   const Array both = transposed(empty(interleaved.launcher(), {2 * batch, side, side}, interleaved.dtype)),
@@ -101,12 +105,15 @@ Array split_vectors(const Array& interleaved) {
   qr_factor(both, scales);
   Domain each(vectors);
   each.map({vectors}, [r = each.element(diagonal(both).unsqueeze(1)), i = each.coordinate(1),
-                       j = each.coordinate(2)] { return select(i == j, copysign(1, r), 0); });
+                       j = each.coordinate(2), which = each.coordinate(0)] {
+    return select(i == j, negate_if((which & 1) != 0, copysign(1, r)), 0);
+  });
   reflect(vectors, {both, scales});
   return vectors.unflatten(0, batch, 2);
 }
 
-// Returns the singular values of matrices that are not wide, and overwrites those. `right` is transposed.
+// Returns the negated singular values of matrices that are not wide, and overwrites those. `right` is
+// transposed.
 Array through_bidiagonal(const Array& left, const Array& right, const Array& matrices) {
   const int64_t side = matrices.size(2);
   const Array across = transposed(matrices).slice(1, 1);
@@ -129,11 +136,11 @@ Array through_bidiagonal(const Array& left, const Array& right, const Array& mat
   copy(pairs.select(2, 1).slice(1, 0, side - 1), diagonal(across));
   const auto [values, vectors] = solve_tridiagonal(nothing, couplings);
   if (left.exists()) {
-    const Array both = split_vectors(vectors.slice(2, side).flip(2));
+    const Array both = split_vectors(vectors.slice(2, 0, side));
     embed(right, both.select(1, 0), of_rows, 1);
     embed(left, both.select(1, 1), of_columns);
   }
-  return values.slice(1, side).flip(1);
+  return values.slice(1, 0, side);
 }
 
 // Tall matrices are first made square, since QR does most of its work in products.

@@ -371,6 +371,14 @@ def test_failures_are_the_cpus(side):
         assert str(raised.value) == str(expected.value)
 
 
+@pytest.mark.parametrize(
+    "rows", [[[1, 2, 3], [4, 5, 6], [7, 8, 9]], [[3, 9], [1, 3]], [[0.1, 0.7], [0.1, 0.7]]]
+)
+def test_textbook_singular_matrices(rows):
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        linalg.inv(torch.tensor(rows, dtype=torch.float32, device=DEVICE))
+
+
 @pytest.mark.parametrize("side", [3, 40])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_matrix_that_is_not_finite_spoils_only_itself(side, bad):
@@ -396,6 +404,29 @@ def test_a_bad_pivot_is_an_error(pivot):
         with pytest.raises(RuntimeError, match="(?i)pivot"):
             function(eye, pivots, eye).cpu()
     assert linalg.inv(eye * 2).trace().item() == 1.5
+
+
+@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+def test_a_matrix_on_the_host_is_an_error():
+    for pair in itertools.permutations([torch.eye(3), torch.eye(3, device=DEVICE)]):
+        for function in (
+            linalg.solve,
+            linalg.lstsq,
+            torch.cholesky_solve,
+            torch.triangular_solve,
+            lambda a, b: linalg.solve_triangular(a, b, upper=True),
+        ):
+            with pytest.raises(RuntimeError, match="same device"):
+                function(*pair)
+
+
+def test_autocast_does_not_reach_inside():
+    matrices = symmetric(well_conditioned(Sampler("autocast"), torch.float32, 2, 6, 6)).to(DEVICE) / 200
+    newer = [getattr(linalg, name) for name in ("polar", "matrix_sqrth") if hasattr(linalg, name)]
+    for function in linalg.matrix_exp, linalg.inv, lambda x: linalg.lstsq(x, x.cos()), *newer:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            narrowed = function(matrices)
+        torch.testing.assert_close(narrowed, function(matrices), rtol=0, atol=0)
 
 
 def test_the_ex_forms_do_not_wait_for_the_device():

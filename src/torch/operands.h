@@ -34,6 +34,11 @@ inline bool is_transformed(const Tensor& tensor) {
   return tensor.defined() && (tensor.key_set().has_any(kWrappers) || tensor._fw_grad(0).defined());
 }
 
+// Autocast stays on inside an operator that it has no rule for, and would narrow the products that one calls.
+struct NoAutocast : c10::impl::ExcludeDispatchKeyGuard {
+  NoAutocast() : ExcludeDispatchKeyGuard(c10::autocast_dispatch_keyset) {}
+};
+
 // Sets of dtypes.
 enum Types : uint8_t {
   kBool = 1,

@@ -34,6 +34,7 @@ struct Portable<Kernel, Result(Parameters...)> {
                           kInputs = sizeof...(Parameters) - kOutputs;
 
   static Result run(Parameters... arguments) {
+    const NoAutocast no_autocast;
     const auto all = std::tie(arguments...);
     return [&]<size_t... I, size_t... O>(std::index_sequence<I...>, std::index_sequence<O...>) -> Result {
       WithProxies<Kernel> op;

@@ -121,7 +121,7 @@ class BunchKaufman {
     each.map({out}, [a = exchanged(each, step), lower = InputMatrix(each, factors_),
                      i = each.coordinate(1, step + 1), j = each.coordinate(2, step + 1)] {
       Variable x(a(i, j));
-      loop(a.step, a.step + as_index(a.block), 1, [&](Value k) { x = fma(-lower(i, k), a(k, j), x); });
+      loop(a.step, a.step + as_index(a.block), 1, [&](Value k) { x = x - lower(i, k) * a(k, j); });
       return Value(x);
     });
   }

@@ -5,11 +5,12 @@ namespace anygpu::ops {
 namespace {
 
 // Takes row `step` out of `row`, up to column `end`, and stores the multiplier. A zero pivot divides nothing.
+// With fma, the rounding of a multiplier would survive, and most singular matrices would get no zero pivot.
 void eliminate(const OutputMatrix& a, Value row, Value step, Value end) {
   const Value pivot = a(step, step), x = a(row, step);
   const Value multiplier = select(is_zero(pivot), x, divide(x, pivot));
   a.store(row, step, multiplier);
-  loop(step + 1, end, 1, [&](Value j) { a.store(row, j, fma(-multiplier, a(step, j), a(row, j))); });
+  loop(step + 1, end, 1, [&](Value j) { a.store(row, j, a(row, j) - multiplier * a(step, j)); });
 }
 
 struct Elimination {

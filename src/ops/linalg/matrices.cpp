@@ -16,9 +16,9 @@ void plain_product(const Output& out, const Array& left, const Array& right, boo
   const auto product = [old = each.element(subtracts ? Array(out) : Array(0, out.dtype)),
                         a = InputMatrix(each, left), b = InputMatrix(each, right), i = each.coordinate(1),
                         j = each.coordinate(2), depth = each.word(left.size(2)), subtracts] {
-    Variable sum(old);
-    loop(depth, [&](Value k) { sum = fma(subtracts ? -a(i, k) : a(i, k), b(k, j), sum); });
-    return Value(sum);
+    Variable sum(like(old, 0));
+    loop(depth, [&](Value k) { sum = fma(a(i, k), b(k, j), sum); });
+    return subtracts ? old - sum : Value(sum);
   };
   each.map({out}, Function::looping(product, left.size(2)));
 }

@@ -103,7 +103,7 @@ auto differentiable_backward(T grad, T query, T key, T value, T bias, std::array
         grad, query, key, value, bias, wanted, out, log_sums, query_starts, key_starts, std::move(queries),
         std::move(keys), dropout, causal, seed, offset, scale);
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const int64_t sharing = query.size(1) / key.size(1);
   const double factor = scale.value_or(1 / std::sqrt(query.size(3)));
   const Tensor g = grad.to(at::kFloat), q = query.to(at::kFloat).mul(factor),

@@ -1,5 +1,7 @@
 #include <ATen/native/BatchLinearAlgebra.h>
 #include <ATen/native/LinearAlgebraUtils.h>
+#include <ATen/ops/_linalg_solve_ex_compositeexplicitautogradnonfunctional_dispatch.h>
+#include <ATen/ops/triangular_solve_compositeexplicitautogradnonfunctional_dispatch.h>
 
 #include "ops/linalg/linalg.h"
 #include "torch/portable.h"
@@ -177,6 +179,7 @@ Tensor solve_by_qr(T matrices, T sides) {
 // PyTorch's own function allows only "gels" off the CPU. The drivers that find the rank all use the SVD here.
 std::tuple<Tensor, Tensor, Tensor, Tensor> least_squares(T matrices, T other, std::optional<double> rcond,
                                                          std::optional<std::string_view> named) {
+  const NoAutocast no_autocast;
   std::string driver(named.value_or("gelsy"));
   std::ranges::transform(driver, driver.begin(), [](unsigned char letter) { return std::tolower(letter); });
   const bool gives_values = driver == "gelsd" || driver == "gelss";
@@ -211,6 +214,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> least_squares(T matrices, T other, st
   return {is_vector ? solution.squeeze(-1) : solution, residuals, rank, values};
 }
 
+// For functions of two tensors that would copy one to the other's device, or assert.
+template <auto function, class Result, class... Rest>
+Result checked(T first, T second, Rest... rest) {
+  queue_of(first), queue_of(second);
+  return function(first, second, rest...);
+}
+
+template <auto function>
+void on_one_device(const char* name) {
+  [name]<class Result, class... Rest>(Result (*)(T, T, Rest...)) {
+    implement(name, checked<function, Result, Rest...>);
+  }(function);
+}
+
 }  // namespace
 
 ANYGPU_OPERATORS {
@@ -238,8 +255,10 @@ ANYGPU_OPERATORS {
   implement("ormqr.out", native::ormqr_out);
   implement("linalg_householder_product", native::linalg_householder_product);
   implement("linalg_householder_product.out", native::linalg_householder_product_out);
-  implement("linalg_solve_triangular", native::linalg_solve_triangular);
-  implement("linalg_solve_triangular.out", native::linalg_solve_triangular_out);
+  on_one_device<native::linalg_solve_triangular>("linalg_solve_triangular");
+  on_one_device<native::linalg_solve_triangular_out>("linalg_solve_triangular.out");
+  on_one_device<at::compositeexplicitautogradnonfunctional::_linalg_solve_ex>("_linalg_solve_ex");
+  on_one_device<at::compositeexplicitautogradnonfunctional::triangular_solve>("triangular_solve");
 
   using namespace at::_ops;
   portable<native::structured_triangular_solve_out, triangular_solve_X>();
@@ -263,7 +282,10 @@ ANYGPU_OPERATORS {
   portable<native::structured_linalg_polar_out, linalg_polar_out>();
 #endif
 #if __has_include(<ATen/ops/linalg_matrix_sqrth.h>)
-  implement("linalg_matrix_sqrth", native::linalg_matrix_sqrth);
+  implement("linalg_matrix_sqrth", [](T matrices) {
+    const NoAutocast no_autocast;
+    return native::linalg_matrix_sqrth(matrices);
+  });
 #endif
 #if __has_include(<ATen/ops/cholesky.h>)
   implement("cholesky", native::cholesky);

@@ -67,6 +67,7 @@ Tensor addbmm(T self, T left, T right, S beta, S alpha) {
 Tensor matrix_exp(T self) {
   expect_valid(self.dim() >= 2 && self.size(-1) == self.size(-2) && is_in(kFloating, self.scalar_type()));
   if (self.numel() == 0) return self.clone();
+  const NoAutocast no_autocast;
   if (self.size(-1) == 1) return self.exp();
   const Tensor matrices = self.to(math_dtype(self.scalar_type()));
   const Tensor halvings =

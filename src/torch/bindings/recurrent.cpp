@@ -130,7 +130,7 @@ struct Recur : torch::autograd::Function<Recur> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     const Tensors saved = context->get_saved_variables();
     auto& data = context->saved_data;
     const Pass pass = {saved[0],

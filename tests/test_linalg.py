@@ -8,7 +8,8 @@ import torch
 from parity import DEVICE, ROUNDS, Sampler, assert_same, check, twin, widened, with_gradients
 from torch import linalg
 
-DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+# Each width and each kind once, unless more rounds are asked for: the driver takes long to compile them.
+DTYPES = [torch.float32, torch.complex128] + [torch.float64, torch.complex64] * (ROUNDS > 1)
 # Around one thread's block and a panel of reflectors, and odd at each halving.
 SIDES = [1, 2, 3, 8, 16, 17, 37, 70]
 SHAPES = [(1, 1), (1, 5), (5, 1), (3, 3), (16, 9), (17, 17), (9, 40), (75, 18), (35, 70), (67, 67)]

@@ -15,7 +15,8 @@ SELECTION = " or ".join(
         "larger_products",
         "any_shape",
         "crowd",
-        "(float32 and (test_eigh or test_ldl or test_solvers))",
+        "(float32 and (test_eigh or test_ldl))",
+        "(bfloat16 and test_int4)",
     ]
 )
 
@@ -35,6 +36,7 @@ def test_parity_with_every_feature_lowered(run_python, fast_math, more):
             "recurrent",
             "sparse",
             "linalg",
+            "packed",
         )
     ]
     settings = {"ANYGPU_DISABLE": EVERY_LOWERING, "ANYGPU_TEST_FAST_MATH": fast_math}

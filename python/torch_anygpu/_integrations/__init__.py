@@ -10,6 +10,7 @@ from torch_anygpu._imports import after_import
 
 FILE_OF_LIBRARY = {
     "accelerate": "accelerate",
+    "bitsandbytes": "bitsandbytes",
     "diffusers": "diffusers",
     "kernels": "kernels",
     "lightning": "lightning",
@@ -18,6 +19,7 @@ FILE_OF_LIBRARY = {
     "pytorch_lightning": "lightning",
     "safetensors": "safetensors",
     "sentence_transformers": "sentence_transformers",
+    "torchao": "torchao",
     "transformers": "transformers",
 }
 

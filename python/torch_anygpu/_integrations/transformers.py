@@ -82,3 +82,11 @@ def _without_cuda(original: Function, *arguments: Any, **options: Any) -> Any:
     if isinstance(device_map, dict):
         return {name: translated(device) for name, device in device_map.items()}
     return device_map
+
+
+@around("transformers.quantizers.quantizer_bnb_4bit", "Bnb4BitHfQuantizer.update_device_map", "device_map")
+@around("transformers.quantizers.quantizer_bnb_8bit", "Bnb8BitHfQuantizer.update_device_map", "device_map")
+def _quantized_device(original: Function, quantizer: Any, device_map: Any) -> Any:
+    if device_map is None and is_preferred():
+        device_map = {"": torch.device("anygpu", anygpu.current_device())}
+    return original(quantizer, device_map)

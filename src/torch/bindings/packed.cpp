@@ -1,0 +1,142 @@
+#include "ops/packed.h"
+
+#include "torch/registry.h"
+
+namespace anygpu::backend::packed {
+namespace {
+
+using ops::PackedMatrix;
+
+bool is_input(T input) { return is_in(kFloat, input.scalar_type()) && input.scalar_type() != at::kDouble; }
+
+Tensor int8_linear(T input, T weight, T scales) {
+  expect_valid(input.dim() == 2 && is_input(input) && weight.dim() == 2 &&
+               weight.scalar_type() == at::kChar && weight.size(1) == input.size(1) && scales.dim() == 1 &&
+               scales.size(0) == weight.size(0));
+  const Tensor out = empty({input.size(0), weight.size(0)}, input.options());
+  ops::packed_linear(out, input, PackedMatrix::of_bytes(weight), {.column_scales = scales});
+  return out;
+}
+
+Tensor scaled_product(T left, T right, T left_scales, T right_scales, Optional bias, Optional result_scale,
+                      std::optional<ScalarType> dtype, bool) {
+  expect_valid(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(0) &&
+               is_in(kFloat8, left.scalar_type()) && is_in(kFloat8, right.scalar_type()) &&
+               (!given(bias).defined() || bias->numel() == right.size(1)));
+  const int64_t rows = left.size(0), columns = right.size(1);
+  const auto fits = [](T scales, IntArrayRef sizes) {
+    return scales.scalar_type() == at::kFloat && (scales.numel() == 1 || scales.sizes() == sizes);
+  };
+  expect(fits(left_scales, {rows, 1}) && fits(right_scales, {1, columns}),
+         "the scales are not float32 for each tensor, or for rows and columns");
+  const Tensor out = empty({rows, columns}, left.options().dtype(dtype.value_or(left.scalar_type())));
+  expect(!given(result_scale).defined() || !is_in(kFloat8, out.scalar_type()),
+         "it does not scale a float8 result");
+  // bfloat16 holds every float8.
+  ops::packed_linear(out, left.to(at::kBFloat16), PackedMatrix::of_bytes(right.t()),
+                     {left_scales.reshape({-1, 1}), right_scales.flatten(),
+                      given(bias).defined() ? bias->flatten() : Tensor()});
+  return out;
+}
+
+// The CPU has none of the operators below, so they raise their own errors.
+
+void check_group(int64_t group) {
+  TORCH_CHECK(group >= 32 && std::has_single_bit(static_cast<uint64_t>(group)),
+              "the size of a group must be a power of two from 32, but got ", group);
+}
+
+Tensor pack_int4(T bytes, int64_t inner_tiles) {
+  TORCH_CHECK(inner_tiles == 2 || inner_tiles == 4 || inner_tiles == 8,
+              "innerKTiles must be 2, 4 or 8, but got ", inner_tiles);
+  TORCH_CHECK(bytes.dim() == 2 && bytes.scalar_type() == at::kByte && bytes.size(1) % (8 * inner_tiles) == 0,
+              "the weight must be a uint8 matrix with a multiple of ", 8 * inner_tiles, " columns, but got ",
+              bytes.dtype(), " ", bytes.sizes());
+  return computed(empty({ceil_div(bytes.size(0), 8), bytes.size(1) / (8 * inner_tiles), 32, inner_tiles / 2},
+                        bytes.options().dtype(at::kInt)),
+                  ops::pack_int4, bytes);
+}
+
+Tensor int4_linear(T input, T tiles, int64_t group, T pairs) {
+  check_group(group);
+  TORCH_CHECK(tiles.dim() == 4 && tiles.scalar_type() == at::kInt && tiles.size(2) == 32,
+              "the weight must come from _convert_weight_to_int4pack, but got ", tiles.dtype(), " ",
+              tiles.sizes());
+  const int64_t rows = 8 * tiles.size(0), depth = 32 * tiles.size(1) * tiles.size(3);
+  TORCH_CHECK(input.dim() == 2 && is_input(input) && input.size(1) == depth && depth % group == 0,
+              "the input must be a matrix of 16- or 32-bit floats with ", depth, " columns in groups of ",
+              group, ", but got ", input.dtype(), " ", input.sizes());
+  TORCH_CHECK(is_input(pairs) && pairs.sizes() == IntArrayRef({depth / group, rows, 2}),
+              "the scales and zeros must be floats of shape [", depth / group, ", ", rows, ", 2], but got ",
+              pairs.dtype(), " ", pairs.sizes());
+  const Tensor out = empty({input.size(0), rows}, input.options());
+  ops::packed_linear(out, input, PackedMatrix::of_int4_tiles(tiles, pairs.contiguous(), group));
+  return out;
+}
+
+// `count` numbers in bitsandbytes' format. Kernels address these tensors without bounds checks.
+struct Blocks {
+  Blocks(T packed, T table, T sizes, int64_t group, int64_t count)
+      : bytes(packed.contiguous().view(-1).view(at::kByte)),
+        code(table.to(at::kFloat).contiguous()),
+        scales(sizes.to(at::kFloat).contiguous()) {
+    check_group(group);
+    TORCH_CHECK(code.numel() == 16 || code.numel() == 256, "a code has 16 or 256 values, but got ",
+                code.numel());
+    TORCH_CHECK(count >= 0 && bytes.numel() >= ceil_div(count, code.numel() == 16 ? 2 : 1) &&
+                    scales.numel() >= ceil_div(count, group),
+                bytes.numel(), " bytes and ", scales.numel(), " scales are too few for ", count,
+                " numbers in groups of ", group);
+  }
+
+  Tensor bytes, code, scales;
+};
+
+Tensor decode_blocks(T packed, T code, T scales, int64_t group, IntArrayRef sizes, ScalarType dtype,
+                     Optional offset) {
+  const Blocks blocks(packed, code, scales, group, c10::multiply_integers(sizes));
+  const Tensor out = empty(sizes, packed.options().dtype(dtype));
+  ops::decode_blocks(out, blocks.bytes, blocks.code, blocks.scales, group,
+                     given(offset).defined() ? offset->to(at::kFloat).reshape({}) : Tensor());
+  return out;
+}
+
+Tensor coded_linear(T input, T packed, T code, T scales, int64_t group, IntArrayRef sizes, Optional bias) {
+  TORCH_CHECK(sizes.size() == 2 && input.dim() > 0 && input.size(-1) == sizes[1] && code.numel() == 16 &&
+                  (!given(bias).defined() || bias->sizes() == sizes.slice(0, 1)),
+              "a 4-bit weight of shape ", sizes, " does not fit its bias, or an input of shape ",
+              input.sizes());
+  const int64_t rows = sizes[0], depth = sizes[1];
+  const Blocks blocks(packed, code, scales, group, rows * depth);
+  at::DimVector shape(input.sizes());
+  const Tensor matrix = input.reshape({c10::multiply_integers(shape.begin(), shape.end() - 1), depth});
+  shape.back() = rows;
+  if (depth % 8 != 0 || blocks.bytes.storage_offset() % 4 != 0 || !is_input(input)) {
+    const NoAutocast no_autocast;
+    return at::linear(matrix, decode_blocks(packed, code, scales, group, sizes, input.scalar_type(), {}),
+                      bias)
+        .view(shape);
+  }
+  const Tensor out = empty(shape, input.options());
+  ops::packed_linear(out.view({matrix.size(0), rows}), matrix,
+                     PackedMatrix::of_codes(blocks.bytes, rows, depth, blocks.code, blocks.scales, group),
+                     {.bias = bias});
+  return out;
+}
+
+}  // namespace
+
+ANYGPU_OPERATORS {
+  implement("_weight_int8pack_mm", int8_linear);
+  implement_with_out("_scaled_mm", scaled_product);
+  implement("_convert_weight_to_int4pack", pack_int4);
+  implement("_weight_int4pack_mm", int4_linear);
+}
+
+// For the integration with bitsandbytes.
+TORCH_LIBRARY_FRAGMENT(anygpu, library) {
+  library.def("decode_blocks", &decode_blocks);
+  library.def("coded_linear", &coded_linear);
+}
+
+}  // namespace anygpu::backend::packed

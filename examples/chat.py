@@ -1,7 +1,8 @@
-"""Chat with a language model in 4 bits, and see its answer as it is written. It needs bitsandbytes and accelerate."""
+"""Chat with a language model in 4 bits, and stream its answers. It needs bitsandbytes and accelerate."""
 
 import argparse
 import sys
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TextStreamer
@@ -15,8 +16,8 @@ options = parser.parse_args()
 
 torch_anygpu.enable()  # only needed beside another accelerator, or on a software driver
 
-tokenizer = AutoTokenizer.from_pretrained(options.model)
-model = AutoModelForCausalLM.from_pretrained(
+tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
+model: Any = AutoModelForCausalLM.from_pretrained(
     options.model,
     quantization_config=BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16

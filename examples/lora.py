@@ -1,6 +1,6 @@
 """Teach SmolLM2 a fact with LoRA and Trainer, then save, load and ask. It needs peft and accelerate.
 
-With --4bit it is QLoRA: the frozen weights are packed, and the optimizer's state has 8 bits. That needs bitsandbytes.
+With --4bit it is QLoRA, with packed frozen weights and an 8-bit optimizer. That needs bitsandbytes.
 """
 
 import argparse

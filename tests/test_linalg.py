@@ -402,7 +402,7 @@ def test_a_matrix_that_is_not_finite_spoils_only_itself(side, bad):
 def test_a_bad_pivot_is_an_error(pivot):
     eye, pivots = torch.eye(3, device=DEVICE), torch.tensor([1, pivot, 3], dtype=torch.int32, device=DEVICE)
     for function in linalg.lu_solve, linalg.ldl_solve, lambda a, p, _: torch.lu_unpack(a, p)[0]:
-        with pytest.raises(RuntimeError, match="(?i)pivot"):
+        with pytest.raises(RuntimeError, match=r"(?i)pivot"):
             function(eye, pivots, eye).cpu()
     assert linalg.inv(eye * 2).trace().item() == 1.5
 

@@ -27,5 +27,5 @@ def has_free_factors(entry):
 
 
 def of(entry, outputs):
-    """The values, the product of the factors, and their Gram matrices. Their shapes and strides stay as zeros."""
+    """The values, the factors' product and their Gram matrices. Zeros keep their shapes and strides."""
     return [*_FOR_ENTRY[entry](*outputs), *map(torch.zeros_like, outputs)]

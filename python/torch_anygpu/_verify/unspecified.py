@@ -44,7 +44,7 @@ def in_order(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def free_places(call: Call, actual: Tensor, expected: Tensor) -> Tensor | None:
-    """Where a result may differ: by picking another of equal elements or of repeated writes, or after a failure."""
+    """Where a result may differ: among equal elements or repeated writes, or after a failure."""
     if is_one_of(call, "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex") and actual.dtype != torch.int32:
         failed: Tensor = on_cpu(call.mirrored())["output 3" if "solve" in call.name else "output 1"] != 0
         return failed.view(failed.shape + (1,) * (actual.dim() - failed.dim())) if failed.any() else None

@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
 #include "ops/activations.h"
+#include "ops/linalg/linalg.h"
 #include "ops/lookup.h"
 #include "ops/normalization.h"
+#include "ops/packed.h"
 #include "ops/products.h"
 #include "ops/random.h"
 #include "ops/recurrent.h"
@@ -167,6 +169,36 @@ TEST(Ops, ATransformOfPrimeLengthComesBack) {
   EXPECT_NEAR(read(half)[0], 3, 0.5);
   inverse_real_fft(back, half, 0, 1);
   expect_near(back, samples);
+}
+
+TEST(Ops, Factorizations) {
+  const auto matrix = [] { return array({1, 2, 2}, {4, 6, 6, 13}); };
+  const Array info = zeros(gpu(), {1}, DType::I32), pivots = empty(gpu(), {1, 2}, DType::I32);
+  const Array lower = matrix(), factors = matrix(), sides = array({1, 2, 1}, {-2, -7}),
+              values = floats({1, 2});
+  cholesky(lower, info);
+  expect_near(lower.select(1, 1), {3, 2});
+  lu_factor(factors, pivots, info, true);
+  EXPECT_EQ(read(pivots), (Floats{2, 2}));
+  lu_solve(sides, factors, pivots, false);
+  expect_near(sides, {1, -1});
+  eigh(values, Array(), info, matrix());
+  expect_near(values, {1, 16});
+  svd(Array(), values, Array(), info, matrix());
+  expect_near(values, {16, 1});
+  cholesky(array({1, 2, 2}, {1, 2, 2, 1}), info);
+  EXPECT_EQ(read(info), (Floats{2}));
+}
+
+TEST(Ops, PackedWeightsGiveOneAnswerInPlaceAndByStrips) {
+  const PackedMatrix weight =
+      PackedMatrix::of_bytes(array({2, 4}, {1, 2, 3, 4, -128, 127, 0, -1}, DType::I8));
+  for (const int64_t rows : {1, 17}) {
+    const Array out = floats({rows, 2});
+    packed_linear(out, array({rows, 4}, Floats(4 * rows, 2)), weight,
+                  {.column_scales = array({2}, {0.5, 3})});
+    EXPECT_EQ(read(out.select(0, rows - 1)), (Floats{10, -12}));
+  }
 }
 
 }  // namespace

@@ -26,11 +26,11 @@ import torch, torch_anygpu, warnings
 torch_anygpu.enable()
 warnings.simplefilter("always")
 for _ in range(3):
-    torch.geqrf(torch.eye(2, device="anygpu"))
+    torch.linalg.eig(torch.eye(2, device="anygpu"))
 print(torch.anygpu.stats()["fallbacks"])
 """
     done = run_python("-c", code, ANYGPU_STRICT="0")
-    assert done.stderr.count("no kernel for aten::geqrf") == 1
+    assert done.stderr.count("no kernel for aten::linalg_eig") == 1
     assert done.stdout == "3\n"
 
 
@@ -45,7 +45,7 @@ def test_strict_mode_refuses_and_writes_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (torch.geqrf, "the operator is not implemented"),
+        (torch.linalg.eig, "the operator is not implemented"),
         (
             lambda x: torch.nn.functional.interpolate(x.byte()[None, None], size=3, mode="bilinear"),
             "it does not compute in Byte",

@@ -22,7 +22,7 @@ Tensor scaled_product(T left, T right, T left_scales, T right_scales, Optional b
                       std::optional<ScalarType> dtype, bool) {
   expect_valid(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(0) &&
                is_in(kFloat8, left.scalar_type()) && is_in(kFloat8, right.scalar_type()) &&
-               (!given(bias).defined() || bias->numel() == right.size(1)));
+               (!given(bias).defined() || given(bias).numel() == right.size(1)));
   const int64_t rows = left.size(0), columns = right.size(1);
   const auto fits = [](T scales, IntArrayRef sizes) {
     return scales.scalar_type() == at::kFloat && (scales.numel() == 1 || scales.sizes() == sizes);
@@ -35,7 +35,7 @@ Tensor scaled_product(T left, T right, T left_scales, T right_scales, Optional b
   // bfloat16 holds every float8.
   ops::packed_linear(out, left.to(at::kBFloat16), PackedMatrix::of_bytes(right.t()),
                      {left_scales.reshape({-1, 1}), right_scales.flatten(),
-                      given(bias).defined() ? bias->flatten() : Tensor()});
+                      given(bias).defined() ? given(bias).flatten() : Tensor()});
   return out;
 }
 
@@ -97,13 +97,13 @@ Tensor decode_blocks(T packed, T code, T scales, int64_t group, IntArrayRef size
   const Blocks blocks(packed, code, scales, group, c10::multiply_integers(sizes));
   const Tensor out = empty(sizes, packed.options().dtype(dtype));
   ops::decode_blocks(out, blocks.bytes, blocks.code, blocks.scales, group,
-                     given(offset).defined() ? offset->to(at::kFloat).reshape({}) : Tensor());
+                     given(offset).defined() ? given(offset).to(at::kFloat).reshape({}) : Tensor());
   return out;
 }
 
 Tensor coded_linear(T input, T packed, T code, T scales, int64_t group, IntArrayRef sizes, Optional bias) {
   TORCH_CHECK(sizes.size() == 2 && input.dim() > 0 && input.size(-1) == sizes[1] && code.numel() == 16 &&
-                  (!given(bias).defined() || bias->sizes() == sizes.slice(0, 1)),
+                  (!given(bias).defined() || given(bias).sizes() == sizes.slice(0, 1)),
               "a 4-bit weight of shape ", sizes, " does not fit its bias, or an input of shape ",
               input.sizes());
   const int64_t rows = sizes[0], depth = sizes[1];

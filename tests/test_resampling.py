@@ -218,6 +218,15 @@ def test_places_that_floats_resolve_coarsely(name):
     check_both_ways(partial(F.interpolate, size=1100003, **FILTERS[name][1]), x, **summed(torch.float32, 100))
 
 
+@pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="other CPUs fuse otherwise")
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(345, 270), (1100, 2001), (2500, 1703)])
+def test_places_round_as_on_the_cpu_beside_powers_of_two(mode, inputs, outputs):
+    """Only there does it matter whether the product is rounded before the half is taken off."""
+    x = Sampler(mode).values(4 * inputs, torch.float32).view(1, 2, inputs, 2)
+    check_both_ways(partial(F.interpolate, size=(outputs, 2), mode=mode), x, rtol=0, atol=8e-6)
+
+
 ROWS = {
     "average": partial(F.avg_pool1d, kernel_size=40, stride=1),
     "adaptive average": partial(F.adaptive_avg_pool1d, output_size=30000),

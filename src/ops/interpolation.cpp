@@ -80,20 +80,22 @@ class Search {
 };
 
 // Where an output lies among the inputs.
-enum class Placing : uint8_t { Corner, Centre, Shifted, ShiftedBack };
+enum class Placing : uint8_t { Corner, Centre, Shifted, ShiftedUnfused, ShiftedBack };
 
 // A filter of 1, 2 or 4 taps around an output's place. Taps beyond the edge take the input at the edge.
 struct Stencil {
-  static Placing placing_of(const Resizing& resizing) {
+  static Placing placing_of(const Resizing& resizing, bool is_gradient) {
     if (resizing.filter == Filter::NearestExact)
       return resizing.rounds ? Placing::ShiftedBack : Placing::Centre;
-    return resizing.filter == Filter::Nearest || resizing.aligns_corners ? Placing::Corner : Placing::Shifted;
+    if (resizing.filter == Filter::Nearest || resizing.aligns_corners) return Placing::Corner;
+    // The CPU has no vector kernel for this gradient, and so no fma.
+    return is_gradient && resizing.filter == Filter::Cubic ? Placing::ShiftedUnfused : Placing::Shifted;
   }
 
-  Stencil(Domain& each, const Resizing& resizing)
+  Stencil(Domain& each, const Resizing& resizing, bool is_gradient)
       : width(resizing.filter == Filter::Cubic ? 4 : 1 + (resizing.filter == Filter::Linear)),
         lead(width / 4),
-        placing(placing_of(resizing)),
+        placing(placing_of(resizing, is_gradient)),
         ratio(each.number(resizing.ratio, resizing.precision)),
         last(each.number(resizing.inputs - 1, DType::I32)),
         repeats(each.word(resizing.repeats)) {}
@@ -102,6 +104,7 @@ struct Stencil {
     if (placing == Placing::Centre) return centre_of(output, ratio);
     const Value x = convert(output, ratio.type());
     if (placing == Placing::Corner) return ratio * x;
+    if (placing == Placing::ShiftedUnfused) return ratio * (x + 0.5) - 0.5;
     const Value shifted = fused(ratio, x + 0.5, like(x, -0.5));
     if (placing == Placing::ShiftedBack) return shifted + 0.5;
     return width == 2 ? max(shifted, 0) : shifted;
@@ -250,7 +253,7 @@ Taps find_readers(const Smooth& smooth, const Search& search, Value input) {
 
 TapRule sources(Domain& each, const Resizing& resizing, const Array& totals) {
   if (resizing.filter < Filter::SmoothLinear) {
-    const Stencil stencil(each, resizing);
+    const Stencil stencil(each, resizing, false);
     return {[=](Value output) { return find_sources(stencil, output); }, stencil.width};
   }
   const auto find = [smooth = Smooth(each, resizing, totals), copies = each.flag(resizing.repeats != 0)](
@@ -268,10 +271,10 @@ TapRule readers(Domain& each, const Resizing& resizing, const Array& totals) {
     };
     return {find, static_cast<int64_t>(plan.most_within(2 * reach))};
   }
-  const Stencil stencil(each, resizing);
+  const Stencil stencil(each, resizing, true);
   const double bias = stencil.placing == Placing::Corner
                           ? 0
-                          : resizing.ratio / 2 - (stencil.placing == Placing::Shifted ? 0.5 : 0);
+                          : resizing.ratio / 2 - (resizing.filter == Filter::NearestExact ? 0 : 0.5);
   const Search::Plan plan(resizing, std::abs(bias));
   const auto find = [=, search = Search(each, plan, repeats == 0 && inputs > 1),
                      shift = each.number(bias, DType::F32)](Value input) {

@@ -116,6 +116,9 @@ Tensors fused_gradients(const Pass& pass, const Tensors& grads, T earlier_hidden
           pass.bias.defined() ? of_product.sum(0) : Tensor(), of_hidden, of_memory};
 }
 
+}  // namespace
+
+// On Windows its base is imported from a DLL, which needs external linkage.
 struct Recur : torch::autograd::Function<Recur> {
   // Autograd looks for tensors among the arguments, so the pass's are given again.
   static Tensors forward(AutogradContext* context, T, T, Optional, T, Optional, const Pass& pass) {
@@ -149,6 +152,8 @@ struct Recur : torch::autograd::Function<Recur> {
     return results;
   }
 };
+
+namespace {
 
 Tensors run(const Pass& pass) {
   if (!at::GradMode::is_enabled() || std::ranges::none_of(defined(pass.tensors()), &Tensor::requires_grad))

@@ -2,10 +2,6 @@
 
 import dataclasses
 import fnmatch
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable
 
 import torch
@@ -92,24 +88,6 @@ def picks_equal_elements(call, name, actual, expected):
     return comparing.differs(first.gather(dim, got), first.gather(dim, want), False).sum() == 0
 
 
-RUN_CALL = """
-import pickle, sys
-sys.path[:] = sys.argv[1:]
-call = pickle.load(sys.stdin.buffer)
-pickle.dump(call.run(call.arguments), sys.stdout.buffer)
-"""
-
-
-def interpolates_as_vector_kernels_do(call, name, actual, expected):
-    """Asks another process, since PyTorch chooses its kernels once."""
-    results = subprocess.check_output(
-        [sys.executable, "-c", RUN_CALL, *sys.path],
-        input=pickle.dumps(dataclasses.replace(call, function=torch.nn.functional.interpolate)),
-        env={key: value for key, value in os.environ.items() if key != "ATEN_CPU_CAPABILITY"},
-    )
-    return not comparing.differs(actual[name], pickle.loads(results)[name], False).any()
-
-
 DIFFERENCES = [
     Difference(
         "topk kthvalue mode sort argsort",
@@ -168,14 +146,6 @@ DIFFERENCES = [
         "strides",
         "Whether the CPU's result is channels-last depends on the library that it picks for the dtype.",
         dtypes=is_16_bit,
-    ),
-    Difference(
-        "nn.functional.interpolate.bilinear nn.functional.interpolate.bicubic",
-        "values",
-        "The CPU's scalar kernels round an output's place twice. The device is within the default "
-        "tolerance of its vector kernels, which round once.",
-        interpolates_as_vector_kernels_do,
-        lambda dtype: dtype == torch.float32,
     ),
     Difference(
         "nn.functional.grid_sample",

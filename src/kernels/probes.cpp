@@ -56,6 +56,16 @@ void halves(uint32_t binding) {
         {narrowed(bits), narrowed(tie), widened(in[2]), widened(in[3] & 0x83ff), widened(in[3] & 0xfc00)});
 }
 
+// Any float but NaN, subnormals too, and ties.
+void bfloats(uint32_t binding) {
+  const Values in = inputs(binding);
+  const auto narrowed = [](Value word) {
+    const Value x = bitcast(word, Type::F32);
+    return encode_pair(DType::BF16, select(math::is_nan(x), INFINITY, x), 1);
+  };
+  write(binding, {narrowed(in[0]), narrowed((in[1] << 16) | 0x8000), narrowed(in[2] & 0x807fffffU)});
+}
+
 void exact_products(uint32_t binding) {
   const Values in = inputs(binding);
   const auto near_one = [](Value word) { return bitcast((word >> 9) | 0x3f800001, Type::F32); };
@@ -117,6 +127,7 @@ constexpr std::array kProbes = {Probe{kInt64, integers},
                                 Probe{kStorage16, narrow_storage<DType::U16>},
                                 Probe{kVectors, vectors},
                                 Probe{kFloat16, halves},
+                                Probe{kBfloat16, bfloats},
                                 Probe{kFma, exact_products},
                                 Probe{kSubgroups, shuffles},
                                 Probe{kFloatAtomics, float_sums},

@@ -101,6 +101,11 @@ Values Buffer::unpack(const Values& words, uint32_t count) const {
 Values Buffer::pack(const Values& values) const {
   uint32_t bytes = 0;
   Values words;
+  if (size_of(dtype) == 2 && values.size() > 1) {
+    for (size_t i = 0; i < values.size(); i += 2)
+      words.push_back(encode_pair(dtype, values[i], values[i + 1]));
+    return words;
+  }
   for (const Value x : values) {
     const Values encoded = encode(dtype, x);
     if (bytes % 4 == 0) {

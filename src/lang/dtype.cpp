@@ -22,11 +22,11 @@ Value from_half(Value word) {
   return bitcast(select(magnitude < 0x400, subnormal, normal) | ((word & 0x8000) << 16), Type::F32);
 }
 
+bool narrows_natively(DType dtype) {
+  return (dtype == DType::F16 && target().has(kFloat16)) || (dtype == DType::BF16 && target().has(kBfloat16));
+}
+
 Value to_half(Value x) {
-  // NVIDIA's compiler drops a conversion to float16 and back. It cannot know that a launch's first group has
-  // a number below 2^31.
-  if (target().has(kFloat16))
-    return Value(Type::U32, emit(Op::ToHalf, Type::U32, x.node())) | (parameter(0) >> 31);
   const Value bits = bitcast(x, Type::U32), magnitude = bits & 0x7fffffff;
   const Value subnormal = convert(native_round(bitcast(magnitude, Type::F32) * 0x1p24), Type::U32);
   const Value normal = min(round_off(magnitude - kHalfRebias, 13), 0x7c00);
@@ -111,8 +111,18 @@ Value decode(DType dtype, const Values& words) {
   }
 }
 
+Value encode_pair(DType dtype, Value first, Value second) {
+  if (!narrows_natively(dtype)) return encode(dtype, first)[0] | (encode(dtype, second)[0] << 16);
+  const NodeId word = emit(dtype == DType::F16 ? Op::ToHalves : Op::ToBfloats, Type::U32,
+                           typed(first, Type::F32).node(), typed(second, Type::F32).node());
+  // NVIDIA's compiler drops a conversion to 16 bits and back. It cannot know that a launch's first group has
+  // a number below 2^31.
+  return Value(Type::U32, word) | (parameter(0) >> 31);
+}
+
 Values encode(DType dtype, Value x) {
   x = typed(x, value_type(dtype));
+  if (narrows_natively(dtype)) return {encode_pair(dtype, x, 0)};
   if (is_float8(dtype)) return {dtype == DType::E8M0 ? to_exponent(x) : float8(dtype).encode(x)};
   switch (dtype) {
     case DType::Bool: return {convert(x, Type::U32)};
@@ -122,7 +132,7 @@ Values encode(DType dtype, Value x) {
     case DType::I16: return {bitcast(x, Type::U32) & 0xffff};
     case DType::F16: return {to_half(x)};
     case DType::BF16: return {to_bfloat(x)};
-    case DType::C32: return {to_half(real(x)) | (to_half(imag(x)) << 16)};
+    case DType::C32: return {encode_pair(DType::F16, real(x), imag(x))};
     case DType::C64: return {bitcast(real(x), Type::U32), bitcast(imag(x), Type::U32)};
     case DType::C128: return {low(real(x)), high(real(x)), low(imag(x)), high(imag(x))};
     default: return size_of(dtype) == 8 ? Values{low(x), high(x)} : Values{bitcast(x, Type::U32)};

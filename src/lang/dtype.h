@@ -39,6 +39,8 @@ constexpr DType storage_type(Type type) {
 // and encode clears them. Integers wrap, and floats round to nearest even.
 Value decode(DType dtype, const Values& words);
 Values encode(DType dtype, Value x);
+// Two elements of 16 bits, as one word.
+Value encode_pair(DType dtype, Value first, Value second);
 
 // `x` as it would be after a trip through memory.
 Value round_to(DType dtype, Value x);

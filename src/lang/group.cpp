@@ -93,6 +93,13 @@ void Shared::store_component(Value index, Value component, Value x) const {
   }
 }
 
+void Shared::add(Value index, Value x) const {
+  emit({.op = Op::SharedAdd,
+        .type = Type::U32,
+        .args = {index.node(), typed(x, Type::U32).node()},
+        .literal = first_});
+}
+
 void barrier() { emit(Op::Barrier, Type::Void); }
 
 void butterfly(Variables& state, Value first, Value end,

@@ -16,6 +16,8 @@ class Shared {
   Values load_vector(Value index) const;
   void store_vector(Value index, const Values& values) const;
   void store_component(Value index, Value component, Value x) const;
+  // An atomic addition, for single words.
+  void add(Value index, Value x) const;
   uint32_t array() const { return first_; }
 
  private:

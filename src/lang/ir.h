@@ -35,8 +35,9 @@ enum class Op : uint8_t {
   // Integer Div and Rem are unsigned. Shr is arithmetic on signed types.
   Add, Sub, Mul, MulHigh, Div, Rem, Fma, Min, Max, Floor, Trunc, RoundEven, InverseSqrt, Exp2,
   And, Or, Xor, Not, Shl, Shr, Equal, Less, LessEqual, Select,
-  // Join, Low and High move between a 64-bit value and its words. A half is the low 16 bits of a word.
-  Convert, Bitcast, Join, Low, High, FromHalf, ToHalf,
+  // Join, Low and High move between a 64-bit value and its words. FromHalf takes the low 16 bits of a word,
+  // and the next two make a word of two floats.
+  Convert, Bitcast, Join, Low, High, FromHalf, ToHalves, ToBfloats,
   // Its float, in a form that a compiler cannot see through.
   Opaque,
   // Extract takes component `literal` of a vector.
@@ -44,7 +45,7 @@ enum class Op : uint8_t {
   // `literal` names the binding. The index counts units of `bytes`.
   Load, Store, AtomicAnd, AtomicOr, AtomicAdd, AtomicMax, CompareExchange,
   // `literal` names the shared array or the variable.
-  SharedLoad, SharedStore, Read, Write,
+  SharedLoad, SharedStore, SharedAdd, Read, Write,
   // Of the shared array `literal`, with the arguments (index, pitch, whether by columns, matrix to store).
   MatrixLoad, MatrixStore, MatrixMultiplyAdd,
   If, Else, EndIf, Loop, BreakUnless, EndLoop, Barrier, Shuffle,

@@ -25,6 +25,7 @@ using Pattern = std::function<std::string(const Node&)>;
 // In WGSL's syntax, with made-up functions for what WGSL lacks.
 std::string plain_pattern(const Node& node);
 
+bool is_atomic(const Program& program, uint64_t shared_array);
 std::string print_shared_arrays(const Program& program);
 // The variables and the code of a program, a statement to a line. A value with one use is written there.
 std::string print_statements(const Program& program, const Pattern& pattern, size_t indent);

@@ -190,10 +190,8 @@ class Printer {
 
   Id matrix_element() {
     if (program_.matrices == kHalfMatrices) return half_type();
-    module_.extension("SPV_KHR_bfloat16");
-    module_.require(khr::kBfloatType);
     module_.require(khr::kBfloatMatrix);
-    return module_.type(OpTypeFloat, {16, khr::kBfloatEncoding});
+    return bfloat_type();
   }
 
   Id type_of(Type type, uint32_t width = 1) {
@@ -214,15 +212,21 @@ class Printer {
     return module_.type(OpTypeFloat, {16});
   }
 
+  Id bfloat_type() {
+    module_.extension("SPV_KHR_bfloat16");
+    module_.require(khr::kBfloatType);
+    return module_.type(OpTypeFloat, {16, khr::kBfloatEncoding});
+  }
+
   Id convert_half(const Node& node) {
-    const Id half = half_type(), halves = module_.type(OpTypeVector, {half, 2});
+    const Id half = node.op == lang::Op::ToBfloats ? bfloat_type() : half_type(),
+             halves = module_.type(OpTypeVector, {half, 2});
     if (node.op == lang::Op::FromHalf) {
       const Id first =
           module_.value(OpCompositeExtract, half, {module_.value(OpBitcast, halves, args(node)), 0});
       return module_.value(OpFConvert, module_.type(Type::F32), {first});
     }
-    const Id floats = module_.value(OpCompositeConstruct, module_.type(Type::F32, 2),
-                                    {arg(node, 0), module_.constant(Type::F32, 0)});
+    const Id floats = module_.value(OpCompositeConstruct, module_.type(Type::F32, 2), args(node));
     return module_.value(OpBitcast, word_type(), {module_.value(OpFConvert, halves, {floats})});
   }
 
@@ -344,7 +348,8 @@ class Printer {
       case High:
         return component(module_.value(OpBitcast, word_type(2), args(node)), node.op == High ? 1 : 0);
       case FromHalf:
-      case ToHalf: return convert_half(node);
+      case ToHalves:
+      case ToBfloats: return convert_half(node);
       case Vector: return plain(OpCompositeConstruct);
       case Extract: return component(arg(node, 0), node.literal);
       case Load:
@@ -356,6 +361,10 @@ class Printer {
       case CompareExchange: return memory(node, OpAtomicCompareExchange);
       case SharedLoad: return module_.value(OpLoad, type, {shared_entry(node), shared_access()});
       case SharedStore: return statement(OpStore, {shared_entry(node), arg(node, 1), shared_access()});
+      case SharedAdd:
+        return module_.value(
+            OpAtomicIAdd, type,
+            {shared_entry(node), word(ScopeWorkgroup), word(MemorySemanticsMaskNone), arg(node, 1)});
       case MatrixLoad:
         return module_.value(khr::kMatrixLoad, type,
                              {shared_entry(node), arg(node, 2), arg(node, 1), shared_access()});

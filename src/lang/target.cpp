@@ -10,6 +10,7 @@ std::map<std::string, uint32_t> features_by_name() {
           {"storage8", kStorage8},
           {"storage16", kStorage16},
           {"float16", kFloat16},
+          {"bfloat16", kBfloat16},
           {"subgroups", kSubgroups},
           {"float_atomics", kFloatAtomics},
           {"fma", kFma},

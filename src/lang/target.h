@@ -17,6 +17,7 @@ enum Feature : uint32_t {
   kFloatAtomics = 1U << 8,
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
+  kBfloat16 = 1U << 11,  // conversions, as for kFloat16
 };
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.

@@ -99,7 +99,8 @@ std::string plain_pattern(const Node& node) {
       {InverseSqrt, "inverseSqrt($0)"}, {Exp2, "exp2($0)"},
       {And, "$0 & $1"}, {Or, "$0 | $1"}, {Xor, "$0 ^ $1"}, {Not, "~$0"}, {Shl, "$0 << $1"}, {Shr, "$0 >> $1"},
       {Equal, "$0 == $1"}, {Less, "$0 < $1"}, {LessEqual, "$0 <= $1"}, {Select, "select($2, $1, $0)"},
-      {Convert, "$t($0)"}, {Bitcast, "bitcast<$t>($0)"}, {FromHalf, "from_half($0)"}, {ToHalf, "to_half($0)"},
+      {Convert, "$t($0)"}, {Bitcast, "bitcast<$t>($0)"}, {FromHalf, "from_half($0)"},
+      {ToHalves, "to_halves($0, $1)"}, {ToBfloats, "to_bfloats($0, $1)"}, {SharedAdd, "atomicAdd(&s$l[$0], $1)"},
       {Join, "join<$t>($0, $1)"}, {Low, "low($0)"}, {High, "high($0)"}, {Opaque, "hide($0, zero)"},
       {Vector, "$t($0, $1, $2, $3)"}, {Extract, "$0[$l]"}, {Read, "r$l"}, {Write, "r$l = $0;"},
       {Load, "b$l[$0]"}, {Store, "b$l[$0] = $1;"}, {SharedLoad, "s$l[$0]"}, {SharedStore, "s$l[$0] = $1;"},
@@ -118,11 +119,17 @@ std::string plain_pattern(const Node& node) {
   return kPatterns.at(node.op);
 }
 
+bool is_atomic(const Program& program, uint64_t shared_array) {
+  return std::ranges::any_of(
+      program.nodes, [&](const Node& node) { return node.op == SharedAdd && node.literal == shared_array; });
+}
+
 std::string print_shared_arrays(const Program& program) {
   std::ostringstream out;
   for (size_t i = 0; i < program.shared.size(); ++i) {
     const auto [type, count, width] = program.shared[i];
-    out << "var<workgroup> s" << i << ": array<" << type_name(type, width) << ", " << count << ">;\n";
+    out << "var<workgroup> s" << i << ": array<"
+        << (is_atomic(program, i) ? "atomic<u32>" : type_name(type, width)) << ", " << count << ">;\n";
   }
   return out.str();
 }

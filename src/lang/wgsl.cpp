@@ -33,7 +33,7 @@ struct Binding {
 };
 
 bool is_in_wgsl(const Node& node) {
-  constexpr std::array kMissing = {SubgroupSize, SubgroupId, Shuffle, FromHalf, ToHalf};
+  constexpr std::array kMissing = {SubgroupSize, SubgroupId, Shuffle, FromHalf, ToHalves, ToBfloats};
   return !is_wide(node.type) && !is_matrix(node.type) && std::ranges::count(kMissing, node.op) == 0;
 }
 
@@ -44,6 +44,8 @@ std::string wgsl_pattern(const Node& node, bool atomic) {
   if (node.op == Parameter) return "p[" + std::to_string(node.literal / 4) + "]." + "xyzw"[node.literal % 4];
   if (node.op == Load && atomic) return "atomicLoad(&b$l[$0])";
   if (node.op == Store && atomic) return "atomicStore(&b$l[$0], $1);";
+  if (node.op == SharedLoad && atomic) return "atomicLoad(&s$l[$0])";
+  if (node.op == SharedStore && atomic) return "atomicStore(&s$l[$0], $1);";
   return node.op == CompareExchange ? kCompareExchange : plain_pattern(node);
 }
 
@@ -75,6 +77,8 @@ std::string print_wgsl(const Program& traced, const Bindings& buffers) {
   out << "_ = &p;\n";
   for (const auto& [index, binding] : bindings) out << "_ = &b" << index << ";\n";
   const auto pattern = [&](const Node& node) {
+    if (node.op == SharedLoad || node.op == SharedStore)
+      return wgsl_pattern(node, is_atomic(program, node.literal));
     return wgsl_pattern(node, accesses_buffer(node.op) && bindings.at(node.literal).atomic);
   };
   out << print_statements(program, pattern, 0) << "}\n";

@@ -26,7 +26,7 @@ VkDevice create(const Adapter& adapter) {
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR,
       .shaderBFloat16Type = VK_TRUE,
-      .shaderBFloat16CooperativeMatrix = VK_TRUE};
+      .shaderBFloat16CooperativeMatrix = has(lang::kBfloatMatrices)};
   VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR,
       .cooperativeMatrix = VK_TRUE};
@@ -42,10 +42,6 @@ VkDevice create(const Adapter& adapter) {
     subgroups.pNext = &matrices;
     extensions.push_back(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
   }
-  if (has(lang::kBfloatMatrices)) {
-    matrices.pNext = &bfloat;
-    extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
-  }
   VkPhysicalDeviceShaderAtomicFloatFeaturesEXT atomics = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT,
       .pNext = &features12,
@@ -53,6 +49,10 @@ VkDevice create(const Adapter& adapter) {
   if (has(lang::kFloatAtomics)) {
     features11.pNext = &atomics;
     extensions.push_back(VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME);
+  }
+  if (has(lang::kBfloat16) || has(lang::kBfloatMatrices)) {
+    bfloat.pNext = std::exchange(features11.pNext, &bfloat);
+    extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
   }
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

@@ -100,6 +100,7 @@ lang::Target target_for(const Description& gpu) {
   offer(lang::kStorage16, gpu.features11.storageBuffer16BitAccess);
   offer(lang::kFloat16,
         target.floats.keeps_specials & target.floats.keeps_subnormals & target.floats.rounds_to_even & 16);
+  offer(lang::kBfloat16, gpu.bfloat.shaderBFloat16Type);
   offer(lang::kSubgroups, gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
         gpu.properties11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT,
         gpu.subgroups.subgroupSizeControl, gpu.subgroups.computeFullSubgroups, target.largest_subgroup);

@@ -24,6 +24,19 @@ void estimate_bins(const Output& out, const Array& input, const Array& edges) {
   });
 }
 
+// No count needs its high word.
+void count_labels(const Output& counts, const Array& labels) {
+  expect(labels.count() <= UINT32_MAX, "it counts under 2^32 elements");
+  fill(counts);
+  Domain each(labels);
+  const Array words = {counts.storage, DType::U32, 2 * counts.offset, {2 * counts.count()}, {1}};
+  const auto count = [tallies = each.output_table(words), label = each.element(labels, DType::U32),
+                      size = each.word(counts.count())] {
+    when(label < size, [&] { tallies.add(2 * label, u32(1)); });
+  };
+  each.map({}, Function::looping(count, std::min<int64_t>(labels.count() >> 16, 32)));
+}
+
 // The bin is floor((x - left) * bins / (right - left)). A search over exact products neither rounds nor
 // overflows. A range of one point is widened by 1 on each side.
 void count_in_bins(const Output& counts, const Array& input, const Array& left, const Array& right) {

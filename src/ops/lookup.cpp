@@ -160,7 +160,38 @@ AxisSet Lookup::deciding_axes() const {
   return axes;
 }
 
+// An element at a time, too few bytes are on their way for the memory's speed.
+bool Lookup::gather_vectors(const View& output) const {
+  const int64_t width = 16 / size_of(table_.dtype);
+  const auto last = static_cast<int64_t>(shape_.size()) - 1;
+  if (last < 0 || output.dtype != table_.dtype || strides_[last] != 1 || output.strides[last] != 1 ||
+      has_axis(deciding_axes(), last))
+    return false;
+  int64_t steps = shape_[last] | table_.offset | output.offset;
+  for (int64_t axis = 0; axis < last; ++axis)
+    steps |= shape_[axis] > 1 ? strides_[axis] | output.strides[axis] : 0;
+  for (const Index& index : indices_) steps |= index.stride;
+  if (steps % width != 0) return false;
+  Lookup vectors = *this;
+  Dims output_strides = output.strides;
+  vectors.shape_[last] /= width;
+  vectors.strides_[last] = output_strides[last] = width;
+  Domain each = vectors.places();
+  each.map({}, [table = each.table(table_), out = each.operands.output_table(output),
+                place = each.position(output_strides), locator = Locator(each, vectors)] {
+    const auto words = [](const Table& of) { return Buffer{of.buffer().binding, DType::U32}; };
+    const auto first_word = [](const Table& of, Value i) {
+      return of.at(i) / (16 / size_of(of.buffer().dtype)) * 4;
+    };
+    Variables found(Values(4, u32(0)));
+    locator.visit([&](Value offset) { found = words(table).load_vector(first_word(table, offset), 4); });
+    words(out).store_vector(first_word(out, place), found);
+  });
+  return true;
+}
+
 void Lookup::gather(const View& output) const {
+  if (gather_vectors(output)) return;
   Domain each = places();
   const auto read = [table = each.table(table_), locator = Locator(each, *this)] {
     return locator.find(constant(table.type(), 0), [&](Value offset) { return table.load(offset); });

@@ -44,6 +44,7 @@ class Lookup {
   // Those axes, and all others along which an index changes.
   AxisSet deciding_axes() const;
 
+  bool gather_vectors(const View& output) const;
   // The ways to scatter where places may meet. One that gives false has launched nothing.
   bool assign_last(const Operand& values) const;
   bool scatter_by_tally(const Operand& values, Combine combine) const;
@@ -55,13 +56,19 @@ class Lookup {
   SmallVector<Index, 2> indices_;
 };
 
-// A mask's true elements, numbered by a running count from 1. Both arrays are contiguous.
+// A mask's true elements, numbered in row-major order: a bit for each element, and a running count for each
+// word of those bits.
 struct Numbered {
-  Array flags, ranks;
+  explicit Numbered(const Array& mask);
+
+  Dims shape;
+  Array bits, counts;
 };
 
 // Writes the places of as many true elements as the column-major `out` has rows.
 void list_places(const Output& out, const Numbered& mask);
+// `out` and `source` are contiguous.
+void masked_select(const Output& out, const Numbered& mask, const Array& source);
 // Gives the true elements of `out` those of the contiguous `source`, in order.
 void masked_scatter(const Output& out, const Numbered& mask, const Array& source);
 

@@ -1,91 +1,121 @@
 #include "ops/sorting.h"
 
+#include "kernels/radix.h"
 #include "ops/reductions.h"
 
 namespace anygpu::ops {
 namespace {
 
-// Runs of this length are sorted by counting, which saves the shortest merges.
-constexpr uint32_t kFirstRun = 32;
-// Two rows are compared whole for each place that a search probes.
-constexpr int64_t kWidestRow = kMostTrips / kFirstRun;
-
-Value precedes(Value a, Value b) { return less(a, b) || (is_nan(b) && !is_nan(a)); }
-
-// Whether the element at a place goes before the thread's own. The flag says who wins a tie.
-using GoesBefore = std::function<Value(Value place, Value wins_tie)>;
-
-// Merges runs of length `run` in pairs along the last axis, or with 0, makes the first runs.
-struct Pass {
-  Pass(Domain& each, int64_t run)
-      : place(each.coordinate(each.shape.size() - 1)),
-        run(each.word(run)),
-        length(each.word(each.shape.back())) {}
-
-  Value next_place(const GoesBefore& goes_before) const {
-    const auto counted = [&] {
-      const Value first = place & ~(kFirstRun - 1);
-      Variable rank(first);
-      loop(first, min(first + kFirstRun, length), 1,
-           [&](Value i) { rank = rank + convert(goes_before(i, i < place), Type::U32); });
-      return Value(rank);
-    };
-    const auto merged = [&] {
-      const Value own = place & ~(run - 1), other = min(own ^ run, length);
-      const Value rank = partition_point(other, other + min(run, length - other),
-                                         [&](Value i) { return goes_before(i, (place & run) != 0); });
-      return (own & ~run) + (place - own) + (rank - other);
-    };
-    return choose(run == 0, counted, merged);
-  }
-
-  Input place, run, length;
-};
-
-void for_each_pass(int64_t length, const std::function<void(int64_t run)>& pass) {
-  expect(length <= INT32_MAX, "it sorts at most 2^31 - 1 elements in a row");
-  pass(0);
-  for (int64_t run = kFirstRun; run < length; run *= 2) pass(run);
+// A key has the bits of its dtype, of which a float's lie at the top of the word that it is computed in.
+uint32_t key_bits(DType dtype) {
+  return dtype == DType::Bool ? 1 : dtype == DType::F16 ? 19 : 8 * size_of(dtype);
 }
 
-struct Matrix {
-  Matrix(Domain& each, const Array& matrix)
-      : elements(each.table(matrix)), width(each.word(matrix.size(1))) {}
+// An unsigned number that orders as `x` does, with both zeros equal, and NaN above all.
+Value sort_key(Value x, DType dtype) {
+  const Type type = unsigned_type(x.type());
+  const Value middle = from_bits(type, uint64_t{1} << (8 * size_of(type) - 1));
+  if (is_float(x.type()))
+    return select(is_nan(x), ~like(middle, 0), bitcast(order_key(x), type) ^ middle) >>
+           (8 * size_of(type) - key_bits(dtype));
+  const bool has_sign =
+      dtype == DType::I8 || dtype == DType::I16 || dtype == DType::I32 || dtype == DType::I64;
+  return convert(x, type) + (has_sign ? middle >> (8 * size_of(type) - key_bits(dtype)) : 0);
+}
 
-  Value row_precedes(Value row, Value other, Value wins_tie) const {
-    Variable column(u32(0)), before(wins_tie);
-    repeat([&] {
-      break_unless(column < width);
-      const Value x = elements.load(row * width + column), y = elements.load(other * width + column);
-      const Value decided = precedes(x, y) || precedes(y, x);
-      before = select(decided, precedes(x, y), before);
-      column = select(decided, width, column + 1);
-    });
-    return before;
+// Contiguous matrices of words. The places are absent until a key has moved.
+struct Keys {
+  Keys resized(int64_t length) const {
+    const Array fresh = empty(words.launcher(), {words.size(0), length}, DType::U32);
+    return {fresh, empty_like(fresh)};
+  }
+  operator KeyRows() const {
+    return {words.size(0), words.size(1), words.view(),
+            places.exists() ? std::optional(places.view()) : std::nullopt};
   }
 
-  Table elements;
-  Input width;
+  Array words, places;
 };
 
-// A narrower matrix whose rows have the same order: each piece of a row becomes its rank among all pieces.
-Array ranks_of_pieces(const Array& matrix) {
-  const int64_t rows = matrix.size(0), count = ceil_div(matrix.size(1), kWidestRow),
-                width = ceil_div(matrix.size(1), count);
-  const Array padded = zeros(matrix.launcher(), {rows, count * width}, matrix.dtype);
-  copy(padded.slice(1, 0, matrix.size(1)), matrix);
-  const Array pieces = padded.reshape({rows * count, width}), order = order_of_rows(pieces),
-              ranks = empty_like(order);
-  Domain each(ranks);
-  const Matrix all(each, pieces);
-  const auto rank = [=, sorted = each.table(order), own = each.coordinate(0),
-                     length = each.word(order.count())] {
-    return partition_point(u32(0), length, [&](Value i) {
-      return all.row_precedes(bitcast(sorted.load(i), Type::U32), own, constant(Type::Bool, 0));
-    });
+// The result has at least the first `kept` of each row. If those are few, only each tile's first go on to the
+// next round.
+Keys sort_words(Keys from, uint32_t bits, int64_t kept) {
+  Launcher& launcher = from.words.launcher();
+  for (int64_t length = from.words.size(1); length <= kSortTile || kept <= kSortTile / 2;
+       length = from.words.size(1)) {
+    const Keys to = from.resized(length / kSortTile * kept + std::min(length % kSortTile, kept));
+    sort_tiles(launcher, to, from, bits, kept);
+    if (length <= kSortTile) return to;
+    from = to;
+  }
+  for (uint32_t shift = 0; shift < bits; shift += kDigitBits) {
+    const Keys to = from.resized(from.words.size(1));
+    sort_by_digit(launcher, to, from, shift);
+    from = to;
+  }
+  return from;
+}
+
+// The element at a place of the current row.
+struct RowReader {
+  RowReader(Domain& each, const Array& rows)
+      : elements(each.table(rows)), start(each.row_start(rows)), stride(each.word(rows.stride(-1))) {}
+
+  Value operator[](Value place) const { return elements.load(start + place * stride); }
+
+  Table elements;
+  Input start, stride;
+};
+
+// The sorted keys, laid out as the rows are. Those of 64 bits are sorted by their low words, and then by
+// their high ones, which are the words of the result.
+Keys sort_keys(const Array& rows, int64_t kept, bool descending, const std::optional<Extent>& extent) {
+  expect(rows.size(-1) <= INT32_MAX, "it sorts at most 2^31 - 1 elements in a row");
+  const uint32_t bits = extent ? std::max<uint32_t>(std::bit_width(extent->width), 1) : key_bits(rows.dtype);
+  const auto shaped = [&](const Array& matrix) {
+    Dims shape = rows.shape;
+    shape.back() = matrix.size(1);
+    return matrix.reshape(shape);
   };
-  each.map({ranks}, Function::looping(rank, kFirstRun * width));
-  return ranks.reshape({rows, count});
+  Keys keys;
+  for (uint32_t first = 0; first < bits; first += 32) {
+    keys.words = empty(rows.launcher(), {rows.count() / rows.size(-1), rows.size(-1)}, DType::U32);
+    Domain each(rows);
+    const auto key = [dtype = rows.dtype, is_relative = extent.has_value(),
+                      lowest = each.number(extent ? extent->lowest : 0, rows.dtype),
+                      flips = each.word(descending ? UINT32_MAX : 0)](Value x, Value (*word)(Value)) {
+      const Value whole = is_relative
+                              ? convert(x, unsigned_type(x.type())) - convert(lowest, unsigned_type(x.type()))
+                              : sort_key(x, dtype);
+      return (is_wide(x.type()) ? word(whole) : whole) ^ flips;
+    };
+    if (first == 0) {
+      each.map({shaped(keys.words)}, [=, x = each.element(rows)] { return key(x, low); });
+    } else {
+      each.map({shaped(keys.words)},
+               [=, row = RowReader(each, rows), place = each.element(shaped(keys.places))] {
+                 return key(row[place], high);
+               });
+    }
+    keys = sort_words(keys, std::min(bits - first, 32U), bits - first > 32 ? rows.size(-1) : kept);
+  }
+  return {shaped(keys.words), shaped(keys.places)};
+}
+
+// Writes as many elements of the sorted rows as the outputs have, from `first` on.
+void take_sorted(const Output& values, const Output& indices, const Array& rows, int64_t first,
+                 bool descending, const std::optional<Extent>& extent = {}) {
+  const int64_t end = first + (values.exists() ? values : indices).size(-1);
+  if (end == first || rows.count() == 0) return;
+  // The elements are read last, when an output that shares their memory has begun to change.
+  const auto is_shared = [&](const Array& out) { return out.storage == rows.storage; };
+  Array source = rows;
+  if (is_shared(values) || is_shared(indices)) copy(source = empty_like(rows), rows);
+  const Array places = sort_keys(source, end, descending, extent).places.slice(-1, first, end);
+  if (!values.exists()) return copy(indices, places);
+  Domain each(places);
+  each.map({values.as_bits(), indices}, [row = RowReader(each, source.as_bits()),
+                                         place = each.element(places)] { return Values{row[place], place}; });
 }
 
 // The current one of some sorted rows.
@@ -98,15 +128,6 @@ struct SortedRow {
   Table rows;
   Input start, length;
 };
-
-// `place(row)` says which element of each sorted row to take.
-template <class Place>
-void pick(Domain& each, const Output& values, const Output& indices, const Sorted& sorted, Place place) {
-  each.map({values, indices}, [=, row = SortedRow(each, sorted.values), order = each.table(sorted.indices)] {
-    const Value i = place(row);
-    return Values{row[i], order.load(row.start + i)};
-  });
-}
 
 }  // namespace
 
@@ -121,68 +142,37 @@ Value partition_point(Value begin, Value end, const std::function<Value(Value)>&
   return first;
 }
 
+Value precedes(Value a, Value b) { return less(a, b) || (is_nan(b) && !is_nan(a)); }
+
 Sorted sort(const Array& rows, bool descending) {
-  Sorted from = {contiguous(rows), empty_like(rows, DType::I32)};
-  for_each_pass(rows.size(-1), [&](int64_t run) {
-    const Sorted to = {empty_like(rows), empty_like(from.indices)};
-    Domain each(rows);
-    const Table others = each.table(from.values);
-    const OutputTable values = each.output_table(to.values), indices = each.output_table(to.indices);
-    const Input x = each.element(from.values), index = each.element(from.indices),
-                row = each.row_start(to.values), reverses = each.flag(descending);
-    const auto move = [=, pass = Pass(each, run)] {
-      const Value target = row + pass.next_place([&](Value i, Value wins_tie) {
-        const Value y = others.load(row + i), swaps = wins_tie ^ reverses;
-        return precedes(select(swaps, x, y), select(swaps, y, x)) ^ wins_tie;
-      });
-      values.store(target, x);
-      indices.store(target, select(pass.run == 0, bitcast(pass.place, Type::I32), index));
-    };
-    each.map({}, Function::looping(move, kSearchTrips));
-    from = to;
-  });
-  return from;
+  Sorted sorted = {empty_like(rows), empty_like(rows, DType::I32)};
+  take_sorted(sorted.values, sorted.indices, rows, 0, descending);
+  return sorted;
 }
 
-void sort(const Output& values, const Output& indices, const Array& rows, bool descending) {
-  const Sorted sorted = sort(rows, descending);
-  if (values.exists()) copy(values, sorted.values.slice(-1, 0, values.size(-1)));
-  if (indices.exists()) copy(indices, sorted.indices.slice(-1, 0, indices.size(-1)));
-}
-
-Array order_of_rows(const Array& matrix) {
-  if (matrix.size(1) > kWidestRow) return order_of_rows(ranks_of_pieces(matrix));
-  Array order = empty(matrix.launcher(), {matrix.size(0)}, DType::I32);
-  for_each_pass(matrix.size(0), [&](int64_t run) {
-    const Array next = empty_like(order);
-    Domain each(order);
-    const Matrix all(each, matrix);
-    const auto move = [=, from = each.table(order), to = each.output_table(next), pass = Pass(each, run)] {
-      const auto row_at = [&](Value i) { return select(pass.run == 0, i, bitcast(from.load(i), Type::U32)); };
-      const Value own = row_at(pass.place);
-      to.store(pass.next_place(
-                   [&](Value i, Value wins_tie) { return all.row_precedes(row_at(i), own, wins_tie); }),
-               bitcast(own, Type::I32));
-    };
-    each.map({}, Function::looping(move, kFirstRun * matrix.size(1)));
-    order = next;
-  });
-  return order;
+void sort(const Output& values, const Output& indices, const Array& rows, bool descending,
+          const std::optional<Extent>& extent) {
+  take_sorted(values, indices, rows, 0, descending, extent);
 }
 
 void kth_value(const Output& values, const Output& indices, const Array& rows, int64_t k) {
-  const Sorted sorted = sort(rows);
-  copy(values, sorted.values.select(-1, k));
-  copy(indices, sorted.indices.select(-1, k));
+  take_sorted(values.unsqueeze(-1), indices.unsqueeze(-1), rows, k, false);
 }
 
 void median(const Output& values, const Output& indices, const Array& rows, bool skips_nan) {
-  Domain each(values);
-  pick(each, values, indices, sort(rows), [=](const SortedRow& row) {
-    const Value numbers = partition_point(u32(0), row.length, [&](Value i) { return !is_nan(row[i]); });
-    return skips_nan ? (select(numbers == 0, row.length, numbers) - 1) / 2
-                     : select(numbers == row.length, (row.length - 1) / 2, numbers);
-  });
+  if (values.count() == 0) return;
+  const Array places = sort_keys(rows, rows.size(-1), false, {}).places,
+              nans = empty_like(values, DType::U32);
+  Domain all(rows), each(values);
+  all.reduce(only_axis(rows.rank() - 1), {nans},
+             [x = all.element(rows)] { return convert(is_nan(x), Type::U32); }, {Fold::Sum, Type::U32});
+  each.map({values, indices},
+           [=, row = RowReader(each, rows), order = SortedRow(each, places), missing = each.element(nans)] {
+             const Value numbers = order.length - missing;
+             const Value place = order[skips_nan ? (select(numbers == 0, order.length, numbers) - 1) / 2
+                                                 : select(missing == 0, (numbers - 1) / 2, numbers)];
+             return Values{row[place], place};
+           });
 }
 
 // The first element to complete a longest run is the last of the smallest mode.
@@ -197,7 +187,9 @@ void mode(const Output& values, const Output& indices, const Array& rows) {
   };
   all.map({lengths}, Function::looping(run_so_far, kSearchTrips));
   arg_extreme({}, places, lengths, rows.rank() - 1, Fold::ArgMax);
-  pick(each, values, indices, sorted, [place = each.element(places)](const SortedRow&) { return place; });
+  each.map({values, indices},
+           [row = SortedRow(each, sorted.values), order = each.table(sorted.indices),
+            place = each.element(places)] { return Values{row[place], order.load(row.start + place)}; });
 }
 
 void search_sorted(const Output& out, const Array& sorted, const Array& input, bool after_equals) {

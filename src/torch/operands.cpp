@@ -3,6 +3,8 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <c10/core/DynamicCast.h>
 
+#include "ops/reductions.h"
+
 namespace anygpu::backend {
 namespace {
 
@@ -107,6 +109,15 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, const at::TensorOpt
   const c10::DeviceGuard guard(options.device());
   return at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kKeys,
                                            options.dtype().toScalarType());
+}
+
+std::pair<int64_t, int64_t> host_extremes(const Tensor& integers) {
+  const Tensor both = empty({2}, integers.options().dtype(at::kLong));
+  const Output out = both;
+  const Array input = integers;
+  ops::fold(out.select(0, 0), input, kAllAxes, ops::Fold::MinMax, input.dtype, out.select(0, 1));
+  const Tensor read = both.cpu();
+  return {read.const_data_ptr<int64_t>()[0], read.const_data_ptr<int64_t>()[1]};
 }
 
 AxisSet axes_of(const Tensor& self, at::OptionalIntArrayRef dims) {

@@ -57,6 +57,7 @@ enum Types : uint8_t {
 };
 constexpr Types operator|(Types a, Types b) { return static_cast<Types>(int{a} | int{b}); }
 bool is_in(Types types, ScalarType dtype);
+inline bool is_16_bit_float(ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
 // Hands the call to the CPU otherwise.
 void expect_dtype(Types types, ScalarType dtype);
 inline void expect_dtype(Types types, const at::TensorBase& tensor) {
@@ -81,6 +82,9 @@ template <class Out, class... Parameters>
 Tensor computed(Tensor out, void (*op)(Out, Parameters...), std::type_identity_t<Parameters>... arguments) {
   return op(out, arguments...), out;
 }
+
+// The lowest and the highest of some integers, for one wait.
+std::pair<int64_t, int64_t> host_extremes(const Tensor& integers);
 
 // The axes that `dims` names; all of them if it is absent or empty.
 AxisSet axes_of(const Tensor& self, at::OptionalIntArrayRef dims);

@@ -12,12 +12,11 @@ Tensor bincount(T self, Optional weights, int64_t least) {
                (!weighted || weights.value().sizes() == self.sizes()));
   const at::TensorOptions whole = self.options().dtype(at::kLong);
   if (self.numel() == 0) return at::zeros({least}, whole);
-  const auto [lowest, highest] = self.aminmax();
-  const auto last = highest.item<int64_t>();
-  expect_valid(lowest.item<int64_t>() >= 0 && last < INT64_MAX);
+  const auto [lowest, last] = host_extremes(self);
+  expect_valid(lowest >= 0 && last < INT64_MAX);
+  if (!weighted) return computed(empty({std::max(least, last + 1)}, whole), ops::count_labels, self);
   const Tensor amounts =
-      weighted ? weights.value().to(weights.value().scalar_type() == at::kFloat ? at::kFloat : at::kDouble)
-               : at::ones({}, whole).expand(self.sizes());
+      weights.value().to(weights.value().scalar_type() == at::kFloat ? at::kFloat : at::kDouble);
   return at::zeros({std::max(least, last + 1)}, amounts.options()).index_add_(0, self.to(at::kLong), amounts);
 }
 

@@ -50,6 +50,12 @@ struct Advanced {
   std::unique_ptr<Lookup> lookup;
 };
 
+// Whether `mask` has a flag for each element.
+bool covers(T mask, T self) {
+  return mask.defined() && mask.scalar_type() == at::kBool && mask.device() == self.device() &&
+         mask.sizes() == self.sizes();
+}
+
 Tensor& index_put(Tensor& self, const c10::List<std::optional<Tensor>>& indices, T values, bool accumulate,
                   bool) {
   expect_valid(values.dtype() == self.dtype());
@@ -59,10 +65,7 @@ Tensor& index_put(Tensor& self, const c10::List<std::optional<Tensor>>& indices,
   }
   // One value under one mask needs no list of places, and so no wait for their number.
   const Tensor mask = indices.size() == 1 ? given(indices.get(0)) : Tensor();
-  if (!accumulate && values.dim() == 0 && mask.defined() && mask.scalar_type() == at::kBool &&
-      mask.device() == self.device() && mask.sizes() == self.sizes()) {
-    return self.masked_fill_(mask, values);
-  }
+  if (!accumulate && values.dim() == 0 && covers(mask, self)) return self.masked_fill_(mask, values);
   const Advanced advanced(self, indices);
   expect_valid(at::is_expandable_to(values.sizes(), advanced.shape));
   advanced.lookup->scatter(element(values, advanced.shape.size()),
@@ -70,7 +73,12 @@ Tensor& index_put(Tensor& self, const c10::List<std::optional<Tensor>>& indices,
   return self;
 }
 
+Tensor masked_select(T self, T mask);
+
 Tensor index(T self, const c10::List<std::optional<Tensor>>& indices) {
+  const Tensor mask = indices.size() == 1 ? given(indices.get(0)) : Tensor();
+  if (self.dim() > 0 && covers(mask, self) && self.is_contiguous())
+    return indexing::masked_select(self, mask);
   // The meta function gives the result the CPU's strides. Its operands are the result, `self` and indices.
   Structured<structured_index_Tensor> op;
   const auto indexed = op.meta(self, indices);
@@ -144,48 +152,54 @@ Tensor& put(Tensor& self, T index, T source, bool accumulate) {
   return flat.row.is_alias_of(self) ? self : self.copy_(flat.row.view(self.sizes()));
 }
 
-// Operators that number the true elements of a mask, by a running count.
+// Operators that number the true elements of a mask.
 
-struct Numbered {
-  explicit Numbered(T mask)
-      : flags(mask.to(at::kBool).contiguous()), ranks(flags.view(-1).cumsum(0, at::kInt)) {
-    expect(flags.numel() <= INT32_MAX, "it takes masks of under 2^31 elements");
-  }
+ops::Numbered numbered(T mask) {
+  const Tensor plain = mask.resolve_conj().resolve_neg();
+  return ops::Numbered(plain);
+}
 
-  operator ops::Numbered() const { return {flags, Array(ranks).reshape(to_dims(flags.sizes()))}; }
-  // The result is column-major, as on the CPU.
-  Tensor list_into(T columns) const { return ops::list_places(columns.t(), *this), columns.t(); }
+int64_t count_of(const ops::Numbered& mask) {
+  uint32_t count = 0;
+  if (mask.counts.count() == 0) return count;
+  const Array last = mask.counts.select(0, mask.counts.count() - 1);
+  static_cast<queue::Queue&>(last.launcher())
+      .download(&count, queue::block_of(last.storage), last.offset * sizeof count, sizeof count, true);
+  return count;
+}
 
-  Tensor flags, ranks;
-};
+// The result is column-major, as on the CPU.
+Tensor list_into(T columns, const ops::Numbered& mask) {
+  return computed(columns.t(), ops::list_places, mask);
+}
 
 Tensor nonzero(T self) {
-  const Numbered numbered(self);
-  const int64_t count = self.numel() == 0 ? 0 : numbered.ranks[-1].item<int64_t>();
-  return numbered.list_into(empty({self.dim(), count}, self.options().dtype(at::kLong)));
+  const ops::Numbered mask = numbered(self);
+  return list_into(empty({self.dim(), count_of(mask)}, self.options().dtype(at::kLong)), mask);
 }
 
 Tensor nonzero_static(T self, int64_t size, int64_t filler) {
   expect_valid(size >= 0);
-  return Numbered(self)
-      .list_into(at::full({self.dim(), size}, filler, self.options().dtype(at::kLong)))
+  return list_into(at::full({self.dim(), size}, filler, self.options().dtype(at::kLong)), numbered(self))
       .contiguous();
 }
 
 Tensor masked_select(T self, T mask) {
   expect_valid(mask.scalar_type() == at::kBool);
   const auto [values, flags] = at::expand_outplace(self, mask);
-  return values->reshape(-1).index_select(0, flags->reshape(-1).nonzero().squeeze(1));
+  const ops::Numbered chosen = numbered(*flags);
+  const Tensor source = values->contiguous();
+  return computed(empty({count_of(chosen)}, self.options()), ops::masked_select, chosen, source);
 }
 
 Tensor& masked_scatter(Tensor& self, T mask, T source) {
   at::assert_no_internal_overlap(self);
   expect_valid(mask.scalar_type() == at::kBool && source.dtype() == self.dtype() &&
                at::is_expandable_to(mask.sizes(), self.sizes()));
-  const Numbered numbered(mask.expand(self.sizes()));
+  const ops::Numbered chosen = numbered(mask.expand(self.sizes()));
   const Tensor supply =
       source.is_alias_of(self) ? source.clone(at::MemoryFormat::Contiguous) : source.contiguous();
-  ops::masked_scatter(self, numbered, supply);
+  ops::masked_scatter(self, chosen, supply);
   return self;
 }
 

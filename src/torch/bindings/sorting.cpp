@@ -67,8 +67,10 @@ Tensor bucketize(T self, T boundaries, bool narrow, bool right) {
 Triple group_equals(T slices, T order, bool wants_inverse, bool wants_counts) {
   const int64_t length = slices.size(0);
   const Tensor starts = at::ones({length}, slices.options().dtype(at::kBool));
-  if (length > 1)
-    starts.slice(0, 1).copy_(slices.slice(0, 1).ne(slices.slice(0, 0, -1)).reshape({length - 1, -1}).any(1));
+  if (Tensor later = starts.slice(0, 1); length > 1 && slices.dim() == 1)
+    at::ne_out(later, slices.slice(0, 1), slices.slice(0, 0, -1));
+  else if (length > 1)
+    later.copy_(slices.slice(0, 1).ne(slices.slice(0, 0, -1)).reshape({length - 1, -1}).any(1));
   const Tensor firsts = starts.nonzero().squeeze(1);
   Tensor inverse = empty({0}, firsts.options()), counts = at::empty_like(inverse);
   if (wants_inverse) inverse = starts.cumsum(0).sub_(1);
@@ -77,10 +79,19 @@ Triple group_equals(T slices, T order, bool wants_inverse, bool wants_counts) {
   return {slices.index_select(0, firsts), inverse, counts};
 }
 
+// Many integers are mostly labels from a small range, and the host is about to wait anyway.
+std::tuple<Tensor, Tensor> sort_labels(T labels) {
+  if (!is_index(labels) || labels.numel() < 1 << 16) return labels.sort(true, 0, false);
+  const auto [lowest, highest] = host_extremes(labels);
+  const Tensor sorted = empty(labels.sizes(), labels.options()),
+               order = empty(labels.sizes(), labels.options().dtype(at::kLong));
+  ops::sort(sorted, order, labels, false, ops::Extent{lowest, static_cast<uint64_t>(highest) - lowest});
+  return {sorted, order};
+}
+
 Triple unique_elements(T self, bool sorts, bool wants_inverse, bool wants_counts) {
   expect_dtype(kReal | kWideUnsigned, self);
-  const auto [sorted, order] =
-      sorts ? self.flatten().sort(true, 0, false) : std::tuple(self.flatten(), Tensor());
+  const auto [sorted, order] = sorts ? sort_labels(self.flatten()) : std::tuple(self.flatten(), Tensor());
   const auto [values, inverse, counts] = group_equals(sorted, order, wants_inverse, wants_counts);
   return {values, wants_inverse ? inverse.view(self.sizes()) : inverse, counts};
 }

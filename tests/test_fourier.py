@@ -1,0 +1,42 @@
+import math
+
+import pytest
+import torch
+from parity import DEVICE, Sampler, assert_same, check, summed
+
+# Every radix, looped ones, a convolution, and lengths that do not fit in shared memory.
+LENGTHS = [1, 2, 6, 35, 64, 400, 2 * 11 * 13, 127, 2 * 131, 4096, 12000, 127 * 127]
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_transforms_along_and_across_memory(length):
+    sampler = Sampler(f"fourier {length}")
+    for shape, dim in ([3, length], 1), ([length, 9], 0):
+        real, spectrum = (sampler.tensor(shape, dtype) for dtype in (torch.float32, torch.complex64))
+        for transform, x in (
+            (torch.fft.rfft, real),
+            (torch.fft.fft, real),
+            (torch.fft.ifft, spectrum),
+            (torch.fft.irfft, spectrum),
+        ):
+            actual = transform(x.to(DEVICE), length, dim, "ortho")
+            exact = transform(x.to(torch.promote_types(x.dtype, torch.float64)), length, dim, "ortho")
+            slack = 6 * torch.finfo().eps * exact.abs().max().item()
+            assert_same(actual, exact.to(actual.dtype), transform.__name__, rtol=0, atol=slack)
+
+
+def test_several_axes_in_double_precision():
+    x = Sampler("axes").tensor([6, 3, 20, 9], torch.float64)
+    for transform in torch.fft.fftn, torch.fft.rfftn, torch.fft.irfftn, torch.fft.hfftn:
+        check(lambda x, f=transform: f(x, dim=(2, 0, 3)), x, **summed(torch.float64, 16 * math.prod(x.shape)))
+
+
+def test_short_time_transforms_take_few_launches():
+    def there_and_back(audio, window):
+        before = torch.anygpu.stats()["launches"]
+        spectrum = torch.stft(audio, 400, 160, window=window, return_complex=True)
+        assert torch.anygpu.stats()["launches"] - before <= 4
+        return spectrum, torch.istft(spectrum, 400, 160, window=window)
+
+    audio = Sampler("audio").tensor([2, 4000], torch.float32)
+    check(there_and_back, audio, torch.hann_window(400), strides=False, **summed(torch.float32, 1600))

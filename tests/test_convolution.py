@@ -110,3 +110,35 @@ def test_launches_do_not_grow_with_the_stride(name):
     weight, bias = whole_numbers(sampler, [2, 1, *kernel]).abs() + 1, whole_numbers(sampler, [2])
     expected = transposed(response.double(), weight.double(), bias.double()).float()
     assert_same(transposed(response.to(DEVICE), weight.to(DEVICE), bias.to(DEVICE)), expected, rtol=0, atol=0)
+
+
+# name: (the input's shape, the weight's, the options)
+THIN = {
+    "depthwise": ([3, 5, 19, 13], [5, 1, 3, 3], {"padding": 1, "groups": 5}),
+    "large window": ([2, 4, 14, 40], [4, 1, 7, 7], {"padding": 3, "groups": 4}),
+    "huge window": ([1, 2, 17, 15], [2, 1, 13, 13], {"padding": 6, "groups": 2}),
+    "strided": ([2, 3, 23, 18], [6, 1, 5, 5], {"padding": 2, "stride": 2, "groups": 3}),
+    "dilated": ([2, 3, 21, 12], [3, 1, 3, 2], {"dilation": (3, 2), "stride": (2, 1), "groups": 3}),
+    "small groups": ([2, 16, 9, 9], [12, 8, 3, 3], {"padding": 1, "groups": 2}),
+    "stem": ([2, 3, 22, 20], [16, 3, 7, 7], {"padding": 3, "stride": 2}),
+    "head": ([1, 200, 5, 6], [3, 200, 3, 3], {"padding": 1}),
+    "sound": ([11, 3, 700], [3, 1, 4], {"padding": 3, "groups": 3}),
+    "volume": ([2, 2, 5, 11, 6], [2, 1, 3, 3, 3], {"padding": 1, "groups": 2}),
+}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", THIN)
+def test_few_channels_to_a_group(name, channels_last):
+    sampler, (*shapes, options) = Sampler(name), THIN[name]
+    x, weight, bias = (whole_numbers(sampler, shape) for shape in (*shapes, shapes[1][:1]))
+    if channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    convolve = with_gradients(lambda *tensors: getattr(F, f"conv{x.dim() - 2}d")(*tensors, **options))
+    check(convolve, x, weight, bias, strides=False, rtol=0, atol=0)
+
+
+def test_an_infinity_where_strips_overlap_counts_once():
+    x, weight = torch.ones(1, 2, 19, 4), torch.ones(2, 1, 3, 1)
+    x[0, 0, 12:15, 0] = math.inf
+    check(lambda x, w: torch.autograd.grad(F.conv2d(x, w.requires_grad_(), groups=2).sum(), w), x, weight)

@@ -1,4 +1,4 @@
-#include "kernels/contract.h"
+#include "kernels/sliding.h"
 #include "ops/products.h"
 
 namespace anygpu::ops {
@@ -34,6 +34,14 @@ class Geometry {
     for (size_t d = 0; d < rank_; ++d) slides_ |= shape_[tap(d)] > 1 || stride_[d] > 1 || padding_[d] > 0;
   }
 
+  // Whether a sum for each of a group's channels of `array` would leave most of a tile empty.
+  bool is_thin(const Array& array) const { return is_thin(array.size(1) / shape_[kGroup]); }
+
+  // Strips read neighbouring places together, unless they have neighbouring groups.
+  Array readable_by_strips(const Array& array) const {
+    return array.size(1) / shape_[kGroup] > kThinRows && array.stride(1) == 1 ? contiguous(array) : array;
+  }
+
   // Tiles read vectors of channels, or of places if no window moves. Other layouts are worth a copy.
   Array readable(const Array& array, bool is_windowed) const {
     const int64_t lanes = 16 / size_of(array.dtype), channels = array.size(1) / shape_[kGroup];
@@ -48,7 +56,7 @@ class Geometry {
     sum.right = windows(image);
     sum.finish = plus(bias, kOut);
     sum.output = over(output.view(), kOut);
-    contract(output.launcher(), std::move(sum));
+    run(output.launcher(), sum, stride_, dilation_);
   }
 
   void backward_weight(const Array& weight, const Array& image, const Array& output) const {
@@ -56,7 +64,7 @@ class Geometry {
     sum.left = {over(output.view(), kOut)};
     sum.right = windows(image);
     sum.output = weights(weight.view());
-    contract(weight.launcher(), std::move(sum));
+    run(weight.launcher(), sum, stride_, dilation_);
   }
 
   // Each phase of the stride is reached by its own taps, so it is a convolution of its own with no wasted
@@ -100,7 +108,9 @@ class Geometry {
       // Phases read the same output, so they can fill a tile that has too few channels.
       constexpr int64_t kTileRows = 32;
       if (shape_[kIn] < kTileRows && shape_[kIn] * phases >= kTileRows) part.rows |= taps() << rank_;
-      contract(image.launcher(), part);
+      Dims by_tap;
+      for (size_t d = 0; d < rank_; ++d) by_tap.push_back(backward_dilation(d));
+      run(image.launcher(), part, Dims(rank_, 1), by_tap);
     }
     if (canvas.storage == image.storage) return;
     for (int64_t d = 0; d < std::ssize(margins); ++d)
@@ -117,11 +127,31 @@ class Geometry {
 
   static constexpr size_t kGroup = 0, kBatch = 1, kOut = 2, kIn = 3, kFirstPlace = 4;
 
+  static constexpr int64_t kThinRows = 8;
+
   static size_t place(size_t d) { return kFirstPlace + d; }
   size_t tap(size_t d) const { return kFirstPlace + rank_ + d; }
   size_t phase(size_t d) const { return tap(d) + rank_; }
   AxisSet places() const { return (only_axis(rank_) - 1) << kFirstPlace; }
   AxisSet taps() const { return places() << rank_; }
+
+  bool is_thin(int64_t rows) const { return slides_ && rows <= kThinRows; }
+
+  // A strip lies along the last axis of places but the one that neighbouring threads need, or else the batch.
+  void run(Launcher& launcher, const Contraction& sum, const Dims& by_place, const Dims& by_tap) const {
+    if (!std::has_single_bit(sum.rows) || !is_thin(sum.shape[std::countr_zero(sum.rows)]))
+      return contract(launcher, sum);
+    const Dims& strides = sum.right.view.strides;
+    bool needs_last = strides[kGroup] != 1 || shape_[kGroup] == 1;
+    for (size_t d = rank_; d-- > 0;) {
+      if (sum.shape[place(d)] > 1 && !std::exchange(needs_last, false))
+        return contract_by_strips(launcher, sum,
+                                  {place(d), tap(d), tap(d + 1 < rank_ ? d + 1 : 0), by_place[d], by_tap[d]});
+    }
+    // No two taps of different items meet.
+    const int64_t apart = std::abs(by_tap.back()) * shape_[tap(rank_ - 1)];
+    contract_by_strips(launcher, sum, {kBatch, tap(rank_ - 1), tap(0), apart, by_tap.back()});
+  }
 
   // An image's or a output's view, with its channels on `channel_axis`.
   View over(View view, size_t channel_axis) const {
@@ -169,6 +199,8 @@ class Geometry {
   // Taps this far apart reach the same phase.
   int64_t tap_period(size_t d) const { return stride_[d] / std::gcd(stride_[d], dilation_[d]); }
 
+  int64_t backward_dilation(size_t d) const { return -dilation_[d] * tap_period(d) / stride_[d]; }
+
   int64_t image_place(size_t d, int64_t first_tap, int64_t strides) const {
     return strides * stride_[d] + first_tap * dilation_[d] - padding_[d];
   }
@@ -212,8 +244,7 @@ class Geometry {
     image.offset += (margin + image_place(d, phases.first, phases.begin)) * image.strides[place(d)];
     image.strides[phase(d)] = dilation_[d] * image.strides[place(d)];
     image.strides[place(d)] *= stride_[d];
-    slide(part.right, part.shape, d, phases.begin, 1, -dilation_[d] * tap_period(d) / stride_[d],
-          shape_[place(d)]);
+    slide(part.right, part.shape, d, phases.begin, 1, backward_dilation(d), shape_[place(d)]);
   }
 
   Expression plus(const Array& bias, size_t channel_axis) const {
@@ -240,7 +271,9 @@ void convolve(const Output& out, const Array& input, const Array& weight, const 
               const Convolution& convolution) {
   const bool transposed = convolution.transposed;
   const Geometry geometry(transposed ? out : input, weight, transposed ? input : out, convolution);
-  const Array source = geometry.readable(input, true), weights = matched(weight, source);
+  const bool is_thin = geometry.is_thin(out);
+  const Array source = is_thin ? geometry.readable_by_strips(input) : geometry.readable(input, true),
+              weights = is_thin ? weight : matched(weight, source);
   transposed ? geometry.backward_data(out, source, weights, bias)
              : geometry.forward(out, source, weights, bias);
 }
@@ -249,13 +282,22 @@ void convolve_backward(const Output& of_input, const Output& of_weight, const Ar
                        const Array& weight, const Convolution& convolution) {
   const bool transposed = convolution.transposed;
   const Geometry geometry(transposed ? grad : input, weight, transposed ? input : grad, convolution);
-  const Array upstream = geometry.readable(grad, transposed || of_input.exists());
+  const bool of_input_is_thin = geometry.is_thin(input),
+             of_weight_is_thin = geometry.is_thin(transposed ? input : grad);
+  const bool tiles_read_grad =
+      (of_input.exists() && !of_input_is_thin) || (of_weight.exists() && !of_weight_is_thin);
+  const Array upstream = tiles_read_grad
+                             ? geometry.readable(grad, transposed || (of_input.exists() && !of_input_is_thin))
+                             : grad;
   if (of_input.exists()) {
-    const Array weights = matched(weight, upstream);
-    transposed ? geometry.forward(of_input, upstream, weights, {})
-               : geometry.backward_data(of_input, upstream, weights, {});
+    const Array read = of_input_is_thin ? geometry.readable_by_strips(grad) : upstream,
+                weights = of_input_is_thin ? weight : matched(weight, upstream);
+    transposed ? geometry.forward(of_input, read, weights, {})
+               : geometry.backward_data(of_input, read, weights, {});
   }
   if (!of_weight.exists()) return;
+  if (of_weight_is_thin)
+    return geometry.backward_weight(of_weight, transposed ? grad : input, transposed ? input : grad);
   const Array source = geometry.readable(input, !transposed);
   const Array &image = transposed ? upstream : source, &output = transposed ? source : upstream;
   // Tiles are written in the order in which the image is read.

@@ -66,3 +66,25 @@ def test_an_index_out_of_range_touches_nothing_and_is_reported(bad):
     with pytest.raises(IndexError, match="index_put"):
         torch.anygpu.synchronize()
     assert canvas.nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_rows_that_move_as_vectors(dtype):
+    table, index = Sampler("rows").values(7 * 3 * 48, dtype).view(7, 3, 48), torch.tensor([[6, 0], [2, -1]])
+    check(lambda x, i: (x[i], x[:, i % 3], x[1:, :, 16:][i % 6], x[..., 1:17][i]), table, index)
+    check(lambda x, i: x[i + 1], table, index)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float64])
+def test_many_small_parts_are_joined_in_few_launches(dtype):
+    sampler = Sampler(f"parts {dtype}")
+
+    def join(*parts):
+        before = torch.anygpu.stats()["launches"]
+        whole = torch.cat(parts, 1)
+        assert torch.anygpu.stats()["launches"] - before <= 6
+        return whole
+
+    parts = [sampler.values(6 * size, dtype).view(3, size, 2) for size in sampler.choices(range(9), k=100)]
+    parts[40] = parts[40].mT.contiguous().mT
+    check(join, *parts)

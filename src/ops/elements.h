@@ -11,6 +11,8 @@ void linspace(const Output& out, const Operand& start, const Operand& end, const
 void eye(const Output& out);
 // Keeps the elements on one side of a diagonal.
 void triangle(const Output& out, const Array& input, int64_t diagonal, bool upper);
+// The parts lie one after another along `axis` of `out`.
+void concatenate(const Output& out, const std::vector<Array>& parts, int64_t axis);
 // A copy that resolves lazy flags.
 void copy(const Output& to, const Array& from, bool conjugates, bool negates);
 void masked_fill(const Output& out, const Array& mask, const Operand& value);

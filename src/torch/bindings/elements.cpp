@@ -94,14 +94,12 @@ Tensor triangle_indices(int64_t rows, int64_t columns, int64_t offset, std::opti
 
 void cat(T out, const at::ITensorListRef& tensors, int64_t dim) {
   if (out.numel() == 0) return;
-  const int64_t axis = at::maybe_wrap_dim(dim, out.dim());
-  const Output whole = out;
-  int64_t first = 0;
+  std::vector<Array> parts;
+  parts.reserve(tensors.size());
   for (T tensor : tensors) {
-    if (tensor.numel() == 0) continue;
-    ops::copy(whole.slice(axis, first, first + tensor.size(axis)), tensor);
-    first += tensor.size(axis);
+    if (tensor.numel() > 0) parts.emplace_back(tensor);
   }
+  ops::concatenate(out, parts, at::maybe_wrap_dim(dim, out.dim()));
 }
 
 Tensor flip(T self, IntArrayRef dims) {

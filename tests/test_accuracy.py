@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from accuracy import NAMES, check_specials, samples, worst_error
 from parity import DEVICE, ROUNDS
 from scipy import special
@@ -61,3 +62,47 @@ def test_results_that_a_float_can_hold_are_exact():
     assert torch.equal(n ** torch.full_like(n, 3), n * n * n)
     assert (2 ** n[:100]).log2().tolist() == n[:100].tolist()
     assert (10 ** n[:10]).log10().tolist() == n[:10].tolist()
+
+
+def slope_of(function):
+    return lambda x: torch.autograd.grad(function(x.requires_grad_()), x, torch.ones_like(x))[0]
+
+
+def gelu_by_tanh(x):
+    return F.gelu(x, approximate="tanh")
+
+
+# name: (the function, a formula for it that does not cancel)
+ROUGH = {
+    "exp": (torch.exp, torch.exp),
+    "tanh": (torch.tanh, torch.tanh),
+    "sigmoid": (torch.sigmoid, torch.sigmoid),
+    "silu": (F.silu, F.silu),
+    "gelu": (F.gelu, lambda x: x * torch.erfc(-x / 2**0.5) / 2),
+    "gelu by tanh": (
+        gelu_by_tanh,
+        lambda x: x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ROUGH)
+def test_16_bit_results_are_within_1_ulp_for_every_input(name, dtype):
+    function, formula = ROUGH[name]
+    every = torch.arange(1 << 16).to(torch.int16).view(dtype)
+    limits = torch.finfo(dtype)
+
+    def assert_near(actual, exact, floor):
+        ulp = (2 ** exact.abs().log2().floor()).clamp(min=limits.tiny) * limits.eps
+        near = (actual.double() - exact).abs() <= ulp + floor
+        assert (near | (actual == exact.to(dtype)) | (actual.isnan() & exact.isnan())).all()
+
+    # float32's subnormals may be flushed on the way, which an input of up to 128 multiplies.
+    assert_near(function(every.to("anygpu")).cpu(), formula(every.double()), 128 * torch.finfo().tiny)
+    if "lu" in name:
+        # Each slope has a zero, where its terms cancel in float32.
+        moderate = every[every.abs() < 1e4]
+        assert_near(
+            slope_of(function)(moderate.to("anygpu")).cpu(), slope_of(formula)(moderate.double()), 5e-7
+        )

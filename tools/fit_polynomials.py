@@ -141,6 +141,12 @@ FITS: dict[str, Fit] = {
         (-1, 0.81),
         1,
     ),
+    "NormalTail": (
+        "exp(x^2 / 2) cdf(-x) / u, in u = 1 / (1 + x / 4)",
+        lambda u: mp.exp((4 / u - 4) ** 2 / 2) * mp.ncdf(4 - 4 / u) / u,
+        (0.21, 1),
+        0.05,
+    ),
     "ErfinvCentre": (
         "erfinv(x) / x, in w - 3 for w = -log(1 - x^2)",
         lambda t: erfinv_ratio(t + 3),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "math/rough.h"
 #include "ops/formulas.h"
 
 // Activation functions and their gradients. Each takes its tensors, and then its scalars.
@@ -40,6 +41,26 @@ inline Value tanh_gelu_backward(Value grad, Value x) {
   return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (kSqrtTwoOverPi * (1 + 3 * kGeluCubic * (x * x))));
 }
 
+inline Value rough_gelu(Value x) { return x * rough::normal(x).cdf; }
+inline Value rough_gelu_backward(Value grad, Value x) {
+  const auto [cdf, density] = rough::normal(x);
+  return grad * fma(x, density, cdf);
+}
+inline Value rough_gelu_gate(Value x) {
+  return x * fma(x * x, 2 * kSqrtTwoOverPi * kGeluCubic, 2 * kSqrtTwoOverPi);
+}
+inline Value rough_tanh_gelu(Value x) { return x * rough::sigmoid(rough_gelu_gate(x)); }
+inline Value rough_tanh_gelu_backward(Value grad, Value x) {
+  const Value gate = rough::sigmoid(rough_gelu_gate(x));
+  return grad *
+         fma(x * gate * (1 - gate), fma(x * x, 6 * kSqrtTwoOverPi * kGeluCubic, 2 * kSqrtTwoOverPi), gate);
+}
+
+inline Value rough_silu(Value x) { return x * rough::sigmoid(x); }
+inline Value rough_silu_backward(Value grad, Value x) {
+  const Value gate = rough::sigmoid(x);
+  return grad * (gate * fma(x, 1 - gate, 1));
+}
 inline Value silu(Value x) { return divide(x, 1 + exp(-x)); }
 inline Value silu_backward(Value grad, Value x) {
   const Value gate = sigmoid(x);

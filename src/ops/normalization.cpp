@@ -1,34 +1,43 @@
 #include "ops/normalization.h"
 
+#include "math/rough.h"
 #include "ops/reductions.h"
 
 namespace anygpu::ops {
+namespace {
+
+// As precise as a result of `dtype` needs.
+Value exp_for(DType dtype, Value x) { return size_of(dtype) == 2 ? rough::exp(x) : exp(x); }
+
+}  // namespace
 
 void softmax(const Output& out, const Array& input, AxisSet axes, Softmax flavour) {
   Rows row(out, axes);
   const Input x = row.element(input, out.dtype);
+  const DType dtype = out.dtype;
   const bool is_safe = flavour == Softmax::Safe;
   const auto lifted = [=](Value peak) {
     return is_safe ? select(is_inf(peak) && sign_bit(peak), 0, peak) : peak;
   };
   const auto [top] = row.fold<1>([=] { return x; }, {Fold::Max, out.type()}, lifted);
   const auto [scale] =
-      row.fold<1>([=] { return exp(x - top); }, {Fold::Sum, out.type()},
+      row.fold<1>([=] { return exp_for(dtype, x - top); }, {Fold::Sum, out.type()},
                   [=](Value sum) {
                     if (flavour == Softmax::Log) return log(sum);
                     return is_safe ? select(is_zero(sum), 0, reciprocal(sum)) : reciprocal(sum);
                   });
-  row.run({out}, [=] { return flavour == Softmax::Log ? x - top - scale : exp(x - top) * scale; });
+  row.run({out}, [=] { return flavour == Softmax::Log ? x - top - scale : exp_for(dtype, x - top) * scale; });
 }
 
 void softmax_backward(const Output& out, const Array& grad, const Array& result, AxisSet axes,
                       Softmax flavour) {
+  const DType dtype = out.dtype;
   const bool is_log = flavour == Softmax::Log;
   Rows row(out, axes);
   const Input y = row.element(result), upstream = row.element(grad);
   const auto [sum] =
       row.fold<1>([=]() -> Value { return is_log ? upstream : y * upstream; }, {Fold::Sum, grad.type()});
-  row.run({out}, [=] { return is_log ? upstream - exp(y) * sum : y * (upstream - sum); });
+  row.run({out}, [=] { return is_log ? upstream - exp_for(dtype, y) * sum : y * (upstream - sum); });
 }
 
 void normalize(const Output& out, const Statistics& statistics, const Array& input, AxisSet axes,

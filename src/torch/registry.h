@@ -196,16 +196,18 @@ inline void append_argument(Operands& operands, ScalarType dtype, const Scalar& 
   operands.push_back(math_scalar(value, dtype));
 }
 
-// A pointwise operator in one row. `function` gets the tensors, then the operator's scalars.
+// A pointwise operator in one row. `function` gets the tensors, then the operator's scalars. `rough` takes
+// its place for 16-bit floats.
 template <class Meta>
-void pointwise(Types types, Function function) {
+void pointwise(Types types, Function function, std::optional<Function> rough = {}) {
   static const std::pair<Types, Function> kRow(types, function);
+  static const Function kRough = rough.value_or(function);
   structured<Meta>([](const at::TensorIteratorBase& iter, const auto&... arguments) {
     expect_dtype(kRow.first, iter.common_dtype());
     const Iteration iteration(iter);
     Operands operands = iteration.inputs();
     (append_argument(operands, iter.common_dtype(), arguments), ...);
-    iteration.run(kRow.second, std::move(operands));
+    iteration.run(is_16_bit_float(iter.common_dtype()) ? kRough : kRow.second, std::move(operands));
   });
 }
 

@@ -5,9 +5,11 @@
 namespace anygpu::backend::activation {
 namespace {
 
-void gelu(const Iter& iter, std::string_view approximate, const Function& exact, const Function& by_tanh) {
+// The forms are the exact one and that by tanh, each plain and rough.
+void gelu(const Iter& iter, std::string_view approximate, const std::array<Function, 4>& forms) {
   expect_valid(approximate == "none" || approximate == "tanh");
-  pointwise(iter, kFloat, approximate == "tanh" ? by_tanh : exact);
+  pointwise(iter, kFloat,
+            forms[(approximate == "tanh" ? 2 : 0) + (is_16_bit_float(iter.common_dtype()) ? 1 : 0)]);
 }
 
 // The CPU rounds the bound to the tensor's dtype.
@@ -45,13 +47,15 @@ ANYGPU_OPERATORS {
                   {math_scalar(alpha, dtype), math_scalar(scale, dtype), math_scalar(input_scale, dtype)});
       });
   structured<structured_gelu>([](const Iter& iter, T, std::string_view approximate) {
-    gelu(iter, approximate, ops::gelu, ops::tanh_gelu);
+    gelu(iter, approximate, {ops::gelu, ops::rough_gelu, ops::tanh_gelu, ops::rough_tanh_gelu});
   });
   structured<structured_gelu_backward>([](const Iter& iter, T, T, std::string_view approximate) {
-    gelu(iter, approximate, ops::gelu_backward, ops::tanh_gelu_backward);
+    gelu(iter, approximate,
+         {ops::gelu_backward, ops::rough_gelu_backward, ops::tanh_gelu_backward,
+          ops::rough_tanh_gelu_backward});
   });
-  pointwise<structured_silu>(kFloating, ops::silu);
-  pointwise<structured_silu_backward>(kFloating, ops::silu_backward);
+  pointwise<structured_silu>(kFloating, ops::silu, ops::rough_silu);
+  pointwise<structured_silu_backward>(kFloating, ops::silu_backward, ops::rough_silu_backward);
   pointwise<structured_mish>(kFloat, ops::mish);
   implement("mish_backward", [](T grad, T self) { return map_floats({}, {grad, self}, ops::mish_backward); });
   pointwise<structured_softplus>(kFloat, ops::softplus);

@@ -1,5 +1,6 @@
 #include <ATen/native/UnaryOps.h>
 
+#include "math/rough.h"
 #include "ops/formulas.h"
 #include "torch/registry.h"
 
@@ -59,14 +60,14 @@ ANYGPU_OPERATORS {
   pointwise<structured_sqrt>(kFloating, math::sqrt);
   pointwise<structured_rsqrt>(kFloating, math::rsqrt);
 
-  pointwise<structured_exp>(kFloating, math::exp);
+  pointwise<structured_exp>(kFloating, math::exp, math::rough::exp);
   pointwise<structured_exp2>(kFloating, math::exp2);
   pointwise<structured_expm1>(kFloating, math::expm1);
   pointwise<structured_log>(kFloating, math::log);
   pointwise<structured_log2>(kFloating, math::log2);
   pointwise<structured_log10>(kFloating, math::log10);
   pointwise<structured_log1p>(kFloating, math::log1p);
-  pointwise<structured_sigmoid>(kFloating, math::sigmoid);
+  pointwise<structured_sigmoid>(kFloating, math::sigmoid, math::rough::sigmoid);
   pointwise<structured_sin>(kFloating, math::sin);
   pointwise<structured_cos>(kFloating, math::cos);
   pointwise<structured_tan>(kFloating, math::tan);
@@ -75,7 +76,7 @@ ANYGPU_OPERATORS {
   pointwise<structured_atan>(kFloating, math::atan);
   pointwise<structured_sinh>(kFloating, math::sinh);
   pointwise<structured_cosh>(kFloating, math::cosh);
-  pointwise<structured_tanh>(kFloating, math::tanh);
+  pointwise<structured_tanh>(kFloating, math::tanh, math::rough::tanh);
   pointwise<structured_asinh>(kFloating, math::asinh);
   pointwise<structured_acosh>(kFloating, math::acosh);
   pointwise<structured_atanh>(kFloating, math::atanh);

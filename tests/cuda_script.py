@@ -174,12 +174,27 @@ def spawning():
 
 
 @habit
+def graphs():
+    x, graph = torch.ones(4, 3, device="cuda"), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.graph(graph, stream=side):
+        assert torch.cuda.is_current_stream_capturing()
+        y = x * 2
+    x.fill_(4)
+    graph.replay()
+    assert y.sum().item() == 96
+
+    layer = torch.cuda.make_graphed_callables(torch.nn.Linear(3, 2).cuda(), (torch.ones_like(x),))
+    layer(x).sum().backward()
+    assert layer.weight.grad.tolist() == [[16] * 3] * 2
+
+
+@habit
 def what_needs_cuda_itself():
     from torch.utils._triton import has_triton
 
     assert not has_triton()
-    with pytest.raises(RuntimeError, match="needs CUDA itself"):
-        torch.cuda.CUDAGraph()
     with pytest.raises(RuntimeError, match="needs CUDA itself"):
         torch.cuda.get_sync_debug_mode()
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, ROUNDS, Sampler, assert_same
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -89,3 +89,27 @@ def test_sequences_that_take_several_launches(queries, keys, causal):
     assert sum(launch.kernel.startswith("attention") for launch in profile.launches) > 3
     expected = results("cpu", torch.float64, tensors, mask, is_causal=causal, enable_gqa=True)
     assert_same([x.double() for x in actual], list(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "key_heads"), [(1, 1), (3, 1), (1, 2)])
+def test_few_queries_against_many_keys(queries, key_heads, dtype):
+    query = torch.randn(1, 2 * key_heads // queries + 1, queries, 32).repeat(1, key_heads, 1, 1).to(dtype)
+    key, value = torch.randn(2, 1, key_heads, 1500, 32).to(dtype)
+    mask = torch.rand(query.shape[1], queries, 1500) < 0.8
+    mask[0, :, 200:] = mask[-1, -1] = False
+
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    for shown in None, mask, mask[:1]:
+        check(
+            attend,
+            query,
+            key,
+            value,
+            shown,
+            strides=False,
+            rtol=0,
+            atol=16 * torch.finfo(dtype).eps * 0.2 + 2e-6,
+        )

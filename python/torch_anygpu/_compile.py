@@ -18,8 +18,15 @@ def install() -> None:
 
     @functools.wraps(inductor)
     def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        if _touches_anygpu(graph, inputs):
-            return _with_eager_checkpoints(graph).forward
+        devices = _devices(graph, inputs)
+        if any(device.type == "anygpu" for device in devices):
+            eager = _with_eager_checkpoints(graph).forward
+            # What the CPU computes would not be computed again.
+            if not self.config.get("triton.cudagraphs") or len(devices) > 1:
+                return eager
+            from torch_anygpu._replay import Replaying
+
+            return Replaying(eager, *devices)
         return inductor(self, graph, inputs, **options)
 
     backend.__call__ = compile_graph  # type: ignore[assignment, method-assign]
@@ -40,13 +47,12 @@ def _checkpoint(body: torch.fx.GraphModule, *inputs: Any) -> Any:
     return checkpoint(body, *inputs, use_reentrant=False)
 
 
-def _touches_anygpu(graph: torch.fx.GraphModule, inputs: Any) -> bool:
-    """Inputs alone do not tell: a graph can make tensors on the device, or move them there."""
+def _devices(graph: torch.fx.GraphModule, inputs: Any) -> set[torch.device]:
+    """Inputs alone do not tell: a graph can make tensors on a device, or move them there."""
     traced = [
         node.meta.get("example_value")
         for module in graph.modules()
         if isinstance(module, torch.fx.GraphModule)
         for node in module.graph.nodes
     ]
-    values = tree_leaves([inputs, traced])
-    return any(isinstance(value, torch.Tensor) and value.device.type == "anygpu" for value in values)
+    return {value.device for value in tree_leaves([inputs, traced]) if isinstance(value, torch.Tensor)}

@@ -69,9 +69,9 @@ void store_products(const BlockPlan& plan, const SharedBlock& left, const Shared
   product.store(products);
 }
 
-BlockPlan plan_for(const Launcher& launcher, const Attention& attention, bool backward) {
+BlockPlan plan_for(const Target& target, const Attention& attention, bool backward) {
   const std::optional<BlockPlan> plan =
-      plan_blocks(launcher.target(), attention.query.dtype, attention.features, backward);
+      plan_blocks(target, attention.query.dtype, attention.features, backward);
   if (!plan) throw Unsupported("the heads are too large for fused attention on this GPU");
   return *plan;
 }
@@ -191,18 +191,25 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
 }
 
 // The online softmax: sums so far are rescaled whenever a row's highest score rises.
-void forward_pass(Launcher& launcher, const Attention& attention, const BlockPlan& plan, Span span) {
+void forward_pass(Launcher& launcher, const Attention& attention, const BlockPlan& plan, Span span,
+                  int64_t splits) {
   Launch launch(launcher, "attention");
   const AttentionPass pass(launch, attention, plan, attention.heads, attention.queries, span);
   const Sequence query(launch, attention.query, false), key(launch, attention.key, false),
       value(launch, attention.value, false), output(launch, attention.output, true);
   const Bound log_sums = launch.bind(attention.log_sums, true);
+  const Divisor per_split = launch.divisor(pass.groups());
+  const Param batches = launch.count(attention.batches),
+              split_keys =
+                  launch.count(ceil_div(span.end - span.begin, splits * plan.columns) * plan.columns);
 
-  launch.run(pass.groups(), plan.threads(), pass.work(), [&](Value group) {
+  launch.run(pass.groups() * splits, plan.threads(), pass.work(), [&](Value group) {
     if (plan.cooperative) use_matrices(plan.dtype);
-    const auto place = pass.place(group, true);
+    const Quotient split = per_split.divide(group);
+    const auto place = pass.place(split.rest, true);
     const Head head = place.first, key_head = {head.batch, pass.sharing.divide(head.head).whole};
-    const Value first_query = place.second;
+    const Head written = {head.batch + split.whole * batches, head.head};
+    const Value first_query = place.second, begin = pass.begin + split.whole * split_keys;
     const SharedBlock queries(plan.dtype, plan.rows, plan.features),
         products(DType::F32, plan.rows, plan.columns), weights = narrowed(plan, products);
     BlockPair keys(pass, plan.columns, key, value, pass.keys);
@@ -211,8 +218,8 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
     Variable highest(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0));
 
     queries.load(pass.source(query, head, first_query, pass.queries));
-    keys.request(key_head, pass.begin);
-    loop(pass.begin, last_key(pass, first_query), plan.columns, [&](Value first_key) {
+    keys.request(key_head, begin);
+    loop(begin, min(last_key(pass, first_query), begin + split_keys), plan.columns, [&](Value first_key) {
       keys.advance(key_head, first_key, first_key + plan.columns);
       store_products(plan, queries, keys.blocks[0], products);
       barrier();
@@ -246,23 +253,34 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
       whole = fma(whole, added, kept);
     }
     const Value sees_none = math::is_zero(whole), share = select(sees_none, 0, 1 / whole);
-    pass.write(sums, products, share * added, share * kept, output, head, first_query, pass.queries);
+    pass.write(sums, products, share * added, share * kept, output, written, first_query, pass.queries);
     // With an infinite sum, the backward pass finds every probability zero.
     when(own < pass.queries && pass.part(plan.columns) == 0, [&] {
-      log_sums.store(pass.flat_query(head, own), select(sees_none, INFINITY, top + math::log(whole)));
+      log_sums.store(pass.flat_query(written, own), select(sees_none, INFINITY, top + math::log(whole)));
     });
   });
 }
 
 }  // namespace
 
-void attend(Launcher& launcher, const Attention& attention) {
-  const BlockPlan plan = plan_for(launcher, attention, false);
-  for (const Span span : spans(plan, attention.keys)) forward_pass(launcher, attention, plan, span);
+int64_t key_splits(const Target& target, const Attention& attention) {
+  constexpr int64_t kFewestKeys = 128, kGroupsPerCore = 3, kMostSplits = 64;
+  const BlockPlan plan = plan_for(target, attention, false);
+  const int64_t groups = attention.batches * attention.heads * ceil_div(attention.queries, plan.rows);
+  const int64_t splits =
+      std::min({kGroupsPerCore * target.cores / groups, attention.keys / kFewestKeys, kMostSplits});
+  if (splits < 3 || attention.causal) return 1;
+  return std::max(splits, std::ssize(spans(plan, attention.keys)));
+}
+
+void attend(Launcher& launcher, const Attention& attention, int64_t splits) {
+  const BlockPlan plan = plan_for(launcher.target(), attention, false);
+  if (splits > 1) return forward_pass(launcher, attention, plan, {0, attention.keys}, splits);
+  for (const Span span : spans(plan, attention.keys)) forward_pass(launcher, attention, plan, span, 1);
 }
 
 void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients) {
-  const BlockPlan plan = plan_for(launcher, attention, true);
+  const BlockPlan plan = plan_for(launcher.target(), attention, true);
   // The sums for both keys and values may be too many for the registers.
   const bool apart = 2 * plan.features / plan.parts > launcher.target().tuning.attention_sums;
   for (const Span span : spans(plan, attention.queries, attention.heads / attention.key_heads)) {

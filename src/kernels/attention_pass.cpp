@@ -104,6 +104,8 @@ AttentionPass::AttentionPass(Launch& launch, const Attention& attention, const B
   generator_ = launch.param(static_cast<int64_t>(attention.offset));
   for (const uint64_t word : {attention.offset >> 32, attention.seed, attention.seed >> 32})
     launch.param(static_cast<int64_t>(word));
+  if (launch.specialize(attention.generator.has_value()))
+    state_ = launch.bind(attention.generator.value(), false);
 }
 
 std::pair<AttentionPass::Head, Value> AttentionPass::place(Value group, bool longest_last) const {
@@ -168,12 +170,16 @@ Values AttentionPass::dropped(Values values, const Head& head, Value first_row, 
                               bool transposed) const {
   if (!drops_) return values;
   const Value mine = first_row + row(), first = first_column + part(plan.columns), odd = (mine & 1) != 0;
-  const auto word = [&](uint32_t i) { return parameter(generator_.slot + i); };
+  const auto number = [&](uint32_t i) {
+    return join(Type::U64, parameter(generator_.slot + i), parameter(generator_.slot + i + 1));
+  };
+  const Value offset = state_ ? number(0) + state_->load(u32(1)) : number(0),
+              seed = state_ ? number(2) + state_->load(u32(0)) : number(2);
   Variable drops(u32(0));  // a bit for each value
   unroll_if_roomy(values.size(), 2, [&](Value i) {
     const Value query = transposed ? first + i : mine, key = transposed ? mine : first + i;
-    const math::RandomBits bits =
-        math::philox({word(0), word(1), flat_query(head, query & ~1U), key / 2}, word(2), word(3));
+    const math::RandomBits bits = math::philox(
+        {low(offset), high(offset), flat_query(head, query & ~1U), key / 2}, low(seed), high(seed));
     for (uint32_t j = 0; j < 2; ++j) {
       const Value draw =
           transposed ? select(odd, bits[2 * j + 1], bits[2 * j]) : select(odd, bits[2 + j], bits[j]);
@@ -190,11 +196,14 @@ void dropout_factors(Launcher& launcher, const Attention& attention, const View&
   const auto position = [&](const Dims& strides) { return operands.add(Operand::position(strides)); };
   const Input flat_query = position({attention.heads * attention.queries, attention.queries, 1, 0}),
               query = position({0, 0, 1, 0}), key = position({0, 0, 0, 1}),
-              offset = operands.add(Operand::constant(DType::U64, &attention.offset)),
-              seed = operands.add(Operand::constant(DType::U64, &attention.seed)),
+              skipped = operands.add(Operand::constant(DType::U64, &attention.offset)),
+              own_seed = operands.add(Operand::constant(DType::U64, &attention.seed)),
               threshold = operands.add(Operand::word(drop_threshold(attention))),
               kept = operands.add(Operand::word(keep_factor_bits(attention)));
+  const Table state = attention.generator ? operands.table(attention.generator.value()) : Table();
   const auto factor = [=] {
+    const Value offset = state.exists() ? skipped + state.load(u32(1)) : Value(skipped),
+                seed = state.exists() ? own_seed + state.load(u32(0)) : Value(own_seed);
     const Value odd_query = query & 1, odd_key = (key & 1) != 0;
     const math::RandomBits bits =
         math::philox({low(offset), high(offset), flat_query - odd_query, key / 2}, low(seed), high(seed));

@@ -80,6 +80,7 @@ class AttentionPass {
   Param bias_stride_;
   bool drops_;
   Param drop_below_, keep_factor_, generator_;
+  std::optional<Bound> state_;
 };
 
 // exp(x), for x <= 0.

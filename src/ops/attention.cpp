@@ -32,13 +32,75 @@ struct Problem {
   Attention attention;
 };
 
+// Each split's result counts by its share of the softmax's sum. There are few enough for a thread to go
+// through.
+void join_splits(const Output& out, const Output& log_sums, const Array& results, const Array& logs) {
+  constexpr uint32_t kAtOnce = 8;
+  Domain each(out);
+  const auto join = [parts = each.table(results), levels = each.table(logs),
+                     joint = each.output_table(log_sums), place = each.flat_position(),
+                     query = each.row_start(logs.select(0, 0).unsqueeze(-1)), feature = each.coordinate(3),
+                     splits = each.word(logs.size(0)), queries = each.word(log_sums.count()),
+                     places = each.word(out.count())] {
+    Variable top(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0)), sum(constant(Type::F32, 0));
+    loop(0, splits, kAtOnce, [&](Value first) {
+      Values own, terms;
+      for (uint32_t i = 0; i < kAtOnce; ++i) {
+        const Value split = min(first + i, splits - 1), level = levels.load(split * queries + query);
+        own.push_back(select(is_inf(level) || first + i >= splits, -FLT_MAX, level));
+        terms.push_back(select(first + i < splits, parts.load(split * places + place), 0));
+      }
+      const Value before = top, highest = std::accumulate(own.begin(), own.end(), before, max);
+      const auto weight = [&](Value level) {
+        return select(level == -FLT_MAX, 0, native_exp2((level - highest) * std::numbers::log2e));
+      };
+      total = total * weight(before);
+      sum = sum * weight(before);
+      for (uint32_t i = 0; i < kAtOnce; ++i) {
+        total = total + weight(own[i]);
+        sum = fma(terms[i], weight(own[i]), sum);
+      }
+      top = highest;
+    });
+    when(feature == 0, [&] { joint.store(query, select(is_zero(total), INFINITY, top + log(total))); });
+    return select(is_zero(total), 0, sum / total);
+  };
+  each.map({out}, Function::looping(join, logs.size(0)));
+}
+
 }  // namespace
 
 void attention(const Output& out, const Output& log_sums, const DotProductAttention& inputs) {
+  const int64_t key_heads = inputs.key.size(1), sharing = out.size(1) / key_heads;
+  // The lone queries of heads that share their keys are as good as one head's, and then share the loads too.
+  if (sharing > 1 && out.size(2) == 1 && !inputs.causal && inputs.dropout == 0) {
+    const auto as_queries = [&](const Array& heads) {
+      return heads.select(2, 0).unflatten(1, key_heads, sharing);
+    };
+    DotProductAttention together = inputs;
+    together.query = as_queries(inputs.query);
+    if (inputs.bias.exists()) {
+      together.bias.strides = inputs.bias.element(4).view.strides;
+      together.bias.shape = {out.size(0), out.size(1), 1, inputs.key.size(2)};
+      together.bias = as_queries(together.bias);
+    }
+    return attention(as_queries(out), as_queries(log_sums), together);
+  }
   Problem problem(inputs);
-  problem.attention.output = out.view();
-  problem.attention.log_sums = log_sums.view();
-  attend(out.launcher(), problem.attention);
+  Launcher& launcher = out.launcher();
+  const int64_t splits = key_splits(launcher.target(), problem.attention);
+  if (splits == 1) {
+    problem.attention.output = out.view();
+    problem.attention.log_sums = log_sums.view();
+    return attend(launcher, problem.attention);
+  }
+  const Array results =
+                  empty(launcher, {splits, out.size(0), out.size(1), out.size(2), out.size(3)}, DType::F32),
+              logs = empty_like(results.select(-1, 0));
+  problem.attention.output = flatten(results, 0, 1).view();
+  problem.attention.log_sums = logs.view();
+  attend(launcher, problem.attention, splits);
+  join_splits(out, log_sums, results, logs);
 }
 
 void attention_backward(const Output& of_query, const Output& of_key, const Output& of_value,

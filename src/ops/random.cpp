@@ -8,14 +8,17 @@ namespace {
 
 struct Draws {
   Draws(Domain& each, const RandomStream& stream)
-      : index(each.flat_position()), seed(each.element(stream.seed)), offset(each.element(stream.offset)) {}
+      : index(each.flat_position()), seed(each.element(stream.seed)), offset(each.element(stream.offset)) {
+    if (!stream.offset.constant) skipped = each.number(stream.skipped, DType::U64);
+  }
 
   // The bits of the current element's try number `n`.
   RandomBits operator()(Value n = u32(0)) const {
-    return philox({low(offset), high(offset), index, n}, low(seed), high(seed));
+    const Value stream = skipped.exists() ? offset + skipped : Value(offset);
+    return philox({low(stream), high(stream), index, n}, low(seed), high(seed));
   }
 
-  Input index, seed, offset;
+  Input index, seed, offset, skipped;
 };
 
 Value drawn_from(Distribution distribution, const RandomBits& bits, Value first, Value second) {

@@ -8,6 +8,7 @@ namespace anygpu::ops {
 // Philox's key and the upper half of its counter, as uint64. One stream is long enough for any array.
 struct RandomStream {
   Array seed, offset;
+  uint64_t skipped = 0;  // is added to an offset on the device
 };
 
 // Copies a (seed, offset) pair on the device into `stream`, and moves the offset on by `step`.

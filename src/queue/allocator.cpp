@@ -35,7 +35,7 @@ Pool Allocator::new_pool(Placement placement) {
   });
 }
 
-Extent* Allocator::take(uint64_t bytes, Pool& pool) {
+Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
   MemoryFigures& figures = pool.figures();
   const auto failure = [&](const std::string& reason) {
     ++figures.failures;
@@ -44,7 +44,7 @@ Extent* Allocator::take(uint64_t bytes, Pool& pool) {
   };
   if (bytes > properties_.max_allocation)
     throw failure("where one tensor can have at most " + mebibytes(properties_.max_allocation));
-  if (pool.would_hoard(bytes)) {
+  if (may_trim && pool.would_hoard(bytes)) {
     stream_.wait(stream_.latest());
     pool.trim();
   }
@@ -62,15 +62,37 @@ Extent* Allocator::take(uint64_t bytes, Pool& pool) {
   }
 }
 
-Block* Allocator::allocate(uint64_t bytes, Placement placement) {
+Block* Allocator::allocate(uint64_t bytes, Placement placement, std::shared_ptr<Pool> graph_pool) {
   if (placement == Placement::Host) reclaim();
-  Extent* extent = take(bytes, pool(placement));
-  return new Block{{&owner_, extent->address}, extent, bytes};
+  Extent* extent = take(bytes, graph_pool ? *graph_pool : pool(placement), !graph_pool);
+  return new Block{{&owner_, extent->address}, extent, bytes, 0, 0, {}, {}, {.pool = std::move(graph_pool)}};
 }
 
 void Allocator::recycle(Block* block, Placement placement) {
-  pool(placement).recycle(block->extent);
+  auto& graphs = block->graphs;
+  if (graphs.pool && block->extent != nullptr) graphs.pool->recycle(std::exchange(block->extent, nullptr));
+  if (graphs.count > 0) {
+    graphs.freed_from = placement;
+    return;
+  }
+  if (block->extent != nullptr) pool(placement).recycle(block->extent);
   stream_.forget(block);
+}
+
+void Allocator::release(Block* block) {
+  if (--block->graphs.count == 0 && block->graphs.freed_from)
+    recycle(block, block->graphs.freed_from.value());
+}
+
+std::shared_ptr<Pool> Allocator::graph_pool(uint64_t number) {
+  if (std::shared_ptr<Pool> known = graph_pools_[number].lock()) return known;
+  const std::shared_ptr<Pool> fresh(new Pool(pool(Placement::Device).branch()), [this, number](Pool* branch) {
+    pool(Placement::Device).merge(*branch);
+    graph_pools_.erase(number);
+    delete branch;
+  });
+  graph_pools_[number] = fresh;
+  return fresh;
 }
 
 void Allocator::retire(Block* block) {

@@ -18,6 +18,8 @@ struct Suspicion {
 struct Block : Storage {
   Location at(uint64_t byte) const { return {extent->memory.get(), extent->offset + byte}; }
   std::byte* mapped() const { return extent->memory->mapped + extent->offset; }
+  bool is_on_host() const { return extent->memory->mapped != nullptr; }
+  uint64_t offset_of(const void* data) const { return static_cast<const std::byte*>(data) - mapped(); }
 
   Extent* extent = nullptr;
   uint64_t bytes = 0;       // as asked for
@@ -31,6 +33,11 @@ struct Block : Storage {
     Suspicion suspicion;
     int slot = -1;  // whose status it holds
   } faults;
+  struct {
+    int count = 0;                        // that use it
+    std::shared_ptr<Pool> pool;           // if a capture allocated it
+    std::optional<Placement> freed_from;  // once only graphs have it
+  } graphs;
   std::exception_ptr failure;  // of an operation that should have written it
 };
 

@@ -27,8 +27,8 @@ void Gauge::add(int64_t amount) {
 
 Extent* Pool::new_segment(uint64_t size, bool small) {
   const std::shared_ptr<Memory> memory = source_(size);
-  figures_.segments.add(1);
-  figures_.reserved_bytes.add(static_cast<int64_t>(size));
+  figures_->segments.add(1);
+  figures_->reserved_bytes.add(static_cast<int64_t>(size));
   return new Extent{.memory = memory, .address = memory->address, .size = size, .small = small};
 }
 
@@ -51,8 +51,8 @@ Extent* Pool::allocate(uint64_t bytes) {
   }
   extent->in_use = true;
   in_use_.add(static_cast<int64_t>(extent->size));
-  figures_.allocations.add(1);
-  figures_.allocated_bytes.add(static_cast<int64_t>(extent->size));
+  figures_->allocations.add(1);
+  figures_->allocated_bytes.add(static_cast<int64_t>(extent->size));
   return extent;
 }
 
@@ -61,7 +61,7 @@ bool Pool::would_hoard(uint64_t bytes) const {
   if (bytes <= kLargestSmall || large.empty() || (*large.rbegin())->size >= bytes) return false;
   const auto size = static_cast<int64_t>(bytes);
   const int64_t needed = std::max(in_use_.peak, in_use_.current + size);
-  return figures_.reserved_bytes.current + size > needed + needed / 2 + int64_t{128} * kMiB &&
+  return figures_->reserved_bytes.current + size > needed + needed / 2 + int64_t{128} * kMiB &&
          std::ranges::any_of(large, is_whole_segment);
 }
 
@@ -73,8 +73,8 @@ void Pool::absorb_next(Extent* extent) {
 }
 
 void Pool::write_off(const Extent& extent) {
-  figures_.allocations.add(-1);
-  figures_.allocated_bytes.add(-static_cast<int64_t>(extent.size));
+  figures_->allocations.add(-1);
+  figures_->allocated_bytes.add(-static_cast<int64_t>(extent.size));
 }
 
 void Pool::recycle(Extent* extent) {
@@ -93,12 +93,16 @@ void Pool::recycle(Extent* extent) {
   extents.insert(extent);
 }
 
+void Pool::merge(Pool& branch) {
+  for (size_t i = 0; i < free_.size(); ++i) free_[i].merge(branch.free_[i]);
+}
+
 void Pool::trim() {
   for (FreeExtents& extents : free_) {
     std::erase_if(extents, [&](Extent* extent) {
       const std::unique_ptr<Extent> segment(is_whole_segment(extent) ? extent : nullptr);
       if (segment)
-        figures_.segments.add(-1), figures_.reserved_bytes.add(-static_cast<int64_t>(segment->size));
+        figures_->segments.add(-1), figures_->reserved_bytes.add(-static_cast<int64_t>(segment->size));
       return segment != nullptr;
     });
   }

@@ -30,7 +30,13 @@ class Pool {
   // Gives a new segment, or throws OutOfMemory.
   using Source = std::function<std::unique_ptr<Memory>(uint64_t bytes)>;
 
-  explicit Pool(Source source) : source_(std::move(source)) {}
+  // Several pools may keep the same figures.
+  explicit Pool(Source source, std::shared_ptr<MemoryFigures> figures = std::make_shared<MemoryFigures>())
+      : source_(std::move(source)), figures_(std::move(figures)) {}
+
+  // An empty pool with the same source and figures, and taking its segments once none is in use.
+  Pool branch() const { return Pool(source_, figures_); }
+  void merge(Pool& branch);
 
   Extent* allocate(uint64_t bytes);
   // The two halves of freeing: the figures, and the memory.
@@ -41,7 +47,7 @@ class Pool {
   // Whether `bytes` would need a new segment, though the pool holds far more than was ever in use. That
   // happens when tensors keep outgrowing their segments.
   bool would_hoard(uint64_t bytes) const;
-  MemoryFigures& figures() { return figures_; }
+  MemoryFigures& figures() { return *figures_; }
 
  private:
   struct BySize {
@@ -57,7 +63,7 @@ class Pool {
 
   Source source_;
   std::array<FreeExtents, 2> free_;
-  MemoryFigures figures_;
+  std::shared_ptr<MemoryFigures> figures_;
   Gauge in_use_;  // the figures leave out what is pending, and users reset them
 };
 

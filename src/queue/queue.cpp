@@ -40,13 +40,12 @@ void Queue::raise_failure_of(std::span<const Use> uses) {
 void Queue::note_write(const Storage* storage) {
   if (fusion_.running() != nullptr) return;  // it counted when it was held back
   block_of(storage).written_at = write_clock.fetch_add(1, std::memory_order_relaxed) + 1;
-  if (is_bystander()) recorder_->written_elsewhere(block_of(storage));
+  if (recorder_ && is_bystander()) recorder_->written_elsewhere(block_of(storage));
 }
 
 LaunchRecord Queue::record_of(const kernels::Launch& launch) {
   if (4 * launch.parameters().size() > Device::kMostParameterBytes)
     throw lang::Unsupported("the operation has too many axes and operands");
-  const Lock lock(mutex_);
   return (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches());
 }
 
@@ -54,16 +53,12 @@ LaunchRecord Queue::record_of(const kernels::Launch& launch) {
 void Queue::launch(const kernels::Launch& launch) {
   const Lock lock(mutex_);
   make_way(launch.uses());
-  issue(record_of(launch));
+  LaunchRecord record = record_of(launch);
+  issue(record);
 }
 
-void Queue::run(LaunchRecord record) {
-  const Lock lock(mutex_);
-  make_way(record.uses);
-  issue(std::move(record));
-}
-
-void Queue::issue(LaunchRecord record) {
+void Queue::issue(LaunchRecord& record) {
+  if (is_capturing()) return capture_->add(record);
   if (is_recording()) recorder_->launched(record, web_target_.max_groups);
   if (!runs_launches()) return;
   for (const Use& use : record.uses) {
@@ -99,10 +94,11 @@ void Queue::as_one_call(const std::function<void()>& action) {
 
 kernels::Operand Queue::fault(const std::string& message, bool is_index) {
   const Lock lock(mutex_);
-  return faults_.operand(message, is_index, !recorder_);
+  return faults_.operand(message, is_index, !recorder_ && graphs_ == 0);
 }
 
 void Queue::synchronize() {
+  refuse_in_capture("a wait for the device");
   Lock lock(mutex_);
   flush();
   const uint64_t launched = faults_.latest();
@@ -124,7 +120,7 @@ Counts Queue::counts() {
 
 Block* Queue::allocate(uint64_t bytes) {
   const Lock lock(mutex_);
-  Block* block = allocator_.allocate(bytes, Placement::Device);
+  Block* block = allocator_.allocate(bytes, Placement::Device, is_capturing() ? capture_->pool() : nullptr);
   if (recorder_) is_recording() ? recorder_->allocated(*block) : recorder_->allocated_elsewhere(*block);
   return block;
 }
@@ -145,6 +141,7 @@ void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t 
   Lock lock(mutex_);
   const std::string_view contents(static_cast<const char*>(from), bytes);
   if (is_recording()) return record_upload(to, offset, contents);
+  if (is_capturing()) return capture_upload(to, offset, contents);
   make_way(std::array{Use{&to, offset, offset + bytes, true}});
   note_write(&to);
   transfers_.upload(lock, to, offset, contents, blocking);
@@ -158,6 +155,13 @@ void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t byte
         "it reads a tensor on the host, as .item(), .cpu(), printing and `if` do, and as do operators whose "
         "result's size depends on the data. Return the tensor instead.");
   }
+  if (is_capturing()) {
+    if (const Block* pinned = allocator_.find_pinned(to, bytes); pinned != nullptr && !blocking)
+      return copy_by_kernel(*pinned, pinned->offset_of(to), from, offset, bytes);
+    refuse_in_capture(
+        "a read on the host, such as .item(), .cpu(), printing, `if`, or an operator whose result's size "
+        "depends on the data");
+  }
   flush();
   const std::array uses = {Use{&from, offset, offset + bytes, false}};
   make_way(uses);
@@ -167,6 +171,20 @@ void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t byte
   if (!transfers_.download(lock, to, from, offset, bytes, blocking)) return;
   raise_failure_of(uses);
   faults_.raise(launched, from.faults.suspicion);
+}
+
+void Queue::copy_by_kernel(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset,
+                           uint64_t bytes) {
+  const lang::DType unit = (to_offset | from_offset | bytes) % 4 == 0 ? lang::DType::U32 : lang::DType::U8;
+  const auto count = static_cast<int64_t>(bytes / size_of(unit));
+  const auto view = [&](const Block& block, uint64_t offset) -> View {
+    const auto first = static_cast<int64_t>(offset / size_of(unit));
+    return {&block, unit, first, {1}, first, first + count};
+  };
+  kernels::map(*this, {count}, {view(to, to_offset)},
+               {{}, {kernels::Operand::element(view(from, from_offset))}});
+  // Fusion does not hear when pinned memory is freed.
+  if (to.is_on_host() || from.is_on_host()) fusion_.flush();
 }
 
 void Queue::record(Event& event, bool timed) {

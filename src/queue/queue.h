@@ -2,6 +2,7 @@
 
 #include "queue/faults.h"
 #include "queue/fusion.h"
+#include "queue/graph.h"
 #include "queue/profiler.h"
 #include "queue/recorder.h"
 #include "queue/transfers.h"
@@ -38,9 +39,6 @@ class Queue final : public kernels::Launcher {
 
   const lang::Target& target() const override { return is_recording() ? web_target_ : target_; }
   void launch(const kernels::Launch& launch) override;
-  // The two halves of `launch`. A record may run any number of times, and must outlive that work.
-  LaunchRecord record_of(const kernels::Launch& launch);
-  void run(LaunchRecord record);
   bool defer(const Dims& shape, const kernels::Views& outputs,
              const kernels::Expression& expression) override;
   bool defer(const kernels::Reduction& reduction) override;
@@ -81,20 +79,36 @@ class Queue final : public kernels::Launcher {
   // Memory that the recording takes to have held `contents` all along.
   std::shared_ptr<Storage> recorded_memory(std::string_view contents, bool is_constant);
 
+  // In capture.cpp. Between these, the launches of the threads for which `is_captured` holds are kept, and do
+  // not run. Graphs with the same number for `pool` share their memory.
+  void begin_capture(uint64_t pool, std::function<bool()> is_captured);
+  std::shared_ptr<Graph> end_capture();
+  bool is_capturing() const;
+  void refuse_in_capture(const std::string& what) const;
+  void outside_capture(const std::function<void()>& action);
+  void replay(Graph& graph);
+  Locked<const Graph> locked(const Graph& graph) { return {Lock(mutex_), graph}; }
+
  private:
-  // Whether another thread records. This one then keeps out of Fusion, which would change what that one gets.
-  bool is_bystander() const { return recorder_ && !is_recording(); }
+  // Whether another thread records or captures. This one then keeps out of Fusion, which would change what
+  // that one gets.
+  bool is_bystander() const { return recorder_ ? !is_recording() : capture_ && !is_capturing(); }
   bool runs_launches() const { return runs_recorded_ || !is_recording(); }
   void flush();
   // Waits for all commands, and keeps the lock.
   void finish() { stream_.wait(stream_.latest()); }
   void make_way(std::span<const Use> uses);
   void raise_failure_of(std::span<const Use> uses);
-  void issue(LaunchRecord record);
+  LaunchRecord record_of(const kernels::Launch& launch);
+  void issue(LaunchRecord& record);
   void note_write(const Storage* storage);
   void record_upload(const Block& to, uint64_t offset, std::string_view contents);
+  void capture_upload(const Block& to, uint64_t offset, std::string_view contents);
+  // So that what is recorded or captured has only one kind of step.
+  void copy_by_kernel(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset,
+                      uint64_t bytes);
 
-  std::recursive_mutex mutex_;
+  mutable std::recursive_mutex mutex_;
   std::unique_ptr<Device> device_;
   lang::Target target_, web_target_;
   Failures failures_;
@@ -109,6 +123,10 @@ class Queue final : public kernels::Launcher {
   std::unique_ptr<Recorder> recorder_;
   std::atomic<std::thread::id> recording_thread_;
   bool runs_recorded_ = false;
+  std::shared_ptr<Graph> capture_;
+  std::function<bool()> is_captured_;
+  std::atomic<bool> has_capture_ = false;
+  int64_t graphs_ = 0;
   Counts counts_;
 };
 

@@ -5,6 +5,7 @@ namespace anygpu::queue {
 void Queue::start_recording(bool runs) {
   const Lock lock(mutex_);
   if (recorder_) throw std::runtime_error("this device is recording an export already");
+  if (capture_) throw std::runtime_error("this device is capturing a graph");
   fusion_.flush();
   recorder_ = std::make_unique<Recorder>(faults_.status(), *nothing_, [this](const Block& block) {
     Lock inner(mutex_);
@@ -38,14 +39,9 @@ std::shared_ptr<Storage> Queue::recorded_memory(std::string_view contents, bool 
   return storage;
 }
 
-// A kernel copies it from a constant, so that a recording has only one kind of step.
 void Queue::record_upload(const Block& to, uint64_t offset, std::string_view contents) {
-  const lang::DType unit = (offset | contents.size()) % 4 == 0 ? lang::DType::U32 : lang::DType::U8;
-  const auto first = static_cast<int64_t>(offset / size_of(unit)),
-             count = static_cast<int64_t>(contents.size() / size_of(unit));
   const auto constant = recorded_memory(contents, true);
-  kernels::map(*this, {count}, {{&to, unit, first, {1}, first, first + count}},
-               {{}, {kernels::Operand::element({constant.get(), unit, 0, {1}, 0, count})}});
+  copy_by_kernel(to, offset, block_of(constant.get()), 0, contents.size());
 }
 
 Recording Queue::stop_recording() {

@@ -6,16 +6,12 @@ namespace {
 // Pageable memory goes through staging blocks of this size.
 constexpr uint64_t kPiece = 16 << 20, kSmallPiece = 1 << 20;
 
-uint64_t offset_in(const Block& pinned, const void* data) {
-  return static_cast<const std::byte*>(data) - pinned.mapped();
-}
-
 }  // namespace
 
 void Transfers::upload(Lock& lock, const Block& to, uint64_t offset, std::string_view contents,
                        bool blocking) {
   if (Block* pinned = allocator_.find_pinned(contents.data(), contents.size())) {
-    stream_.copy(to, offset, *pinned, offset_in(*pinned, contents.data()), contents.size());
+    stream_.copy(to, offset, *pinned, pinned->offset_of(contents.data()), contents.size());
     pinned->last_use = stream_.latest();
     if (blocking) stream_.wait(lock, pinned->last_use);
     return;
@@ -33,7 +29,7 @@ void Transfers::upload(Lock& lock, const Block& to, uint64_t offset, std::string
 bool Transfers::download(Lock& lock, void* to, const Block& from, uint64_t offset, uint64_t bytes,
                          bool blocking) {
   if (Block* pinned = allocator_.find_pinned(to, bytes)) {
-    stream_.copy(*pinned, offset_in(*pinned, to), from, offset, bytes);
+    stream_.copy(*pinned, pinned->offset_of(to), from, offset, bytes);
     pinned->last_use = stream_.latest();
     if (blocking) stream_.wait(lock, pinned->last_use);
     return blocking;

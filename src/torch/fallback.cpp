@@ -257,6 +257,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack, const st
                                                      ? " uses float64, which WebGPU lacks."
                                                      : " has no kernel for these arguments (" + why +
                                                            "), so it would be a CPU fallback."));
+  if (const queue::Queue* queue = vulkan::if_open(device.index()))
+    queue->refuse_in_capture(schema.name() + ", which runs on the CPU because " + why);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Mirror mirror;
   for (size_t i = 0; i < count; ++i) {

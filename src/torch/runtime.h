@@ -52,6 +52,13 @@ constexpr uint64_t kStreamStep = 4;  // what that adds to the offset; CUDA accep
 // next_stream while `queue` records, when the generator must live on the device.
 ops::RandomStream next_recorded_stream(queue::Queue& queue, at::Generator generator);
 
+// next_stream during a capture. `state` will hold the seed and the offset from which each replay starts.
+struct CapturedDraw {
+  at::Tensor state;
+  uint64_t skipped;
+};
+CapturedDraw next_captured_draw(const at::Generator& generator, c10::DeviceIndex device);
+
 // If PyTorch's profiler is running, it times this device's kernels from now on.
 void join_profile(c10::DeviceIndex device);
 

@@ -125,25 +125,14 @@ TEST(KernelCache, EvictsWhatWasUsedLongestAgo) {
   EXPECT_EQ(small.compiles_for(2), 1);
 }
 
-// Keeps the record of a launch instead of running it.
-struct Keeper final : kernels::Launcher {
-  const lang::Target& target() const override { return open(0).target(); }
-  std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return {}; }
-  void launch(const kernels::Launch& launch) override { record = open(0).record_of(launch); }
-  Operand fault(const std::string&, bool) override { return {}; }
-
-  LaunchRecord record = {};
-};
-
-TEST(Queue, ARecordRunsAsOftenAsItIsAsked) {
+TEST(Queue, AGraphRunsAsOftenAsItIsAsked) {
   const Array x(std::vector{1, 2, 3});
-  Keeper keeper;
-  block_of(&x.block()).owner = &keeper;
-  map(keeper, {3}, {x.scratch.view},
+  open(0).begin_capture(1, [] { return true; });
+  map(open(0), {3}, {x.scratch.view},
       {[](Value number) { return number * 3; }, {Operand::element(x.scratch.view)}});
-  block_of(&x.block()).owner = &open(0);
+  const std::shared_ptr<Graph> graph = open(0).end_capture();
   EXPECT_EQ(x.read(), (std::vector{1, 2, 3}));
-  for (int i = 0; i < 2; ++i) open(0).run(keeper.record);
+  for (int i = 0; i < 2; ++i) open(0).replay(*graph);
   EXPECT_EQ(x.read(), (std::vector{9, 18, 27}));
 }
 

@@ -32,10 +32,9 @@ def install() -> None:
     for name in _WITHOUT_EFFECT:
         around("torch.cuda", name)(lambda *arguments, **options: None)
     around("torch.cuda", "nvtx.range")(lambda *arguments, **options: contextlib.contextmanager(_nothing)())
-    replace(torch.cuda, "is_current_stream_capturing", lambda: False)
+    replace(torch.cuda, "CUDAGraph", anygpu.Graph)
     # PyTorch calls this on every way into CUDA.
     replace(torch.cuda, "_lazy_init", lambda: _unavailable("This call"))
-    around("torch.cuda", "CUDAGraph.__new__")(lambda *arguments, **options: _unavailable("A CUDA graph"))
     around("triton.runtime.jit", "JITFunction.run")(
         lambda *arguments, **options: _unavailable("A Triton kernel")
     )

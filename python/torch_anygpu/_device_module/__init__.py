@@ -21,6 +21,7 @@ from .devices import (
     set_device,
     synchronize,
 )
+from .graphs import Graph, graph, graph_pool_handle, is_current_stream_capturing
 from .memory import (
     empty_cache,
     get_per_process_memory_fraction,

@@ -90,3 +90,26 @@ def _quantized_device(original: Function, quantizer: Any, device_map: Any) -> An
     if device_map is None and is_preferred():
         device_map = {"": torch.device("anygpu", anygpu.current_device())}
     return original(quantizer, device_map)
+
+
+class _AsIfOnCuda:
+    device = torch.device("cuda")
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+@around("transformers.generation.utils", "GenerationMixin._valid_auto_compile_criteria")
+def _replays_with_a_static_cache(original: Function, model: Any, *arguments: Any, **options: Any) -> Any:
+    return original(_AsIfOnCuda(model) if is_ours(model.device) else model, *arguments, **options)
+
+
+@around("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa", "attention_mask", "key")
+def _shares_keys_under_a_mask(
+    original: Function, attention_mask: Any, key: torch.Tensor, *arguments: Any, **options: Any
+) -> Any:
+    """Otherwise the whole cache is copied for each head that shares it."""
+    return original(None if key.device.type == "anygpu" else attention_mask, key, *arguments, **options)

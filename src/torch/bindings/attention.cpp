@@ -60,8 +60,10 @@ struct Problem {
     inputs = {{factor, static_cast<float>(dropout), causal}, query, key, value, bias};
   }
 
-  void draw_as_before(T seed, T offset) {
-    inputs.seed = seed.item<int64_t>();
+  // In a graph, the seed is the generator's state on the device.
+  void draw_from(T seed, T offset) {
+    if (!seed.is_cpu()) inputs.generator = bits_of(seed, false).view();
+    inputs.seed = seed.is_cpu() ? seed.item<int64_t>() : 0;
     inputs.offset = offset.item<int64_t>();
   }
 
@@ -69,17 +71,27 @@ struct Problem {
   ops::DotProductAttention inputs = {};
 };
 
+std::pair<Tensor, Tensor> draw(T query, bool drops) {
+  const auto on_host = [](uint64_t word) { return at::scalar_tensor(static_cast<int64_t>(word), at::kLong); };
+  const c10::DeviceIndex device = query.device().index();
+  if (drops && queue_of(query).is_capturing()) {
+    const auto [state, skipped] = next_captured_draw(default_generator(device), device);
+    return {state, on_host(skipped)};
+  }
+  const auto [seed, offset] = drops ? next_stream({}, device) : std::pair<uint64_t, uint64_t>();
+  return {on_host(seed), on_host(offset)};
+}
+
 auto forward(T query, T key, T value, Optional bias, double dropout, bool causal, bool,
              std::optional<double> scale) {
   Problem problem(query, key, value, given(bias), dropout, causal, scale, false);
   const Tensor out = result_like(query),
                log_sums = empty(query.sizes().slice(0, 3), query.options().dtype(at::kFloat));
-  if (dropout > 0)
-    std::tie(problem.inputs.seed, problem.inputs.offset) = next_stream({}, query.device().index());
+  const auto [seed, offset] = draw(query, dropout > 0);
+  problem.draw_from(seed, offset);
   ops::attention(out, log_sums, problem.inputs);
-  const auto on_host = [](uint64_t word) { return at::scalar_tensor(static_cast<int64_t>(word), at::kLong); };
   return std::tuple(out, log_sums, Tensor(), Tensor(), c10::SymInt(query.size(2)), c10::SymInt(key.size(2)),
-                    on_host(problem.inputs.seed), on_host(problem.inputs.offset), Tensor());
+                    seed, offset, Tensor());
 }
 
 auto backward(T grad, T query, T key, T value, T bias, std::array<bool, 4> wanted, T out, T log_sums, T, T,
@@ -87,7 +99,7 @@ auto backward(T grad, T query, T key, T value, T bias, std::array<bool, 4> wante
               std::optional<double> scale) {
   TORCH_CHECK(!wanted[3], "anygpu's fused attention gives no gradient for its mask");
   Problem problem(query, key, value, bias, dropout, causal, scale, true);
-  if (dropout > 0) problem.draw_as_before(seed, offset);
+  if (dropout > 0) problem.draw_from(seed, offset);
   const Tensor of_query = result_like(query), of_key = result_like(key), of_value = result_like(value);
   ops::attention_backward(of_query, of_key, of_value, grad, out, log_sums, problem.inputs);
   return std::tuple(of_query, of_key, of_value, Tensor());
@@ -116,7 +128,7 @@ auto differentiable_backward(T grad, T query, T key, T value, T bias, std::array
                                 -INFINITY);
   if (dropout > 0) {
     Problem problem(query, key, value, bias, dropout, causal, scale, true);
-    problem.draw_as_before(seed, offset);
+    problem.draw_from(seed, offset);
     kept = empty(scores.sizes(), q.options());
     ops::attention_dropout(kept, problem.inputs);
   }

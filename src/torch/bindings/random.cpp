@@ -19,6 +19,11 @@ ops::RandomStream stream_for(Base out, Types types, const Source& generator) {
   const c10::DeviceIndex device = out.device().index();
   if (queue::Queue& queue = queue_of(out); queue.is_recording())
     return next_recorded_stream(queue, generator_or_default(generator, device));
+  if (queue_of(out).is_capturing()) {
+    const auto [state, skipped] = next_captured_draw(generator_or_default(generator, device), device);
+    const Array pair = bits_of(state, false);
+    return {pair.select(0, 0), pair.select(0, 1), skipped};
+  }
   const auto [seed, offset] = next_stream(generator, device);
   return {{seed, DType::U64}, {offset, DType::U64}};
 }

@@ -1,0 +1,72 @@
+#include "queue/queue.h"
+
+namespace anygpu::queue {
+
+void Queue::begin_capture(uint64_t pool, std::function<bool()> is_captured) {
+  const Lock lock(mutex_);
+  if (capture_ || recorder_)
+    throw std::runtime_error("this device is capturing a graph or recording an export already");
+  fusion_.flush();
+  capture_ = {new Graph(allocator_, stream_, allocator_.graph_pool(pool)), [this](const Graph* graph) {
+                const Lock again(mutex_);
+                delete graph;
+                --graphs_;
+              }};
+  ++graphs_;
+  is_captured_ = std::move(is_captured);
+  has_capture_ = true;
+  fusion_.set_repeatable(true);
+}
+
+std::shared_ptr<Graph> Queue::end_capture() {
+  const Lock lock(mutex_);
+  fusion_.flush();
+  fusion_.set_repeatable(false);
+  has_capture_ = false;
+  std::shared_ptr<Graph> graph = std::move(capture_);
+  if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
+  return graph;
+}
+
+bool Queue::is_capturing() const {
+  if (!has_capture_.load(std::memory_order_relaxed)) return false;
+  const Lock lock(mutex_);
+  return capture_ && (fusion_.runs_on_this_thread() || is_captured_());
+}
+
+void Queue::refuse_in_capture(const std::string& what) const {
+  if (is_capturing())
+    throw std::runtime_error("A graph cannot capture " + what + ". Move it out of the captured code.");
+}
+
+void Queue::replay(Graph& graph) {
+  const Lock lock(mutex_);
+  flush();
+  graph.replay([&](LaunchRecord& record) {
+    make_way(record.uses);
+    issue(record);
+  });
+}
+
+void Queue::outside_capture(const std::function<void()>& action) {
+  const Lock lock(mutex_);
+  const auto resume = [this, test = std::exchange(is_captured_, [] { return false; })](Queue*) {
+    is_captured_ = test;
+  };
+  const std::unique_ptr<Queue, decltype(resume)> pause(this, resume);
+  action();
+}
+
+// Pinned memory is read at each replay, and any other now.
+void Queue::capture_upload(const Block& to, uint64_t offset, std::string_view contents) {
+  Lock lock(mutex_);
+  if (const Block* pinned = allocator_.find_pinned(contents.data(), contents.size()))
+    return copy_by_kernel(to, offset, *pinned, pinned->offset_of(contents.data()), contents.size());
+  std::shared_ptr<Storage> constant;
+  outside_capture([&] { constant = scratch(contents.size()); });
+  capture_->keep(constant);
+  transfers_.upload(lock, block_of(constant.get()), 0, contents, false);
+  copy_by_kernel(to, offset, block_of(constant.get()), 0, contents.size());
+}
+
+}  // namespace anygpu::queue

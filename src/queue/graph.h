@@ -1,0 +1,38 @@
+#pragma once
+
+#include "queue/allocator.h"
+
+namespace anygpu::queue {
+
+// Launches that were captured in place of running, to be replayed on the same memory. That memory stays
+// theirs for as long as the graph lives. It is made and destroyed under the queue's lock.
+class Graph {
+ public:
+  Graph(Allocator& allocator, Stream& stream, std::shared_ptr<Pool> pool)
+      : allocator_(allocator), stream_(stream), pool_(std::move(pool)) {}
+  Graph(const Graph&) = delete;
+  ~Graph();
+
+  void add(LaunchRecord record);
+  // For memory that only the graph knows of.
+  void keep(std::shared_ptr<Storage> constant) { constants_.push_back(std::move(constant)); }
+  void replay(const std::function<void(LaunchRecord&)>& issue);
+
+  // What is allocated during the capture comes from here.
+  const std::shared_ptr<Pool>& pool() const { return pool_; }
+  bool writes(const Block& block) const;
+  // Whether memory that it was given has been freed since.
+  bool has_lost_inputs() const;
+
+ private:
+  Allocator& allocator_;
+  Stream& stream_;
+  std::shared_ptr<Pool> pool_;
+  std::vector<LaunchRecord> records_;
+  std::unordered_set<Block*> blocks_;
+  std::vector<Block*> given_;  // those from other pools
+  std::vector<std::shared_ptr<Storage>> constants_;
+  Serial last_replay_ = 0;
+};
+
+}  // namespace anygpu::queue

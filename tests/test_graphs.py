@@ -1,0 +1,228 @@
+import gc
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from parity import DEVICE
+from torch import nn
+
+
+def captured(function, **options):
+    graph = torch.anygpu.Graph()
+    with torch.anygpu.graph(graph, **options):
+        result = function()
+    return graph, result
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_capture_runs_nothing_and_a_replay_reads_todays_inputs():
+    x, count = torch.randn(40, 9, device=DEVICE), torch.zeros((), device=DEVICE)
+
+    def work():
+        count.add_(1)
+        return (x @ x.T).softmax(1).sort(1).values + torch.tensor([1.0] * 40).to(DEVICE)
+
+    graph, result = captured(work)
+    assert count.item() == 0
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_equal(result, work())
+    assert count.item() == 6
+
+
+def test_a_replay_touches_no_tensor_that_was_made_later():
+    x = torch.ones(5000, device=DEVICE)
+    graph, result = captured(lambda: (x.cumsum(0) * 2).cumsum(0)[:3].clone())
+    del x
+    later = [torch.full((5000,), 7.0, device=DEVICE) for _ in range(20)]
+    torch.anygpu.empty_cache()
+    graph.replay()
+    assert result.tolist() == [2, 6, 12]
+    assert all((tensor == 7).all() for tensor in later)
+
+
+def test_memory_is_reused_shared_and_given_back():
+    def reserved():
+        gc.collect()
+        torch.anygpu.empty_cache()
+        return torch.anygpu.memory_reserved() / 2**20
+
+    def work():
+        y = x
+        for _ in range(10):
+            y = y.cumsum(0)
+        return y.sum()
+
+    x = torch.zeros(3 << 20, device=DEVICE)
+    before = reserved()
+    first = captured(work)
+    alone = reserved() - before
+    second = captured(work, pool=first[0].pool())
+    assert 0 < alone <= 48 and reserved() - before == alone
+    del first, second
+    assert reserved() == before
+
+
+def test_random_numbers_advance_as_without_a_graph():
+    own, x = torch.Generator(DEVICE), torch.randn(1, 2, 8, 16, device=DEVICE, requires_grad=True)
+
+    def draws():
+        attended = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        checkpointed = torch.utils.checkpoint.checkpoint(lambda y: F.dropout(y).sin(), x, use_reentrant=False)
+        slope = torch.autograd.grad((attended * checkpointed).sum(), x)[0]
+        return torch.rand(5, device=DEVICE), torch.randn(5, device=DEVICE, generator=own), slope
+
+    torch.manual_seed(1), own.manual_seed(2)
+    expected = [draws() for _ in range(4)]
+    graph, results = captured(draws)
+    torch.manual_seed(1), own.manual_seed(2)
+    for turn in range(3):
+        graph.replay()
+        assert_equal(results, expected[turn])
+    assert_equal(draws(), expected[3])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_whole_training_step(fused):
+    def train(replays):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3)).to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, capturable=True, fused=fused)
+        x, y = torch.randn(10, 6, device=DEVICE), torch.randint(3, (10,), device=DEVICE)
+
+        def step():
+            optimizer.zero_grad()
+            hidden = torch.utils.checkpoint.checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
+            F.cross_entropy(model[1:](hidden), y).backward()
+            optimizer.step()
+
+        step()
+        run = captured(step)[0].replay if replays else step
+        for _ in range(3):
+            x.detach().normal_()
+            run()
+        return model.state_dict()
+
+    assert_equal(train(True), train(False))
+
+
+def adam_step(x):
+    weight = x.clone().requires_grad_()
+    weight.grad = x
+    torch.optim.Adam([weight]).step()
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.sum().item(), "a read on the host"),
+        (lambda x: x.nonzero(), "size depends on the data"),
+        (lambda x: torch.anygpu.synchronize(), "a wait"),
+        (lambda x: torch.linalg.eig(x), "runs on the CPU"),
+        (lambda x: (torch.rand_like(x), torch.manual_seed(5), torch.rand_like(x)), "cannot be seeded"),
+        (adam_step, "capturable=True"),
+    ],
+)
+def test_what_cannot_be_captured_is_named_and_the_device_stays_usable(function, cause, fallback_allowed):
+    x, graph = torch.eye(3, device=DEVICE), torch.anygpu.Graph()
+    with pytest.raises(RuntimeError, match=cause), torch.anygpu.graph(graph):
+        x.mul_(2)
+        function(x)
+    assert not torch.anygpu.is_current_stream_capturing() and x.sum().item() == 3
+    with pytest.raises(RuntimeError, match="has not been captured"):
+        graph.replay()
+
+
+def test_a_bad_index_in_a_replay_is_reported():
+    x, index = torch.arange(4.0, device=DEVICE), torch.tensor([9], device=DEVICE)
+    graph, result = captured(lambda: x[index])
+    graph.replay()
+    with pytest.raises(IndexError, match="index 9"):
+        result.item()
+    index.fill_(2)
+    graph.replay()
+    assert result.item() == 2
+
+
+def test_pinned_memory_is_copied_at_each_replay():
+    source, target = torch.zeros(3).pin_memory(), torch.zeros(3).pin_memory()
+    graph, _ = captured(lambda: target.copy_(source.to(DEVICE, non_blocking=True) + 1, non_blocking=True))
+    source.fill_(5)
+    graph.replay()
+    torch.anygpu.synchronize()
+    assert target.tolist() == [6] * 3
+
+
+def test_other_threads_run_as_usual_during_a_capture():
+    x, found = torch.ones(3, device=DEVICE), []
+
+    def work():
+        y = x + 1
+        thread = threading.Thread(target=lambda: found.append((x * 5).sum().item()))
+        thread.start(), thread.join()
+        return y * 2
+
+    graph, result = captured(work)
+    graph.replay()
+    assert found == [15] and result.tolist() == [4] * 3
+
+
+def operators_run_by(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events()}
+
+
+def test_reduce_overhead_replays_and_keeps_earlier_results():
+    model = nn.Sequential(nn.Linear(5, 7), nn.GELU(), nn.LayerNorm(7)).to(DEVICE).requires_grad_(False)
+    compiled = torch.compile(model, mode="reduce-overhead")
+    inputs = [torch.randn(rows, 5, device=DEVICE) for rows in [3, 3, 3, 4, 3, 4, 4, 3]]
+    assert_equal([compiled(x) for x in inputs], [model(x) for x in inputs])
+    assert "aten::gelu" not in operators_run_by(lambda: compiled(inputs[0]))
+    for change in lambda w: w.mul_(2), lambda w: w.set_(torch.randn_like(w)):
+        change(model[0].weight)
+        assert_equal([compiled(x) for x in inputs], [model(x) for x in inputs])
+
+
+def test_reduce_overhead_follows_the_tensors_that_it_changes():
+    def push(cache, x):
+        cache.add_(x)
+        return cache.sum(), cache
+
+    compiled = torch.compile(push, mode="reduce-overhead")
+    for _ in range(2):
+        cache = torch.zeros(4, device=DEVICE)
+        for turn in range(1, 5):
+            total, same = compiled(cache, torch.ones(4, device=DEVICE))
+            assert total.item() == 4 * turn and same is cache
+    with pytest.warns(UserWarning, match="without replay"):
+        for cache in [torch.zeros(4, device=DEVICE) for _ in range(4)]:
+            assert compiled(cache, torch.ones(4, device=DEVICE))[0].item() == cache.sum().item() == 4
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_reduce_overhead_trains(calls):
+    def train(prepare):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)).to(DEVICE)
+        run, optimizer = prepare(model), torch.optim.SGD(model.parameters(), 0.1)
+
+        def step():
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
+                loss = sum(run(torch.randn(10, 6, device=DEVICE)).square().mean() for _ in range(calls))
+            loss.backward()
+            optimizer.step()
+
+        for _ in range(3):
+            step()
+        return "aten::addmm" in operators_run_by(step), model.state_dict()
+
+    has_products, actual = train(lambda model: torch.compile(model, mode="reduce-overhead"))
+    assert has_products == (calls > 1)
+    assert_equal(actual, train(lambda model: model)[1])

@@ -113,3 +113,16 @@ def test_few_queries_against_many_keys(queries, key_heads, dtype):
             rtol=0,
             atol=16 * torch.finfo(dtype).eps * 0.2 + 2e-6,
         )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [(torch.float32, 256), (torch.float16, 200), (torch.bfloat16, 20), (torch.float32, 3)],
+)
+def test_heads_of_any_size_are_fused(dtype, features):
+    tensors = [Sampler(str(i)).tensor([1, 2, 45, features], dtype) / 2 for i in range(4)]
+    with torch.anygpu.profile() as profile:
+        actual = results(DEVICE, dtype, tensors, None, is_causal=True)
+    assert {"attention", "attention backward"} <= {launch.kernel for launch in profile.launches}
+    expected = results("cpu", torch.float64, tensors, None, is_causal=True)
+    assert_same([x.double() for x in actual], list(expected), rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])

@@ -22,7 +22,7 @@ class BlockPair {
 
   // Starts to load the blocks that the next `advance` shows, if there are registers to hold them.
   void request(const Head& head, Value position) {
-    if (!target().tuning.prefetches) return;
+    if (!target().tuning.prefetches || pass_.plan.slices > 1) return;
     Values words;
     for (size_t i = 0; i < blocks.size(); ++i) {
       for (const Value word : blocks[i].fetch(source(i, head, position))) words.push_back(word);
@@ -49,6 +49,11 @@ class BlockPair {
     barrier();
   }
 
+  // A slice of one block, with no barrier.
+  void load(size_t i, const Head& head, Value position, Value slice) const {
+    blocks[i].load(pass_.source(*sequences_[i], head, position, length_, slice));
+  }
+
   const std::array<SharedBlock, 2> blocks;
 
  private:
@@ -62,11 +67,29 @@ class BlockPair {
   std::optional<Variables> fetched_;
 };
 
+void between_barriers(const Block& action) { barrier(), action(), barrier(); }
+
+// With several slices, `load` puts each in the two blocks in turn.
 void store_products(const BlockPlan& plan, const SharedBlock& left, const SharedBlock& right,
-                    const SharedBlock& products) {
+                    const SharedBlock& products, const std::function<void(Value slice)>& load = {}) {
   BlockProduct product(plan.rows, plan.columns, true, plan.cooperative);
-  product.add(left, right);
+  if (plan.slices == 1) {
+    product.add(left, right);
+  } else {
+    loop(plan.slices, [&](Value slice) {
+      between_barriers([&] { load(slice); });
+      product.add(left, right);
+    });
+  }
   product.store(products);
+}
+
+// The sums of the results, a slice each.
+std::vector<BlockProduct> new_sums(const BlockPlan& plan) {
+  std::vector<BlockProduct> sums;
+  for (uint32_t i = 0; i < plan.held; ++i)
+    sums.emplace_back(plan.rows, plan.features, false, plan.cooperative);
+  return sums;
 }
 
 BlockPlan plan_for(const Target& target, const Attention& attention, bool backward) {
@@ -82,11 +105,14 @@ Value last_key(const AttentionPass& pass, Value first_query) {
 
 // A group's steps cannot be cut for the watchdog, so `length` columns, each visited `repeats` times, are.
 std::vector<Span> spans(const BlockPlan& plan, int64_t length, int64_t repeats = 1) {
-  const int64_t most = (int64_t{plan.cooperative ? 8 : 2} << 20) / (plan.features + 32) / repeats;
+  const int64_t most =
+      (int64_t{plan.cooperative ? 8 : 2} << 20) / (plan.features * plan.slices + 32) / repeats;
   const int64_t size = ceil_div(ceil_div(length, ceil_div(length, most + 1)), plan.columns) * plan.columns;
   std::vector<Span> all;
-  for (int64_t begin = 0; begin < length; begin += size)
-    all.push_back({begin, std::min(begin + size, length)});
+  for (int64_t begin = 0; begin < length; begin += size) {
+    for (uint32_t slice = 0; slice < plan.slices; slice += plan.held)
+      all.push_back({begin, std::min(begin + size, length), slice});
+  }
   return all;
 }
 
@@ -131,8 +157,7 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
         slopes(DType::F32, plan.rows, plan.columns);
     const uint32_t statistic_count = 2 * (by_keys ? plan.columns : plan.rows);
     const Shared statistics(Type::F32, statistic_count);
-    BlockProduct first_sums(plan.rows, plan.features, false, plan.cooperative),
-        second_sums(plan.rows, plan.features, false, plan.cooperative);
+    std::vector<BlockProduct> first_sums = new_sums(plan), second_sums = new_sums(plan);
     const auto fill_statistics = [&](const Head& head, Value first_query) {
       when(thread_id() < statistic_count, [&] {
         const Value index = pass.flat_query(head, min(first_query + thread_id() / 2, pass.queries - 1));
@@ -145,9 +170,17 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
     };
     const auto step = [&](const Head& head, Value first_column) {
       if (by_keys) fill_statistics(head, first_column);
-      passing.advance(passing_head(head), first_column, first_column + plan.columns);
-      store_products(plan, kept.blocks[0], passing.blocks[0], products);
-      if (needs_slopes) store_products(plan, kept.blocks[1], passing.blocks[1], slopes);
+      if (plan.slices == 1) {
+        passing.advance(passing_head(head), first_column, first_column + plan.columns);
+        store_products(plan, kept.blocks[0], passing.blocks[0], products);
+        if (needs_slopes) store_products(plan, kept.blocks[1], passing.blocks[1], slopes);
+      }
+      for (size_t i = 0; plan.slices > 1 && i < (needs_slopes ? 2 : 1); ++i) {
+        store_products(plan, kept.blocks[i], passing.blocks[i], i == 0 ? products : slopes, [&](Value slice) {
+          kept.load(i, own, first_row, slice);
+          passing.load(i, passing_head(head), first_column, slice);
+        });
+      }
       barrier();
       const Value part = pass.part(plan.columns);
       Values weights = pass.scores(products, head, first_row, first_column, by_keys),
@@ -164,8 +197,16 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
       if (needs_slopes) narrowed(plan, slopes).write(pass.row(), part, changes);
       if (needs_weights) narrowed(plan, products).write(pass.row(), part, weights);
       barrier();
-      if (needs_slopes) first_sums.add(narrowed(plan, slopes), passing.blocks[0]);
-      if (needs_weights) second_sums.add(narrowed(plan, products), passing.blocks[1]);
+      for (uint32_t i = 0; i < plan.held; ++i) {
+        if (plan.slices > 1) {
+          between_barriers([&] {
+            if (needs_slopes) passing.load(0, passing_head(head), first_column, pass.first_slice + i);
+            if (needs_weights) passing.load(1, passing_head(head), first_column, pass.first_slice + i);
+          });
+        }
+        if (needs_slopes) first_sums[i].add(narrowed(plan, slopes), passing.blocks[0]);
+        if (needs_weights) second_sums[i].add(narrowed(plan, products), passing.blocks[1]);
+      }
     };
 
     const auto sweep = [&](const Head& head, Value begin, Value end) {
@@ -175,7 +216,7 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
 
     if (!by_keys) fill_statistics(own, first_row);
     kept.request(own, first_row);
-    kept.advance(own, first_row);
+    if (plan.slices == 1) kept.advance(own, first_row);
     if (by_keys) {
       loop(own.head * pass.sharing.size, (own.head + 1) * pass.sharing.size, 1, [&](Value head) {
         sweep({own.batch, head}, pass.causal ? max(first_row, pass.begin) : pass.begin, pass.end);
@@ -214,14 +255,20 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
         products(DType::F32, plan.rows, plan.columns), weights = narrowed(plan, products);
     BlockPair keys(pass, plan.columns, key, value, pass.keys);
     const Shared rescales(Type::F32, plan.rows);
-    BlockProduct sums(plan.rows, plan.features, false, plan.cooperative);
+    std::vector<BlockProduct> sums = new_sums(plan);
     Variable highest(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0));
 
-    queries.load(pass.source(query, head, first_query, pass.queries));
+    const auto load_queries = [&](Value slice) {
+      queries.load(pass.source(query, head, first_query, pass.queries, slice));
+    };
+    if (plan.slices == 1) load_queries(u32(0));
     keys.request(key_head, begin);
     loop(begin, min(last_key(pass, first_query), begin + split_keys), plan.columns, [&](Value first_key) {
-      keys.advance(key_head, first_key, first_key + plan.columns);
-      store_products(plan, queries, keys.blocks[0], products);
+      if (plan.slices == 1) keys.advance(key_head, first_key, first_key + plan.columns);
+      store_products(plan, queries, keys.blocks[0], products, [&](Value slice) {
+        load_queries(slice);
+        keys.load(0, key_head, first_key, slice);
+      });
       barrier();
       Values scores = pass.scores(products, head, first_query, first_key, false);
       Value top = highest;
@@ -237,8 +284,12 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
                     pass.dropped(scores, head, first_query, first_key, false));
       when(pass.part(plan.columns) == 0, [&] { rescales.store(pass.row(), rescale); });
       barrier();
-      sums.scale_rows(rescales);
-      sums.add(weights, keys.blocks[1]);
+      for (uint32_t i = 0; i < plan.held; ++i) {
+        if (plan.slices > 1)
+          between_barriers([&] { keys.load(1, key_head, first_key, pass.first_slice + i); });
+        sums[i].scale_rows(rescales);
+        sums[i].add(weights, keys.blocks[1]);
+      }
     });
 
     const Value own = first_query + pass.row();
@@ -254,10 +305,12 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
     }
     const Value sees_none = math::is_zero(whole), share = select(sees_none, 0, 1 / whole);
     pass.write(sums, products, share * added, share * kept, output, written, first_query, pass.queries);
-    // With an infinite sum, the backward pass finds every probability zero.
-    when(own < pass.queries && pass.part(plan.columns) == 0, [&] {
-      log_sums.store(pass.flat_query(written, own), select(sees_none, INFINITY, top + math::log(whole)));
-    });
+    // With an infinite sum, the backward pass finds every probability zero. Earlier slices leave the last
+    // span's.
+    when(own < pass.queries && pass.part(plan.columns) == 0 && pass.first_slice + plan.held >= plan.slices,
+         [&] {
+           log_sums.store(pass.flat_query(written, own), select(sees_none, INFINITY, top + math::log(whole)));
+         });
   });
 }
 
@@ -270,19 +323,22 @@ int64_t key_splits(const Target& target, const Attention& attention) {
   const int64_t splits =
       std::min({kGroupsPerCore * target.cores / groups, attention.keys / kFewestKeys, kMostSplits});
   if (splits < 3 || attention.causal) return 1;
-  return std::max(splits, std::ssize(spans(plan, attention.keys)));
+  return std::max(splits, ceil_div(attention.keys, spans(plan, attention.keys)[0].end));
 }
 
 void attend(Launcher& launcher, const Attention& attention, int64_t splits) {
   const BlockPlan plan = plan_for(launcher.target(), attention, false);
-  if (splits > 1) return forward_pass(launcher, attention, plan, {0, attention.keys}, splits);
-  for (const Span span : spans(plan, attention.keys)) forward_pass(launcher, attention, plan, span, 1);
+  for (const Span span : spans(plan, attention.keys)) {
+    if (splits == 1) forward_pass(launcher, attention, plan, span, 1);
+    if (splits > 1 && span.begin == 0)
+      forward_pass(launcher, attention, plan, {0, attention.keys, span.first_slice}, splits);
+  }
 }
 
 void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients) {
   const BlockPlan plan = plan_for(launcher.target(), attention, true);
   // The sums for both keys and values may be too many for the registers.
-  const bool apart = 2 * plan.features / plan.parts > launcher.target().tuning.attention_sums;
+  const bool apart = 2 * plan.held * plan.features / plan.parts > launcher.target().tuning.attention_sums;
   for (const Span span : spans(plan, attention.queries, attention.heads / attention.key_heads)) {
     backward_pass(launcher, attention, gradients, plan, span, apart ? kOfKeys : kOfKeys | kOfValues);
     if (apart) backward_pass(launcher, attention, gradients, plan, span, kOfValues);

@@ -33,10 +33,9 @@ uint32_t keep_factor_bits(const Attention& attention) {
   return std::bit_cast<uint32_t>(attention.dropout < 1 ? 1 / (1 - attention.dropout) : 0.0F);
 }
 
-}  // namespace
-
-std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t features, bool backward) {
-  if (features > 256 || features * size_of(dtype) % 16 != 0 || !target.has(kVectors)) return {};
+// For `slices` slices of that many features.
+std::optional<BlockPlan> plan_slices(const Target& target, DType dtype, int64_t features, uint32_t slices,
+                                     bool backward) {
   const bool cooperative = has_matrices(target, dtype);
   const uint32_t sets = backward ? 2 : 1;
   std::optional<BlockPlan> leanest;
@@ -48,11 +47,28 @@ std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t 
                                {cooperative, cooperative ? dtype : DType::F32, rows, columns,
                                 static_cast<uint32_t>(features), parts},
                                sets);
-      if (plan && sets * (plan->features + columns) / parts <= target.tuning.attention_sums) return plan;
+      if (plan && sets * (slices * plan->features + columns) / parts <= target.tuning.attention_sums)
+        return plan;
       if (plan && (!leanest || parts > leanest->parts)) leanest = plan;
     }
   }
   return leanest;
+}
+
+}  // namespace
+
+std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t features, bool backward) {
+  if (features > 256 || !target.has(kVectors)) return {};
+  if (const auto whole = plan_slices(target, dtype, features, 1, backward)) return whole;
+  for (const uint32_t width : {128, 64, 32}) {
+    std::optional<BlockPlan> plan = plan_slices(target, dtype, width, ceil_div(features, width), backward);
+    if (!plan) continue;
+    plan->slices = ceil_div(features, plan->features);
+    const uint32_t room = target.tuning.attention_sums * plan->parts / (backward ? 2 : 1);
+    plan->held = std::clamp((room - std::min(room, plan->columns)) / plan->features, 1U, plan->slices);
+    return plan;
+  }
+  return {};
 }
 
 bool can_attend(const Target& target, DType dtype, int64_t features, bool backward) {
@@ -82,11 +98,12 @@ AttentionPass::AttentionPass(Launch& launch, const Attention& attention, const B
       scale(launch.param(std::bit_cast<uint32_t>(attention.scale))),
       begin(launch.count(span.begin)),
       end(launch.count(span.end)),
+      first_slice(launch.param(span.first_slice)),
       sharing(launch.divisor(attention.heads / attention.key_heads)),
       features_(launch.specialize(attention.features)),
       groups_(attention.batches * grouped_heads * ceil_div(length, plan.rows)),
       work_(attention.batches * attention.heads * std::max<int64_t>(length, plan.rows) *
-            (span.end - span.begin) * plan.features / (plan.cooperative ? 8 : 1)),
+            (span.end - span.begin) * plan.features * plan.slices / (plan.cooperative ? 8 : 1)),
       grouped_heads_(launch.divisor(grouped_heads)),
       all_heads_(launch.divisor(attention.batches * grouped_heads)),
       blocks_(launch.count(ceil_div(length, plan.rows))),
@@ -131,9 +148,10 @@ Value AttentionPass::of_row(Value x, Value (*combine)(Value, Value)) const {
 }
 
 SharedBlock::Source AttentionPass::source(const Sequence& sequence, const Head& head, Value first,
-                                          Value length) const {
-  return {sequence.bound.buffer, sequence.offset(head.batch, head.head, first), sequence.position_stride,
-          length - min(first, length), features_};
+                                          Value length, Value slice) const {
+  const Value skipped = min(slice * plan.features, features_);
+  return {sequence.bound.buffer, sequence.offset(head.batch, head.head, first) + skipped,
+          sequence.position_stride, length - min(first, length), features_ - skipped};
 }
 
 Values AttentionPass::scores(const SharedBlock& products, const Head& head, Value first_row,
@@ -215,19 +233,22 @@ void dropout_factors(Launcher& launcher, const Attention& attention, const View&
       {Function::lengthy(factor), operands});
 }
 
-void AttentionPass::write(BlockProduct& sums, const SharedBlock& stage, Value factor, Value kept,
+void AttentionPass::write(std::vector<BlockProduct>& sums, const SharedBlock& stage, Value factor, Value kept,
                           const Sequence& sequence, const Head& head, Value first_row, Value length) const {
   const Buffer& buffer = sequence.bound.buffer;
   const uint32_t width = 16 / size_of(buffer.dtype);
-  for (uint32_t first = 0; first < plan.features; first += stage.columns()) {
+  const uint32_t stages = ceil_div(plan.features, stage.columns());
+  for (uint32_t turn = 0; turn < plan.held * stages; ++turn) {
+    const uint32_t within = turn % stages * stage.columns();
+    const Value first = (plan.slices > 1 ? first_slice + turn / stages : u32(0)) * plan.features + within;
     barrier();
-    sums.store(stage, first);
+    sums[turn / stages].store(stage, within);
     barrier();
     for (uint32_t i = 0; i < stage.columns() / plan.parts; i += width) {
       const Value column = part(stage.columns()) + i;
       Values values = stage.read(row(), column, width);
       for (Value& x : values) x = x * factor;
-      when(first_row + row() < length && first + column < features_, [&] {
+      when(first_row + row() < length && first + column < features_ && within + column < plan.features, [&] {
         const Value index = sequence.offset(head.batch, head.head, first_row + row()) + first + column;
         const Values before = continues ? buffer.load_vector(index, width) : Values();
         for (size_t j = 0; j < before.size(); ++j) values[j] = fma(before[j], kept, values[j]);

@@ -12,6 +12,9 @@ struct BlockPlan {
   DType dtype;                       // of the factors in shared memory
   uint32_t rows, columns, features;  // features are padded
   uint32_t parts;                    // of a row
+  // Where shared memory has too little room for a head, `features` is that of a slice, and they pass through
+  // in turn. A launch gives as many slices of its results as the registers hold.
+  uint32_t slices = 1, held = 1;
 
   uint32_t threads() const { return rows * parts; }
 };
@@ -19,6 +22,7 @@ struct BlockPlan {
 // The columns that one launch steps through. A long sequence takes several, which add to each other.
 struct Span {
   int64_t begin, end;
+  uint32_t first_slice = 0;
 };
 
 // The largest blocks that fit in shared memory and in the registers.
@@ -56,19 +60,20 @@ class AttentionPass {
     return (head.batch * heads + head.head) * queries + query;
   }
 
-  SharedBlock::Source source(const Sequence& sequence, const Head& head, Value first, Value length) const;
+  SharedBlock::Source source(const Sequence& sequence, const Head& head, Value first, Value length,
+                             Value slice = u32(0)) const;
   // The scores of this thread's part, scaled, biased, and -inf where hidden. `transposed` rows are keys.
   Values scores(const SharedBlock& products, const Head& head, Value first_row, Value first_column,
                 bool transposed) const;
   // Multiplies a part by the dropout's factors, which are the same in every pass.
   Values dropped(Values values, const Head& head, Value first_row, Value first_column, bool transposed) const;
   // Sends `sums * factor` to memory through `stage`. A later span adds what is there, times `kept`.
-  void write(BlockProduct& sums, const SharedBlock& stage, Value factor, Value kept, const Sequence& sequence,
-             const Head& head, Value first_row, Value length) const;
+  void write(std::vector<BlockProduct>& sums, const SharedBlock& stage, Value factor, Value kept,
+             const Sequence& sequence, const Head& head, Value first_row, Value length) const;
 
   const BlockPlan plan;
   const bool causal, continues;
-  const Param heads, queries, keys, scale, begin, end;
+  const Param heads, queries, keys, scale, begin, end, first_slice;
   const Divisor sharing;  // query heads for each key head
 
  private:

@@ -35,8 +35,7 @@ class SharedBlock {
   // wait. The rest of the block becomes zero. Rows must start at multiples of 16 bytes.
   struct Source {
     const Buffer& buffer;
-    Value offset, stride, rows;
-    uint32_t columns;
+    Value offset, stride, rows, columns;
   };
   Values fetch(const Source& source) const;
   void stash(const Source& source, const Values& fetched) const;

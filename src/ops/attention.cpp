@@ -7,13 +7,29 @@ namespace anygpu::ops {
 namespace {
 
 // The kernels move rows in vectors of 16 bytes.
+int64_t padded_features(const Array& array) {
+  const int64_t width = 16 / size_of(array.dtype);
+  return ceil_div(array.size(3), width) * width;
+}
+
+// `out` itself, or a wider array whose start `unpad` copies to it.
+Array room_for(const Array& out) {
+  if (padded_features(out) == out.size(3)) return out;
+  return zeros(out.launcher(), {out.size(0), out.size(1), out.size(2), padded_features(out)}, out.dtype);
+}
+
+void unpad(const Array& out, const Array& room) {
+  if (room.storage != out.storage) copy(out, room.slice(3, 0, out.size(3)));
+}
+
 Array aligned(const Array& array) {
   const Dims& strides = array.strides;
-  if (strides[3] == 1 &&
+  const bool is_whole = padded_features(array) == array.size(3);
+  if (is_whole && strides[3] == 1 &&
       (array.offset | strides[0] | strides[1] | strides[2]) % (16 / size_of(array.dtype)) == 0)
     return array;
-  Array dense = empty_like(array);
-  copy(dense, array);
+  Array dense = is_whole ? empty_like(array) : room_for(array);
+  copy(dense.slice(3, 0, array.size(3)), array);
   return dense;
 }
 
@@ -89,18 +105,21 @@ void attention(const Output& out, const Output& log_sums, const DotProductAttent
   Problem problem(inputs);
   Launcher& launcher = out.launcher();
   const int64_t splits = key_splits(launcher.target(), problem.attention);
+  const Array room = room_for(out);
   if (splits == 1) {
-    problem.attention.output = out.view();
+    problem.attention.output = room.view();
     problem.attention.log_sums = log_sums.view();
-    return attend(launcher, problem.attention);
+    attend(launcher, problem.attention);
+    return unpad(out, room);
   }
-  const Array results =
-                  empty(launcher, {splits, out.size(0), out.size(1), out.size(2), out.size(3)}, DType::F32),
+  const Array results = empty(launcher, {splits, room.size(0), room.size(1), room.size(2), room.size(3)},
+                              DType::F32),
               logs = empty_like(results.select(-1, 0));
   problem.attention.output = flatten(results, 0, 1).view();
   problem.attention.log_sums = logs.view();
   attend(launcher, problem.attention, splits);
-  join_splits(out, log_sums, results, logs);
+  join_splits(room, log_sums, results, logs);
+  unpad(out, room);
 }
 
 void attention_backward(const Output& of_query, const Output& of_key, const Output& of_value,
@@ -109,9 +128,13 @@ void attention_backward(const Output& of_query, const Output& of_key, const Outp
   Problem problem(inputs);
   const Array sums = contiguous(log_sums), upstream = aligned(grad), row_terms = empty_like(sums);
   problem.attention.log_sums = sums.view();
-  dot(row_terms, out, upstream, only_axis(3));
+  dot(row_terms, out, upstream.slice(3, 0, out.size(3)), only_axis(3));
+  const Array queries = room_for(of_query), keys = room_for(of_key), values = room_for(of_value);
   attend_backward(out.launcher(), problem.attention,
-                  {upstream.view(), row_terms.view(), of_query.view(), of_key.view(), of_value.view()});
+                  {upstream.view(), row_terms.view(), queries.view(), keys.view(), values.view()});
+  unpad(of_query, queries);
+  unpad(of_key, keys);
+  unpad(of_value, values);
 }
 
 void attention_dropout(const Output& factors, const DotProductAttention& inputs) {

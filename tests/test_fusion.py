@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -175,3 +176,46 @@ def test_a_profile_gives_a_table_and_a_trace(tmp_path):
     profile.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["dur"] for event in events] == [product.duration_us, rest.duration_us]
+
+
+EPILOGUES = {
+    "activation": lambda x, w, r: F.relu(F.linear(x, w, r[0, 0])),
+    "kept and activated": lambda x, w, r: (y := F.linear(x, w), F.silu(y.half())),
+    "residual and cast": lambda x, w, r: r.float() + F.linear(x, w) * 0.3,
+    "in place": lambda x, w, r: (x @ w.T).add_(r).clamp_(min=0),
+    "heads": lambda x, w, r: F.linear(x, w).unflatten(-1, (4, -1)) * r[0, 0, :6],
+    "one row": lambda x, w, r: F.linear(x[0, :1], w) + r[0, :1],
+    "convolution": lambda x, w, r: F.hardtanh(F.conv1d(x.mT, w[..., None]) + r.mT[:, :, :1]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype):
+    inputs = [torch.randn(shape).to(DEVICE, dtype) for shape in ([2, 40, 16], [24, 16], [2, 40, 24])]
+    work = partial(EPILOGUES[name], *inputs)
+    plain = work()
+    for _ in range(100):
+        work()
+    launches, fused = launched(work)
+    assert len([operators for operators in launches if operators != "_copy_from"]) == 1, launches
+    torch.testing.assert_close(fused, plain, rtol=0, atol=0)
+
+
+def test_a_product_reads_its_factors_before_its_epilogue_changes_them():
+    weight = torch.eye(150, device=DEVICE).roll(70, 0)
+    x = torch.arange(150.0, device=DEVICE).repeat(150, 1)
+    for _ in range(45):
+        x.copy_(x @ weight)
+    assert torch.equal(x.cpu(), torch.arange(150.0).repeat(150, 1))
+
+
+@pytest.mark.parametrize("length", [33, 256, 3001])
+@pytest.mark.parametrize("last", [lambda x: x.softmax(1), lambda x: F.layer_norm(x, x.shape[1:])])
+def test_a_temporary_becomes_the_prologue_of_rows(last, length):
+    source, mask = torch.randn(5, length + 3, device=DEVICE), torch.randn(length, device=DEVICE)
+    for x in source[:, 3:], source[:, :-3].bfloat16():
+        steps = [lambda x: x.float() * 0.3 + mask, last]
+        expected = one_by_one(steps, x)
+        launches, actual = launched(lambda x=x, steps=steps: steps[1](steps[0](x)))
+        assert torch.equal(actual, expected) and len(launches) == 1, launches

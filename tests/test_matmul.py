@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from parity import DTYPES, ROUNDS, Sampler, check, summed, whole, with_gradients
+from parity import DEVICE, DTYPES, ROUNDS, Sampler, check, summed, whole, with_gradients
 
 SIZES = [0, 1, 1, 3, 8, 20, 33, 64]
 
@@ -70,3 +70,27 @@ def test_nan_reaches_only_its_own_row_and_beta_zero_ignores_it():
     a = torch.ones(5, 7)
     a[4, 6] = math.nan
     check(lambda c, a: torch.addmm(c, a, a.t().nan_to_num(), beta=0), torch.full((5,), math.nan), a)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("ends", [[0, 3, 3, 70, 136], [136], [8, 16, 136]])
+def test_grouped_products_read_no_offset_on_the_host(ends, dtype):
+    def whole_numbers(*shape):
+        return torch.randint(-2, 3, shape).to(dtype)
+
+    def grouped(left, right, ends):
+        before = torch.anygpu.stats()["reads"]
+        result = torch._grouped_mm(left, right, ends)
+        assert torch.anygpu.stats()["reads"] == before
+        return result
+
+    tokens, experts = whole_numbers(136, 24), whole_numbers(len(ends), 40, 24)
+    ends = torch.tensor(ends, dtype=torch.int32)
+    for left, right in (tokens, experts.mT), (experts, tokens.T), (tokens.T, whole_numbers(136, 40)):
+        check(grouped, left, right, ends, rtol=0, atol=0)
+
+
+def test_grouped_products_stay_inside_whatever_the_offsets():
+    tokens, experts = torch.ones(16, 8, device=DEVICE), torch.ones(3, 8, 8, device=DEVICE)
+    ends = torch.tensor([1 << 30, 5, -4], dtype=torch.int32, device=DEVICE)
+    assert (torch._grouped_mm(tokens, experts, ends) == 8).all()

@@ -47,9 +47,9 @@ Chain::Chain(std::span<const Link> links, const std::function<bool(const View&)>
     }
   }
   for (size_t i = 0; i < links.size(); ++i) {
-    if (runs[i]) add_step(links[i].expression, links[i].outputs);
+    if (runs[i]) add_step(links[i].expression, links[i].outputs, links[i].is_handed_a_sum);
   }
-  if (last != nullptr) add_step(*last, {});
+  if (last != nullptr) add_step(*last, {}, true);
   for (const View* output : kept) {
     outputs_.push_back(*output);
     key_.push_back(stored_.push_back(std::ranges::find(results_, output) - results_.begin()));
@@ -57,10 +57,10 @@ Chain::Chain(std::span<const Link> links, const std::function<bool(const View&)>
   expression_.function = Function(*this);
 }
 
-void Chain::add_step(const Expression& expression, const Views& outputs) {
-  Step step = {&expression.function};
+void Chain::add_step(const Expression& expression, const Views& outputs, bool is_handed) {
+  Step step = {.function = &expression.function, .is_handed = is_handed};
   expression.function.identify([&](uint64_t word) { key_.push_back(word); });
-  key_.push_back(expression.operands.size() << 8 | outputs.size());
+  key_.push_back(expression.operands.size() << 9 | outputs.size() << 1 | (is_handed ? 1 : 0));
   for (const Operand& operand : expression.operands) {
     const Source source = step.sources.push_back(source_of(operand));
     key_.push_back(uint64_t{source.index} << 24 | static_cast<uint64_t>(source.stored) << 16 |
@@ -92,6 +92,11 @@ Chain::Source Chain::source_of(const Operand& operand) {
   return source;
 }
 
+void Chain::skip_links() {
+  skips_links_ = true;
+  key_.push_back(0);
+}
+
 size_t Chain::digest() const {
   return std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)});
@@ -105,11 +110,12 @@ void Chain::specialize(Launch& launch) const {
 Values Chain::call(const Arguments& arguments) const {
   std::vector<std::pair<DType, Value>> results;
   Values returned;
-  for (const Step& step : steps_) {
-    Arguments taken;
+  for (const Step& step : std::span(steps_).last(skips_links_ ? 1 : steps_.size())) {
+    Arguments taken = {.handed = step.is_handed ? arguments.handed : Values()};
     for (const Source& source : step.sources) {
       Arguments::Argument& argument = taken.operands.emplace_back();
       if (!source.is_result) argument = arguments.operands[source.index];
+      if (skips_links_) continue;
       if (source.is_result)
         argument.value =
             decode(source.stored, encode(results[source.index].first, results[source.index].second));

@@ -15,6 +15,7 @@ struct Link {
   Views outputs;
   Expression expression;
   Caller caller;
+  bool is_handed_a_sum = false;  // it finishes a contraction
 };
 
 // Whether two views over one shape name the same bytes at every place.
@@ -28,6 +29,9 @@ class Chain final : public Composite {
   Chain(std::span<const Link> links, const std::function<bool(const View&)>& is_needed,
         const Expression* last = nullptr);
   Chain(const Chain&) = delete;
+
+  // Leaves only `last`, for a place where the walked operands have no values. The operands stay as they are.
+  void skip_links();
 
   // It refers to this chain.
   const Expression& expression() const { return expression_; }
@@ -50,9 +54,10 @@ class Chain final : public Composite {
     const Function* function = nullptr;
     SmallVector<Source, 4> sources;
     SmallVector<DType, 2> results;
+    bool is_handed = false;
   };
 
-  void add_step(const Expression& expression, const Views& outputs);
+  void add_step(const Expression& expression, const Views& outputs, bool is_handed);
   Source source_of(const Operand& operand);
 
   SmallVector<Step, 8> steps_;
@@ -61,6 +66,7 @@ class Chain final : public Composite {
   SmallVector<uint64_t, 64> key_;
   Expression expression_;
   Views outputs_;
+  bool skips_links_ = false;
 };
 
 }  // namespace anygpu::kernels

@@ -50,7 +50,7 @@ void contract_by_reduction(Launcher& launcher, const Contraction& contraction, b
                     {[=] { return larger.read() * smaller.read(); }, std::move(operands)},
                     {.type = value_type(contraction.left.view.dtype)},
                     contraction.finish,
-                    {contraction.output}});
+                    contraction.results.value_or(Views{contraction.output})});
 }
 
 struct Plan {
@@ -105,8 +105,15 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
   const DType dtype = contraction.left.view.dtype;
   const Type type = value_type(dtype);
   const auto run_tiles = has_matrices(launcher.target(), dtype) ? multiply_matrices : multiply_plain;
-  const auto [tile, splits] = plan_for(launcher.target(), axes, dtype);
-  if (splits == 1) return run_tiles(launcher, contraction, axes, tile, 1, 0);
+  // The ranges are taken to be equal.
+  MatrixAxes planned = axes;
+  const AxisSet ragged = contraction.ragged ? only_axis(contraction.ragged->axis) : 0;
+  for (const auto& [count, set] : {std::pair(&planned.row_count, contraction.rows),
+                                   {&planned.column_count, contraction.columns},
+                                   {&planned.depth_count, contraction.depth}})
+    *count = set == ragged ? ceil_div(*count, axes.batch_count) : *count;
+  const auto [tile, splits] = plan_for(launcher.target(), planned, dtype);
+  if (splits == 1 || ragged != 0) return run_tiles(launcher, contraction, axes, tile, 1, 0);
 
   AxisList order = axes.columns;
   for (const AxisList* list : {&axes.rows, &axes.batch}) {
@@ -128,22 +135,43 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
   reduce(launcher, sum);
 }
 
+bool is_a_reduction(const Contraction& contraction, const MatrixAxes& axes) {
+  return !contraction.ragged && (std::min(axes.row_count, axes.column_count) == 1 || axes.depth_count == 0);
+}
+
+// Tiles are written along their columns.
+void orient(Contraction& contraction, MatrixAxes& axes) {
+  const Dims& strides = contraction.output.strides;
+  if (axes.rows.empty() || axes.columns.empty() || strides[axes.rows[0]] >= strides[axes.columns[0]]) return;
+  std::swap(contraction.left, contraction.right);
+  std::swap(contraction.rows, contraction.columns);
+  std::swap(axes.rows, axes.columns);
+  std::swap(axes.row_count, axes.column_count);
+}
+
 }  // namespace
 
-void contract(Launcher& launcher, Contraction contraction) {
+// A reduction that runs across memory, as that of a split depth does, takes its order from its outputs too.
+bool takes_epilogue(const Target& target, const Contraction& contraction) {
   MatrixAxes axes(contraction);
-  if (axes.batch_count * axes.row_count * axes.column_count == 0) return;
-  if (std::min(axes.row_count, axes.column_count) == 1 || axes.depth_count == 0) {
+  if (contraction.ragged || axes.depth_count == 0 || axes.depth_count > INT32_MAX) return false;
+  if (!is_a_reduction(contraction, axes)) {
+    const Dims& strides = contraction.output.strides;
+    if (strides[axes.rows[0]] < strides[axes.columns[0]]) std::swap(axes.row_count, axes.column_count);
+    return plan_for(target, axes, contraction.left.view.dtype).splits == 1;
+  }
+  const auto runs_along_depth = [&](const Factor& factor) {
+    return factor.bounds.empty() && factor.view.strides[axes.depth[0]] == 1;
+  };
+  return axes.depth.size() == 1 && runs_along_depth(contraction.left) && runs_along_depth(contraction.right);
+}
+
+void contract(Launcher& launcher, Contraction contraction) {
+  if (product(without_axes(contraction.shape, contraction.depth)) == 0 || launcher.defer(contraction)) return;
+  MatrixAxes axes(contraction);
+  if (is_a_reduction(contraction, axes))
     return contract_by_reduction(launcher, contraction, axes.row_count > axes.column_count);
-  }
-  // Tiles are written along their columns.
-  const Dims& strides = contraction.output.strides;
-  if (strides[axes.rows[0]] < strides[axes.columns[0]]) {
-    std::swap(contraction.left, contraction.right);
-    std::swap(contraction.rows, contraction.columns);
-    std::swap(axes.rows, axes.columns);
-    std::swap(axes.row_count, axes.column_count);
-  }
+  orient(contraction, axes);
   multiply(launcher, contraction, axes);
 }
 

@@ -49,6 +49,8 @@ class Launch;
 struct Operand;
 struct Expression;
 struct Reduction;
+struct RowProgram;
+struct Contraction;
 
 // Where skeletons send their launches.
 class Launcher {
@@ -61,9 +63,11 @@ class Launcher {
   // An operand through which a kernel makes this thread's next synchronisation fail. "{index}" and "{size}"
   // in the message stand for what the kernel reports.
   virtual Operand fault(const std::string& message, bool is_index) = 0;
-  // True if the launcher keeps a map or a reduction for later, to fuse it with others.
+  // True if the launcher keeps an operation for later, to fuse it with others.
   virtual bool defer(const Dims&, const Views&, const Expression&) { return false; }
   virtual bool defer(const Reduction&) { return false; }
+  virtual bool defer(const RowProgram&) { return false; }
+  virtual bool defer(const Contraction&) { return false; }
 };
 
 // Collects one launch's parameters and the key of its kernel. The body is traced only when the key is new,

@@ -53,7 +53,7 @@ struct Blocks {
 };
 
 // A thread cannot know which sums it holds, so they leave through shared memory, a row of matrices at a time.
-void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile, const Tiling::Place& place,
+void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile, const TilePlace& place,
                 Value block_row, Value block_column, const Values& sums) {
   const Target& gpu = target();
   const Blocks blocks(gpu, tile);
@@ -75,9 +75,9 @@ void write_sums(const TileWriter& writer, const Shared& memory, const Tile& tile
           values.push_back(bitcast(word, Type::F32));
       }
       writer.write(
-          place.batch,
+          place,
           place.row + row / gpu.matrix_rows * blocks.rows + strip * gpu.matrix_rows + row % gpu.matrix_rows,
-          place.column + column, values, place.shift);
+          place.column + column, values);
     });
     barrier();
   }
@@ -103,24 +103,22 @@ void multiply_matrices(Launcher& launcher, const Contraction& contraction, const
   Launch launch(launcher, "contract with matrices");
   const Tiling tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) {
+  const auto multiply = [&](const TilePlace& place) {
     use_matrices(contraction.left.view.dtype);
     const Target& gpu = target();
-    const Tiling::Place place = tiled.place(group);
     const Blocks blocks(gpu, tile);
     const uint32_t down = blocks.rows / gpu.matrix_rows, across = blocks.columns / gpu.matrix_columns,
                    per_row = tile.columns / blocks.columns;
     const Value block_row = subgroup_id() / per_row * blocks.rows,
                 block_column = subgroup_id() % per_row * blocks.columns;
-    PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
-        of_columns(tiled.right, place.batch, place.column, place.first_depth);
+    PanelStream of_rows(tiled.left, place, place.row), of_columns(tiled.right, place, place.column);
     const MatrixPanel a(of_rows, tile.rows, tile.depth), b(of_columns, tile.columns, tile.depth);
     // A second pair of panels would save a barrier, but costs more: fewer groups would fit on a core.
     const uint32_t staged = tile.rows / blocks.rows * gpu.matrix_rows * (tile.columns / kSumsPerEntry + 1);
     const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged), 4);
 
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
-    loop(tiled.steps, [&](Value step) {
+    loop(place.steps, [&](Value step) {
       const Value first_depth = place.first_depth + step * tile.depth;
       a.stash(memory, 0, first_depth);
       b.stash(memory, a.entries(), first_depth);
@@ -142,7 +140,8 @@ void multiply_matrices(Launcher& launcher, const Contraction& contraction, const
       barrier();
     });
     write_sums(tiled.writer, memory, tile, place, block_row, block_column, sums);
-  });
+  };
+  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) { tiled.at(group, multiply); });
 }
 
 }  // namespace anygpu::kernels

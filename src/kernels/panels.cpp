@@ -19,11 +19,6 @@ bool takes_vectors(const Streams& streams, size_t i, uint32_t width, const Layou
          along.steps_by(i, width, 1) && across.steps_by(i, width) && batch.steps_by(i, width);
 }
 
-Streams& with_output(Launch& launch, const View& output, Streams& streams) {
-  streams.push_back({&output, launch.bind(output, true)});
-  return streams;
-}
-
 }  // namespace
 
 MatrixAxes::MatrixAxes(const Contraction& contraction) {
@@ -69,8 +64,7 @@ PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor
       batches_(launch, batch_layout_),
       lines_(launch, line_layout_),
       depths_(launch, depth_layout_),
-      line_count_(launch.count(lines_.count())),
-      depth_count_(launch.count(depths_.count())) {
+      line_count_(launch.count(lines_.count())) {
   const auto distance = [](const Layout& layout) {
     return layout.strides[0][0] == 0 || layout.sizes[0] == 1 ? INT64_MAX : std::abs(layout.strides[0][0]);
   };
@@ -79,6 +73,7 @@ PanelReader::PanelReader(Launch& launch, const Dims& shape, const Factor& factor
   vectors_ = takes_vectors(streams_, 0, panel.width, along, along_depth_ ? line_layout_ : depth_layout_,
                            batch_layout_);
   for (size_t i = 1; i < streams_.size(); ++i) vectors_ &= along.strides[i][0] == 0;
+  vectors_ &= !(along_depth_ && panel.has_ragged_depth);
   launch.specialize(vectors_);
 }
 
@@ -98,13 +93,13 @@ std::vector<PanelReader::Piece> PanelReader::pieces(Value batch, Value first_lin
   return all;
 }
 
-Values PanelReader::fetch(const Piece& piece, Value first_depth) const {
+Values PanelReader::fetch(const Piece& piece, Value first_depth, Value depth_end) const {
   Values fetched;
   for (uint32_t i = 0; i < (vectors_ ? 1 : panel_.width); ++i) {
     const Value depth = first_depth + piece.depth + (along_depth_ ? i : 0);
     const Values moves = depths_.advance(Values(streams_.size(), u32(0)), depth);
     const Values& offsets = piece.offsets[along_depth_ ? 0 : i];
-    Value valid = depth < depth_count_;
+    Value valid = depth < depth_end;
     for (size_t within = 0; within < limits_.size(); ++within)
       valid = valid && offsets[within + 1] + moves[within + 1] < limits_[within];
     fetched.push_back(valid);
@@ -146,51 +141,70 @@ Values PanelReader::bits(const Values& fetched) const {
   return pairs;
 }
 
-PanelStream::PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth)
-    : reader(reader), pieces(reader.pieces(batch, first_line)) {
+PanelStream::PanelStream(const PanelReader& reader, const TilePlace& place, Value first_line)
+    : reader(reader), pieces(reader.pieces(place.batch, first_line)), depth_end(place.depth_end) {
   if (!target().tuning.prefetches) return;
-  for (const PanelReader::Piece& piece : pieces) fetched.emplace_back(reader.fetch(piece, first_depth));
+  for (const PanelReader::Piece& piece : pieces)
+    fetched.emplace_back(reader.fetch(piece, place.first_depth, depth_end));
 }
 
 void PanelStream::request(Value first_depth) {
-  for (size_t i = 0; i < fetched.size(); ++i) fetched[i] = reader.fetch(pieces[i], first_depth);
+  for (size_t i = 0; i < fetched.size(); ++i) fetched[i] = reader.fetch(pieces[i], first_depth, depth_end);
 }
 
 Values PanelStream::take(size_t piece, Value first_depth) const {
-  return fetched.empty() ? reader.fetch(pieces[piece], first_depth) : fetched[piece];
+  return fetched.empty() ? reader.fetch(pieces[piece], first_depth, depth_end) : fetched[piece];
 }
 
 TileWriter::TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width)
     : finish_(contraction.finish.function),
-      operands_(launch, contraction.finish.operands, with_output(launch, contraction.output, streams_)),
+      views_(contraction.results.value_or(Views{contraction.output})),
+      outputs_(bind_outputs(launch, views_, streams_)),
+      operands_(launch, contraction.finish.operands, streams_),
       batch_layout_(contraction.shape, axes.batch, streams_),
       row_layout_(contraction.shape, axes.rows, streams_),
       column_layout_(contraction.shape, axes.columns, streams_),
       batches_(launch, batch_layout_),
       rows_(launch, row_layout_),
-      columns_(launch, column_layout_),
-      vectors_(
-          launch.specialize(takes_vectors(streams_, 0, width, column_layout_, row_layout_, batch_layout_))),
-      row_count_(launch.count(axes.row_count)),
-      column_count_(launch.count(axes.column_count)) {
+      columns_(launch, column_layout_) {
+  const bool has_ragged_columns =
+      contraction.ragged && has_axis(contraction.columns, contraction.ragged->axis);
+  for (size_t i = 0; i < streams_.size(); ++i) {
+    vectors_.push_back(
+        launch.specialize(!has_ragged_columns && streams_[i].in_memory() && (i == 0 || vectors_[0]) &&
+                          takes_vectors(streams_, i, width, column_layout_, row_layout_, batch_layout_)));
+  }
   finish_.specialize(launch);
 }
 
-void TileWriter::write(Value batch, Value row, Value column, const Values& sums, Value shift) const {
-  const Buffer& output = streams_[0].bound.buffer;
-  const Values bases = rows_.advance(batches_.advance(origins(streams_), batch), row);
-  const auto finished = [&](size_t i) {
-    const Values offsets = columns_.advance(bases, column + i);
-    Values walked;
-    for (size_t j = 1; j < streams_.size(); ++j)
-      walked.push_back(streams_[j].in_memory() ? streams_[j].bound.buffer.load(offsets[j]) : offsets[j]);
-    return math::cast(finish_.call(operands_.arguments(walked, {sums[i]}))[0], output.dtype);
-  };
-  for (size_t first = 0; first < (vectors_ ? 1 : sums.size()); ++first) {
-    when(row < row_count_ && column + first < column_count_, [&] {
-      Values results;
-      for (size_t i = 0; i < (vectors_ ? sums.size() : 1); ++i) results.push_back(finished(first + i));
-      output.store_vector(columns_.advance(bases, column + first)[0] + shift, results);
+void TileWriter::write(const TilePlace& place, Value row, Value column, const Values& sums) const {
+  const Values bases = rows_.advance(batches_.advance(origins(streams_), place.batch), row);
+  const size_t width = vectors_[0] ? sums.size() : 1;
+  for (size_t first = 0; first < sums.size(); first += width) {
+    const auto offset = [&](size_t stream, size_t lane) {
+      return columns_.advance(bases, column + (first + lane))[stream];
+    };
+    when(place.rows.has(row) && place.columns.has(column + first), [&] {
+      std::vector<Values> walked(width), results(outputs_.count);
+      for (size_t i = outputs_.count; i < streams_.size(); ++i) {
+        const Buffer& buffer = streams_[i].bound.buffer;
+        const Values vector = vectors_[i] ? buffer.load_vector(offset(i, 0), width) : Values();
+        for (size_t lane = 0; lane < width; ++lane)
+          walked[lane].push_back(vectors_[i]               ? vector[lane]
+                                 : streams_[i].in_memory() ? buffer.load(offset(i, lane))
+                                                           : offset(i, lane));
+      }
+      for (size_t lane = 0; lane < width; ++lane) {
+        const Values finished = finish_.call(operands_.arguments(walked[lane], {sums[first + lane]}));
+        for (size_t i = 0; i < results.size(); ++i)
+          results[i].push_back(math::cast(finished[i], views_[i].dtype));
+      }
+      for (size_t i = 0; i < results.size(); ++i) {
+        const Buffer& buffer = streams_[i].bound.buffer;
+        if (vectors_[i]) buffer.store_vector(offset(i, 0) + place.shift, results[i]);
+        for (size_t lane = 0; !vectors_[i] && lane < width; ++lane)
+          buffer.store(offset(i, lane) + place.shift, results[i][lane]);
+      }
     });
   }
 }

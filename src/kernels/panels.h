@@ -13,12 +13,25 @@ struct MatrixAxes {
   int64_t batch_count, row_count, column_count, depth_count;
 };
 
+// What one group of a tiled contraction works on. `shift` is added to the output's offset.
+struct TilePlace {
+  // Whether a row or a column is its batch's.
+  struct Range {
+    Value has(Value index) const { return begin.is_literal() ? index < end : index >= begin && index < end; }
+    Value begin, end;
+  };
+
+  Value batch, row, column, first_depth, depth_end, steps, shift;
+  Range rows, columns;
+};
+
 // Reads a factor in panels of `lines` rows or columns by `depth`, shared out among a group's threads in
 // pieces of `width` neighbours in memory.
 class PanelReader {
  public:
   struct Shape {
     uint32_t lines, depth, width, threads;
+    bool has_ragged_depth;
   };
   // A piece's place in the panel, and what is known of its elements before the depth is.
   struct Piece {
@@ -34,7 +47,7 @@ class PanelReader {
   std::vector<Piece> pieces(Value batch, Value first_line) const;
   // For each access: whether it is inside the factor, and then its words. Nothing waits for those until
   // `values` or `bits`. Beyond the depth a piece is zero, and beyond the lines junk that no result keeps.
-  Values fetch(const Piece& piece, Value first_depth) const;
+  Values fetch(const Piece& piece, Value first_depth, Value depth_end) const;
   Values values(const Values& fetched) const;
   // A piece of 16-bit elements, two to a word.
   Values bits(const Values& fetched) const;
@@ -50,12 +63,12 @@ class PanelReader {
   Layout batch_layout_, line_layout_, depth_layout_;
   Indexer batches_, lines_, depths_;
   bool along_depth_ = false, vectors_ = false;
-  Param line_count_, depth_count_;
+  Param line_count_;
 };
 
 // A thread's pieces of a panel. Where the GPU has the registers, they are fetched a step ahead.
 struct PanelStream {
-  PanelStream(const PanelReader& reader, Value batch, Value first_line, Value first_depth);
+  PanelStream(const PanelReader& reader, const TilePlace& place, Value first_line);
   // Asks for the panel that the next step needs.
   void request(Value first_depth);
   // What PanelReader::fetch gives for a piece of the panel at `first_depth`, the last one requested.
@@ -63,6 +76,7 @@ struct PanelStream {
 
   const PanelReader& reader;
   std::vector<PanelReader::Piece> pieces;
+  Value depth_end;
   std::vector<Variables> fetched;
 };
 
@@ -71,17 +85,17 @@ class TileWriter {
  public:
   TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width);
 
-  // `shift` is added to the output's offset.
-  void write(Value batch, Value row, Value column, const Values& sums, Value shift) const;
+  void write(const TilePlace& place, Value row, Value column, const Values& sums) const;
 
  private:
   const Function& finish_;
+  Views views_;
   Streams streams_;
+  StreamRange outputs_;
   BoundOperands operands_;
   Layout batch_layout_, row_layout_, column_layout_;
   Indexer batches_, rows_, columns_;
-  bool vectors_;
-  Param row_count_, column_count_;
+  SmallVector<bool, 6> vectors_;  // by stream, and none without the first
 };
 
 }  // namespace anygpu::kernels

@@ -44,32 +44,72 @@ void run_apart(Launcher& launcher, const RowProgram& program, const AxisList& ke
   }
 }
 
+Streams streams_of(const Operands& operands, const RowProgram& program) {
+  Streams streams;
+  for (const Operand& operand : operands) {
+    if (operand.is_walked()) streams.push_back({&operand.view, {}});
+  }
+  for (const View& output : program.outputs) streams.push_back({&output, {}});
+  return streams;
+}
+
+// Everything that decides which elements meet when.
+struct Order {
+  Order(const Target& target, const RowProgram& program)
+      : streams(streams_of(program.model != nullptr ? *program.model : program.operands, program)),
+        width(vector_width(target, streams)),
+        axes(program.shape, program.axes, with_statistics(streams, program)) {}
+
+  static Streams& with_statistics(Streams& streams, const RowProgram& program) {
+    for (const RowProgram::Statistic& statistic : program.statistics)
+      streams.push_back({&statistic.output, {}});
+    return streams;
+  }
+  bool is_aligned() const {
+    return Walk::is_aligned(axes.folded, streams, {.width = width, .across = &axes.kept});
+  }
+  // Each pass reads the row again, from the cache.
+  bool is_one_launch() const {
+    return axes.is_inner() &&
+           product(axes.folded.sizes) <= (product(axes.kept.sizes) < 512 ? 1 << 14 : 1 << 20);
+  }
+
+  Streams streams;
+  uint32_t width;
+  FoldAxes axes;
+};
+
 }  // namespace
 
+bool is_one_launch(const Target& target, const RowProgram& program) {
+  const Order order(target, program);
+  if (!order.is_one_launch()) return false;
+  Streams own = streams_of(program.operands, program);
+  const int64_t line =
+      FoldAxes(program.shape, order.axes, Order::with_statistics(own, program)).folded.sizes[0];
+  return line == order.axes.folded.sizes[0] || (order.is_aligned() && line % order.width == 0);
+}
+
 void run_rows(Launcher& launcher, const RowProgram& program) {
-  const int64_t rows = product(without_axes(program.shape, program.axes));
-  if (rows == 0) return;
+  if (product(without_axes(program.shape, program.axes)) == 0 || launcher.defer(program)) return;
+  const Order order(launcher.target(), program);
+  if (!order.is_one_launch()) return run_apart(launcher, program, order.axes.kept_order);
+
   Launch launch(launcher, "rows");
   Streams streams;
   const BoundOperands operands(launch, program.operands, streams);
   const StreamRange outputs = bind_outputs(launch, program.outputs, streams);
-  const uint32_t width = vector_width(launcher.target(), streams);
-  const int64_t work = product(program.shape) * bytes_per_element(streams),
-                length = product(program.shape) / rows;
+  const int64_t work = product(program.shape) * bytes_per_element(streams);
   Views statistic_views;
   for (const RowProgram::Statistic& statistic : program.statistics) {
     launch.specialize(statistic.result);
     statistic_views.push_back(statistic.output);
   }
   const StreamRange statistics = bind_outputs(launch, statistic_views, streams);
-
-  // Each pass reads the row again, from the cache.
-  const FoldAxes axes(program.shape, program.axes, streams);
-  const bool too_long = length > (rows < 512 ? 1 << 14 : 1 << 20);
-  if (!axes.is_inner() || too_long) return run_apart(launcher, program, axes.kept_order);
-
-  const FoldPlan plan(launcher.target(), axes, width, false);
-  const Fold fold(launch, axes, plan, streams);
+  FoldPlan plan(launcher.target(), order.axes, order.width, false);
+  if (program.model != nullptr)
+    plan.folded_lanes = order.is_aligned() ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
+  const Fold fold(launch, FoldAxes(program.shape, order.axes, streams), plan, streams);
   launch.specialize(program.stages.size());
   for (const RowProgram::Stage& stage : program.stages) {
     stage.element.specialize(launch);

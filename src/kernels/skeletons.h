@@ -10,6 +10,9 @@ namespace anygpu::kernels {
 // An output may be the same view as an input.
 void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression);
 
+// Calls the function in every thread of a group for each place. They work together through shared memory.
+void map_groups(Launcher& launcher, const Dims& shape, const Expression& expression);
+
 // Folds `element` over `axes` of `shape`. `finish` is handed the reducer's results, and its
 // results are cast into `outputs`. The outputs and finish's operands have stride 0 along `axes`.
 // The order of the fold depends on the shape and the layout alone.
@@ -56,8 +59,11 @@ struct RowProgram {
   Views outputs;
   SmallVector<Statistic, 2> statistics;
   uint32_t unread = 0;  // a bit for each result that `element` ignores, and so need not be bound for it
+  const Operands* model = nullptr;  // as for a Reduction
 };
 
+// Whether it takes one launch, in the model's order if it has one.
+bool is_one_launch(const Target& target, const RowProgram& program);
 void run_rows(Launcher& launcher, const RowProgram& program);
 
 // Folds `inputs` along `axis`, and keeps every step: `finish` turns the reducer's results so far into the

@@ -12,6 +12,10 @@ uint32_t shared_bytes(const Tile& tile, Type type) {
   return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth) * size_of(type);
 }
 
+bool is_ragged(const Contraction& contraction, AxisSet axes) {
+  return contraction.ragged && has_axis(axes, contraction.ragged->axis);
+}
+
 // Two panels of one factor in shared memory, so that the next can be filled while one is read. A panel is
 // stored depth by depth, with padding against bank conflicts.
 class PlainPanels {
@@ -67,9 +71,9 @@ Tiling::Tiling(Launch& launch, const Contraction& contraction, const MatrixAxes&
                uint32_t width, int64_t splits, int64_t split_stride)
     : tile(tile),
       left(launch, contraction.shape, contraction.left, axes, axes.rows,
-           {tile.rows, tile.depth, width, tile.threads}),
+           {tile.rows, tile.depth, width, tile.threads, is_ragged(contraction, contraction.depth)}),
       right(launch, contraction.shape, contraction.right, axes, axes.columns,
-            {tile.columns, tile.depth, width, tile.threads}),
+            {tile.columns, tile.depth, width, tile.threads, is_ragged(contraction, contraction.depth)}),
       writer(launch, contraction, axes, width) {
   const int64_t wide = ceil_div(axes.column_count, launch.specialize(tile.columns)),
                 high = ceil_div(axes.row_count, launch.specialize(tile.rows)),
@@ -84,13 +88,42 @@ Tiling::Tiling(Launch& launch, const Contraction& contraction, const MatrixAxes&
   parts = launch.divisor(splits);
   steps = launch.count(deep);
   part_stride = launch.param(split_stride);
+  rows = launch.count(axes.row_count);
+  columns = launch.count(axes.column_count);
+  depth = launch.count(axes.depth_count);
+  if (contraction.ragged) {
+    ends = launch.bind(contraction.ragged->ends, false);
+    ragged = is_ragged(contraction, contraction.rows)      ? Along::Rows
+             : is_ragged(contraction, contraction.columns) ? Along::Columns
+                                                           : Along::Depth;
+  }
+  launch.specialize(ragged);
 }
 
-Tiling::Place Tiling::place(Value group) const {
+void Tiling::at(Value group, const std::function<void(const TilePlace&)>& work) const {
   const auto [strip, column] = across.divide(group);
   const auto [sheet, row] = down.divide(strip);
   const auto [batch, split] = parts.divide(sheet);
-  return {batch, row * tile.rows, column * tile.columns, split * steps * tile.depth, split * part_stride};
+  TilePlace place = {batch,       row * tile.rows, column * tile.columns, split * steps * tile.depth,
+                     depth,       steps,           split * part_stride,   {0, rows},
+                     {0, columns}};
+  if (ragged == Along::None) return work(place);
+  // Whatever the ends are, no range leaves its axis.
+  TilePlace::Range whole_depth = {0, depth};
+  TilePlace::Range& range = ragged == Along::Rows      ? place.rows
+                            : ragged == Along::Columns ? place.columns
+                                                       : whole_depth;
+  range.end = min(ends.load(batch), range.end);
+  range.begin = select(batch == 0, 0, min(ends.load(max(batch, 1) - 1), range.end));
+  if (ragged == Along::Depth) {
+    place.first_depth = range.begin;
+    place.depth_end = range.end;
+    place.steps = (range.end - range.begin + (tile.depth - 1)) / tile.depth;
+    return work(place);
+  }
+  const Value first = ragged == Along::Rows ? place.row : place.column;
+  when(max(first, range.begin) < min(first + (ragged == Along::Rows ? tile.rows : tile.columns), range.end),
+       [&] { work(place); });
 }
 
 SmallVector<Tile, 4> plain_tiles(const Target& target, Type type) {
@@ -114,9 +147,8 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
   Launch launch(launcher, "contract");
   const Tiling tiled(launch, contraction, axes, tile, kWidth, splits, split_stride);
 
-  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) {
+  const auto multiply = [&](const TilePlace& place) {
     const Type type = value_type(contraction.left.view.dtype);
-    const Tiling::Place place = tiled.place(group);
     // A thread has up to 2 x 2 squares of kWidth x kWidth sums. 32 neighbouring threads cover 4 rows by 8
     // columns of squares, which keeps their reads of shared memory few.
     const uint32_t squares = tile.rows * tile.columns / tile.threads / (kWidth * kWidth);
@@ -124,12 +156,11 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
     const uint32_t down = tile.rows / (high * kWidth), across = tile.columns / side;
     const Value x = thread_id() % 8 + thread_id() / 32 % (across / 8) * 8,
                 y = thread_id() / 8 % 4 + thread_id() / (4 * across) * 4;
-    PanelStream of_rows(tiled.left, place.batch, place.row, place.first_depth),
-        of_columns(tiled.right, place.batch, place.column, place.first_depth);
+    PanelStream of_rows(tiled.left, place, place.row), of_columns(tiled.right, place, place.column);
     const PlainPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
     Variables sums(Values(size_t{squares} * kWidth * kWidth, constant(type, 0)));
 
-    loop(tiled.steps, [&](Value step) {
+    loop(place.steps, [&](Value step) {
       const Value first_depth = place.first_depth + step * tile.depth;
       a.stash(step & 1, first_depth);
       b.stash(step & 1, first_depth);
@@ -150,11 +181,12 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
     const Values totals = sums;
     for (uint32_t i = 0; i < totals.size(); i += kWidth) {
       const uint32_t row = i / side, column = i % side;
-      tiled.writer.write(place.batch, place.row + (y + row / kWidth * down) * kWidth + row % kWidth,
+      tiled.writer.write(place, place.row + (y + row / kWidth * down) * kWidth + row % kWidth,
                          place.column + (x + column / kWidth * across) * kWidth,
-                         Values(&totals[i], &totals[i] + kWidth), place.shift);
+                         Values(&totals[i], &totals[i] + kWidth));
     }
-  });
+  };
+  launch.run(tiled.groups, tile.threads, tiled.work, [&](Value group) { tiled.at(group, multiply); });
 }
 
 }  // namespace anygpu::kernels

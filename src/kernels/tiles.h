@@ -16,17 +16,17 @@ struct Tiling {
   Tiling(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, const Tile& tile,
          uint32_t width, int64_t splits, int64_t split_stride);
 
-  struct Place {
-    Value batch, row, column, first_depth, shift;
-  };
-  Place place(Value group) const;
+  // Calls `work` unless the group's tile lies outside its batch's range.
+  void at(Value group, const std::function<void(const TilePlace&)>& work) const;
 
   Tile tile;
   PanelReader left, right;
   TileWriter writer;
   int64_t groups, work;
   Divisor across, down, parts;
-  Param steps, part_stride;
+  Param steps, part_stride, rows, columns, depth;
+  enum class Along : uint8_t { None, Rows, Columns, Depth } ragged = Along::None;
+  Bound ends;
 };
 
 // Tiles of ordinary multiply-adds, for any dtype and any GPU.

@@ -42,6 +42,20 @@ void matmul(const Output& out, const Array& left, const Array& right, const Scal
                             .output = placed(out.view(), out_roles)});
 }
 
+void grouped_matmul(const Output& out, const Array& left, const Array& right, const Array& ends) {
+  const Array words = contiguous(ends).as_bits();
+  const size_t axis = left.rank() == 3 ? kColumn : right.rank() == 3 ? kRow : kDepth;
+  contract(out.launcher(),
+           {.shape = {ends.count(), left.size(-2), right.size(-1), std::min(left.size(-1), right.size(-2))},
+            .rows = only_axis(kRow),
+            .columns = only_axis(kColumn),
+            .depth = only_axis(kDepth),
+            .left = {placed(left.view(), left.rank() == 3 ? "brd" : "rd")},
+            .right = {placed(right.view(), right.rank() == 3 ? "bdc" : "dc")},
+            .output = placed(out.view(), out.rank() == 3 ? "brc" : "rc"),
+            .ragged = Ragged{axis, words.view()}});
+}
+
 void cross(const Output& out, const Array& first, const Array& second, int64_t axis) {
   for (int64_t i = 0; i < 3; ++i) {
     Domain each(out.select(axis, i));

@@ -16,6 +16,9 @@ struct Scaling {
 
 // For matrices, batches of them, or a matrix and a vector.
 void matmul(const Output& out, const Array& left, const Array& right, const Scaling& scaling = {});
+// A product for each group. A factor of two axes is cut along one at the int32 `ends`: along its free axis if
+// the other factor has a matrix for each group, and else along the depth.
+void grouped_matmul(const Output& out, const Array& left, const Array& right, const Array& ends);
 void cross(const Output& out, const Array& first, const Array& second, int64_t axis);
 
 struct Convolution {

@@ -20,6 +20,9 @@ constexpr size_t kMostSharers = 256;
 // The first fused kernels are compiled on sight, and later ones only for chains that recur.
 constexpr int64_t kEagerKernels = 192;
 constexpr int kRecurrences = 8;
+// A contraction's kernel is slow to compile, and has a copy of its epilogue for many sums of a thread.
+constexpr int kEpilogueRecurrences = 32;
+constexpr size_t kLongestEpilogue = 160;
 constexpr size_t kMostSightings = 1 << 16;
 
 // Whether no two places of the shape share an element.
@@ -31,6 +34,13 @@ bool is_injective(const Dims& shape, const Dims& strides) {
     places *= shape[axis];
   }
   return places == kernels::product(shape);
+}
+
+bool is_pending(const Operand& operand) {
+  return operand.kind == Operand::Kind::Element &&
+         std::ranges::any_of(block_of(operand.view.storage).fusion.users, [&](const Pending* group) {
+           return !group->has_product() && group->writes(operand.view.storage);
+         });
 }
 
 }  // namespace
@@ -65,10 +75,10 @@ bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
 }
 
 // Traces each new kind of operation once, so that one that cannot be traced fails in its own call.
-void Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
-                      const kernels::Reduction* reduction) {
+size_t Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
+                        const kernels::Reduction* reduction) {
   uint64_t digest = launcher_.target().features;
-  const auto mix = [&](uint64_t word) { digest = (digest ^ (digest >> 32) ^ word) * 0x9E3779B97F4A7C15; };
+  const auto mix = [&](uint64_t word) { digest = mixed(digest, word); };
   const auto mix_in = [&](const kernels::Expression& part) {
     part.function.identify(mix);
     for (const Operand& operand : part.operands) {
@@ -81,7 +91,7 @@ void Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& 
     mix_in(reduction->finish);
     mix(static_cast<uint64_t>(reduction->reducer.kind) << 8 | static_cast<uint64_t>(reduction->reducer.type));
   }
-  if (rehearsed_.contains(digest)) return;
+  if (const auto known = rehearsed_.find(digest); known != rehearsed_.end()) return known->second;
 
   kernels::Launch unsent(launcher_, "rehearsal");
   const auto evaluate = [&](const kernels::Expression& part, const lang::Values& handed) {
@@ -92,7 +102,7 @@ void Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& 
       walked.push_back(stream.in_memory() ? stream.bound.buffer.load(0) : lang::u32(0));
     return part.function.call(operands.arguments(walked, handed));
   };
-  lang::trace(launcher_.target(), 1, 0, [&] {
+  const lang::Program program = lang::trace(launcher_.target(), 1, 0, [&] {
     lang::Values results = evaluate(expression, {});
     if (reduction != nullptr) {
       const kernels::Reducer& reducer = reduction->reducer;
@@ -101,21 +111,29 @@ void Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& 
     }
     for (size_t i = 0; i < outputs.size(); ++i) math::cast(results.at(i), outputs[i].dtype);
   });
-  rehearsed_.insert(digest);
+  const auto is_arithmetic = [](const lang::Node& node) {
+    return node.op >= lang::Op::Add && node.op <= lang::Op::Convert;
+  };
+  return rehearsed_[digest] = std::ranges::count_if(program.nodes, is_arithmetic);
 }
 
 bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
   if (!can_defer(shape, outputs, expression) ||
       !std::ranges::all_of(outputs, [&](const View& output) { return is_injective(shape, output.strides); }))
     return false;
-  rehearse(outputs, expression);
+  const size_t code = rehearse(outputs, expression);
   Pending& group = window_.emplace_back(shape, kernels::Link{outputs, expression, current_caller()});
   group.order = ++order_;
+  // One that can report a fault must run even if nothing keeps its result.
+  const bool may_fault = std::ranges::count(expression.operands, Operand::Kind::Fault, &Operand::kind) > 0;
+  group.code = may_fault ? kLongestEpilogue + 1 : code;
   // A group that nothing waits for can move to the end of the window, and so into the new one.
   for (Pending* earlier : neighbours(group, false)) {
-    if (!neighbours(*earlier, true).empty()) continue;
+    if (!neighbours(*earlier, true).empty() || (earlier->has_product() && !may_finish(*earlier, group)))
+      continue;
     const auto uses = earlier->uses();
     if (!group.absorb(*earlier, launcher_.target())) continue;
+    group.code += earlier->code;
     detach(*earlier, uses);
     window_.erase(earlier->place);
   }
@@ -125,11 +143,6 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
 
 // A reduction waits only in the hope that its input is a temporary, and will be freed.
 bool Fusion::defer(const kernels::Reduction& reduction) {
-  const auto is_pending = [](const Operand& operand) {
-    return operand.kind == Operand::Kind::Element &&
-           std::ranges::any_of(block_of(operand.view.storage).fusion.users,
-                               [&](const Pending* group) { return group->writes(operand.view.storage); });
-  };
   if (window_.empty() || !can_defer(reduction.shape, reduction.outputs, reduction.element) ||
       !can_defer(reduction.shape, reduction.outputs, reduction.finish) ||
       std::ranges::none_of(reduction.element.operands, is_pending))
@@ -139,6 +152,47 @@ bool Fusion::defer(const kernels::Reduction& reduction) {
   group.order = ++order_;
   enter(group);
   return true;
+}
+
+bool Fusion::defer(const kernels::RowProgram& rows) {
+  const auto is_ours = [&](const kernels::RowProgram::Statistic& one) {
+    return one.output.storage->owner == &launcher_;
+  };
+  if (window_.empty() || running_ != nullptr || std::ranges::none_of(rows.operands, is_pending) ||
+      !can_defer(rows.shape, rows.outputs, {rows.element, rows.operands}) ||
+      !std::ranges::all_of(rows.statistics, is_ours) || !kernels::is_one_launch(launcher_.target(), rows))
+    return false;
+  Pending& group = window_.emplace_back(rows, current_caller());
+  group.order = ++order_;
+  enter(group);
+  return true;
+}
+
+// Without vectors, as in an export, a kernel for each epilogue would cost more than it saves.
+bool Fusion::defer(const kernels::Contraction& product) {
+  const Dims shape = kernels::without_axes(product.shape, product.depth);
+  const auto is_plain = [&](const kernels::Factor& factor) {
+    return factor.view.storage->owner == &launcher_ && size_of(value_type(factor.view.dtype)) == 4;
+  };
+  Dims moving;
+  std::ranges::copy_if(shape, std::back_inserter(moving), [](int64_t size) { return size > 1; });
+  if (!can_defer(moving, {product.output}, product.finish) || !launcher_.target().has(lang::kVectors) ||
+      !is_plain(product.left) || !is_plain(product.right) || !is_injective(shape, product.output.strides) ||
+      !kernels::takes_epilogue(launcher_.target(), product))
+    return false;
+  Pending& group = window_.emplace_back(product, current_caller());
+  group.order = ++order_;
+  enter(group);
+  return true;
+}
+
+bool Fusion::may_finish(const Pending& product, const Pending& epilogue) {
+  if (product.code + epilogue.code > kLongestEpilogue) return false;
+  if (!is_bounded_ || is_repeatable_) return true;
+  if (sightings_.size() >= kMostSightings) sightings_.clear();
+  int& seen = sightings_[mixed(product.digest(), epilogue.digest())];
+  seen = std::min(seen + 1, kEpilogueRecurrences);
+  return seen == kEpilogueRecurrences;
 }
 
 void Fusion::enter(Pending& group) {
@@ -219,6 +273,7 @@ void Fusion::try_splice(Pending& writer) {
   };
   const auto uses = writer.uses();
   if (!std::ranges::all_of(results, is_read) || !reader.splice(writer, launcher_.target())) return;
+  reader.code += writer.code;
   detach(writer, uses);
   window_.erase(writer.place);
   attach(reader);

@@ -17,9 +17,10 @@ struct Pending : Group {
   uint64_t order = 0;
   uint64_t turn = 0;      // of the call that last added to it
   uint64_t launches = 0;  // made by then, of operations that were not held back
+  size_t code = 0;        // about how many instructions its links have
 };
 
-// Holds back maps and reductions, merges those that pass values to each other, and runs them when something
+// Holds back operations, merges those that pass values to each other, and runs them when something
 // else needs their memory or when they have waited a few operations. What it merges depends on the sequence
 // of calls alone, never on timing.
 class Fusion {
@@ -31,6 +32,8 @@ class Fusion {
   // False if the caller must run the operation itself.
   bool defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression);
   bool defer(const kernels::Reduction& reduction);
+  bool defer(const kernels::RowProgram& rows);
+  bool defer(const kernels::Contraction& product);
   // Runs what must come before a command that touches `uses`. If that `overtakes`, the rest may run too.
   void make_way(std::span<const Use> uses, bool overtakes);
   void flush();
@@ -53,8 +56,9 @@ class Fusion {
  private:
   bool can_defer(const Dims& shape, const kernels::Views& outputs,
                  const kernels::Expression& expression) const;
-  void rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
-                const kernels::Reduction* reduction = nullptr);
+  // Returns the length of its code.
+  size_t rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
+                  const kernels::Reduction* reduction = nullptr);
   void enter(Pending& group);
   void attach(Pending& group);
   void detach(Pending& group, std::span<const Use> uses);
@@ -64,6 +68,7 @@ class Fusion {
   void try_splice(Pending& writer);
   void run_oldest();
   void run_stale();
+  bool may_finish(const Pending& product, const Pending& epilogue);
   bool may_fuse(const kernels::Chain& chain);
 
   kernels::Launcher& launcher_;
@@ -76,7 +81,7 @@ class Fusion {
   std::pmr::list<Pending> window_{&memory_};
   const Group* running_ = nullptr;
   std::atomic<std::thread::id> runner_;
-  std::unordered_set<uint64_t> rehearsed_;
+  std::unordered_map<uint64_t, size_t> rehearsed_;
   uint64_t order_ = 0, turn_ = 0, launches_ = 0;
   int batch_depth_ = 0;
   std::unordered_set<size_t> fused_;           // digests of the chains that have kernels

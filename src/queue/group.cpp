@@ -40,6 +40,11 @@ void Group::for_each_view(Self& self, const Visit& visit) {
     of_expression(link.expression);
     for (auto& output : link.outputs) visit(output, true);
   }
+  if (self.rows_) {
+    of_expression(*self.rows_);
+    for (auto& output : self.rows_->outputs) visit(output, true);
+    for (auto& statistic : self.rows_->statistics) visit(statistic.output, true);
+  }
   if (!self.reduction_) return;
   of_expression(self.reduction_->element);
   of_expression(self.reduction_->finish);
@@ -54,20 +59,39 @@ Group::Group(const Dims& shape, Link&& link) : shape_(shape) {
 Group::Group(const kernels::Reduction& reduction, kernels::Caller caller)
     : shape_(reduction.shape),
       reduction_(std::make_unique<kernels::Reduction>(reduction)),
-      reduction_caller_(caller) {
+      tail_caller_(caller) {
   list_uses();
+}
+
+Group::Group(const kernels::RowProgram& rows, kernels::Caller caller)
+    : shape_(rows.shape), rows_(std::make_unique<kernels::RowProgram>(rows)), tail_caller_(caller) {
+  list_uses();
+}
+
+Group::Group(const kernels::Contraction& product, kernels::Caller caller)
+    : shape_(kernels::without_axes(product.shape, product.depth)),
+      product_(std::make_unique<kernels::Contraction>(product)) {
+  links_.push_back({{product.output}, product.finish, caller, true});
+  list_uses();
+}
+
+bool Group::is_spoilt_by(const Group& other) const {
+  return product_ && (other.conflicts_with(use_of(product_->left.view, false)) ||
+                      other.conflicts_with(use_of(product_->right.view, false)));
 }
 
 void Group::list_uses() {
   uses_ = {};
-  for_each_view(*this, [&](const View& view, bool writes) {
+  const auto add = [&](const View& view, bool writes) {
     if (!is_real(view)) return;
     const Use use = use_of(view, writes);
     const auto same = std::ranges::find_if(uses_, [&](const Use& known) {
       return known.storage == use.storage && known.begin == use.begin && known.end == use.end;
     });
     (same == uses_.end() ? uses_.push_back(use) : *same).writes |= writes;
-  });
+  };
+  for_each_view(*this, add);
+  if (product_) add(product_->left.view, false), add(product_->right.view, false);
 }
 
 bool Group::conflicts_with(const Use& use) const {
@@ -79,10 +103,10 @@ bool Group::writes(const Storage* storage) const {
 }
 
 bool Group::has_room_for(const Group& other, const lang::Target& target) const {
-  if (other.reduction_ || links_.size() + other.links_.size() > kMostLinks ||
+  if (other.has_tail() || links_.size() + other.links_.size() > kMostLinks ||
       uses_.size() + other.uses_.size() > kMostViews)
     return false;
-  size_t operands = reduction_ ? reduction_->element.operands.size() : 0;
+  size_t operands = reduction_ ? reduction_->element.operands.size() : rows_ ? rows_->operands.size() : 0;
   SmallVector<const View*, kMostViews * 2> views;
   for (const Group* group : {this, &other}) {
     for (const Link& link : group->links_) operands += link.expression.operands.size();
@@ -92,8 +116,9 @@ bool Group::has_room_for(const Group& other, const lang::Target& target) const {
         views.push_back(&view);
     });
   }
-  // A reduction's partial results take a buffer more.
-  return operands <= kMostOperands && views.size() <= std::min<size_t>(kMostViews, target.max_buffers - 1);
+  // A reduction's partial results take a buffer more, and a contraction's factors two.
+  return operands <= kMostOperands &&
+         views.size() <= std::min<size_t>(kMostViews, target.max_buffers - (other.product_ ? 2 : 1));
 }
 
 SmallVector<std::pair<const View*, const View*>, 6> Group::shared_views(const Group& other) const {
@@ -128,7 +153,7 @@ std::optional<Alignment> Group::alignment_with(const Group& earlier, const lang:
 }
 
 bool Group::absorb(Group& earlier, const lang::Target& target) {
-  if (reduction_) return false;
+  if (has_tail() || product_ || earlier.is_spoilt_by(*this)) return false;
   const std::optional<Alignment> alignment = alignment_with(earlier, target);
   if (!alignment || alignment->repeats) return false;
   const auto order = [&](const Group& group, const Refinement& refinement) {
@@ -140,6 +165,7 @@ bool Group::absorb(Group& earlier, const lang::Target& target) {
 }
 
 bool Group::splice(Group& earlier, const lang::Target& target) {
+  if (product_ || earlier.product_) return false;
   for (const Use& use : uses_) {
     if (use.writes && earlier.conflicts_with(use)) return false;
   }
@@ -153,7 +179,7 @@ bool Group::splice(Group& earlier, const lang::Target& target) {
   if (reduction_ && std::ranges::any_of(reduction_->finish.operands, &Operand::is_walked)) return false;
   const std::optional<Alignment> alignment = alignment_with(earlier, target);
   if (!alignment) return false;
-  if (alignment->repeats && (reduction_ || earlier.links_.size() > kMostRepeatedLinks ||
+  if (alignment->repeats && (has_tail() || earlier.links_.size() > kMostRepeatedLinks ||
                              kernels::product(shape_) > kMostRepeatedPlaces))
     return false;
   prepend(earlier, *alignment);
@@ -163,6 +189,22 @@ bool Group::splice(Group& earlier, const lang::Target& target) {
 void Group::refine(const Dims& shape, const Refinement& refinement) {
   for_each_view(*this, [&](View& view, bool) { view.strides = refinement.strides(view.strides); });
   shape_ = shape;
+  if (rows_) rows_->shape = shape, rows_->axes = refinement.axes(rows_->axes);
+  if (product_) {
+    kernels::Contraction& product = *product_;
+    Refinement whole = refinement;
+    Dims sizes = shape;
+    for (int axis = 0; axis < std::ssize(product.shape); ++axis) {
+      if (kernels::has_axis(product.depth, axis)) whole.add(axis, 1), sizes.push_back(product.shape[axis]);
+    }
+    product.shape = sizes;
+    for (kernels::AxisSet* axes : {&product.rows, &product.columns, &product.depth})
+      *axes = whole.axes(*axes);
+    for (kernels::Factor* factor : {&product.left, &product.right}) {
+      factor->view.strides = whole.strides(factor->view.strides);
+      for (kernels::Bounds& bounds : factor->bounds) bounds.strides = whole.strides(bounds.strides);
+    }
+  }
   if (!reduction_) return;
   reduction_->shape = shape;
   reduction_->axes = refinement.axes(reduction_->axes);
@@ -173,13 +215,15 @@ void Group::prepend(Group& earlier, const Alignment& alignment) {
   refine(alignment.shape, alignment.reader);
   std::ranges::move(links_, std::back_inserter(earlier.links_));
   links_ = std::move(earlier.links_);
+  if (earlier.product_) product_ = std::move(earlier.product_);
   std::ranges::move(earlier.temporaries_, std::back_inserter(temporaries_));
   list_uses();
 }
 
 bool Group::reads_from_memory(const Storage* storage) const {
   SmallVector<const View*, 4> written;
-  bool found = false;
+  bool found =
+      product_ && (product_->left.view.storage == storage || product_->right.view.storage == storage);
   for_each_view(*this, [&](const View& view, bool writes) {
     if (view.storage != storage) return;
     if (writes) written.push_back(&view);
@@ -193,6 +237,10 @@ bool Group::release(const Storage* storage, uint64_t bytes) {
   const auto is_in_storage = [&](const View& view) { return view.storage == storage; };
   if (reads_from_memory(storage) || (reduction_ && std::ranges::any_of(reduction_->outputs, is_in_storage)))
     return false;
+  if (rows_ &&
+      (std::ranges::any_of(rows_->outputs, is_in_storage) ||
+       std::ranges::any_of(rows_->statistics, is_in_storage, &kernels::RowProgram::Statistic::output)))
+    return false;
   Temporary& temporary = *temporaries_.emplace_back(std::make_unique<Temporary>());
   temporary.bytes = bytes;
   for_each_view(*this, [&](View& view, bool) {
@@ -204,8 +252,11 @@ bool Group::release(const Storage* storage, uint64_t bytes) {
 
 void Group::run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
                 const std::function<bool(const kernels::Chain&)>& may_fuse) const {
-  if (links_.empty()) return kernels::reduce(launcher, *reduction_);
+  if (links_.empty())
+    return rows_ ? kernels::run_rows(launcher, *rows_) : kernels::reduce(launcher, *reduction_);
+  if (rows_) return run_rows(launcher, may_fuse);
   const auto is_kept = [&](const View& view) { return is_real(view) && is_needed(view.storage); };
+  if (product_) return run_product(launcher, is_kept);
   if (!reduction_ && links_.size() == 1 && std::ranges::all_of(links_[0].outputs, is_kept))
     return kernels::map(launcher, shape_, links_[0].outputs, links_[0].expression);
   const kernels::Chain chain(links_, is_kept, reduction_ ? &reduction_->element : nullptr);
@@ -222,6 +273,52 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
   }
   fused ? kernels::reduce(launcher, *fused)
         : kernels::map(launcher, shape_, chain.outputs(), chain.expression());
+}
+
+void Group::run_product(kernels::Launcher& launcher, const std::function<bool(const View&)>& is_kept) const {
+  kernels::Contraction fused = *product_;
+  const auto extend = [&](View& view) {
+    while (view.strides.size() < fused.shape.size()) view.strides.push_back(0);
+  };
+  std::optional<kernels::Chain> chain;
+  extend(fused.output = links_[0].outputs[0]);
+  if (links_.size() == 1 && is_kept(fused.output)) {
+    fused.finish = links_[0].expression;
+  } else {
+    if (chain.emplace(links_, is_kept).outputs().empty()) return;
+    fused.finish = chain->expression();
+    for (View& result : fused.results.emplace(chain->outputs())) extend(result);
+    // It may be a temporary by now, and only its strides matter.
+    fused.output.storage = fused.left.view.storage;
+  }
+  for (Operand& operand : fused.finish.operands) {
+    if (operand.is_walked()) extend(operand.view);
+  }
+  kernels::contract(launcher, fused);
+}
+
+// Each pass over a row computes the links again. All its functions get the same operands.
+void Group::run_rows(kernels::Launcher& launcher,
+                     const std::function<bool(const kernels::Chain&)>& may_fuse) const {
+  kernels::RowProgram fused = *rows_;
+  std::deque<kernels::Expression> parts;
+  std::deque<kernels::Chain> chains;
+  const auto prefix = [&](kernels::Function& function) -> kernels::Chain& {
+    kernels::Chain& chain = chains.emplace_back(
+        links_, [](const View&) { return false; }, &parts.emplace_back(function, rows_->operands));
+    function = chain.expression().function;
+    return chain;
+  };
+  for (kernels::RowProgram::Stage& stage : fused.stages)
+    prefix(stage.element), prefix(stage.finish).skip_links();
+  fused.operands = prefix(fused.element).expression().operands;
+  fused.model = &rows_->operands;
+  const bool keeps_order = kernels::is_one_launch(launcher.target(), fused);
+  if (!keeps_order || !may_fuse(chains.back())) {
+    if (const auto memory = temporary_memory(launcher)) return run_apart(launcher, *memory);
+  }
+  if (!keeps_order) fused.model = nullptr;
+  kernels::run_rows(launcher, fused);
 }
 
 // All of it is taken before the first launch, so that running out changes nothing.
@@ -264,7 +361,9 @@ std::optional<Group::Scratches> Group::temporary_memory(kernels::Launcher& launc
 }
 
 void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) const {
-  Group apart = reduction_ ? Group(*reduction_, {}) : Group(shape_, Link(links_[0]));
+  Group apart = rows_        ? Group(*rows_, {})
+                : reduction_ ? Group(*reduction_, {})
+                             : Group(shape_, Link(links_[0]));
   apart.links_ = links_;
   for_each_view(apart, [&](View& view, bool) {
     for (size_t i = 0; i < memory.size(); ++i) {
@@ -279,6 +378,16 @@ void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) cons
     kernels::map(launcher, shape, link.outputs, link.expression);
   }
   if (reduction_) kernels::reduce(launcher, *apart.reduction_);
+  if (rows_) kernels::run_rows(launcher, *apart.rows_);
+}
+
+uint64_t Group::digest() const {
+  uint64_t digest = 0;
+  for (const Link& link : links_) {
+    link.expression.function.identify([&](uint64_t word) { digest = mixed(digest, word); });
+    digest = mixed(digest, static_cast<uint64_t>(link.outputs[0].dtype));
+  }
+  return digest;
 }
 
 std::string Group::label() const {
@@ -287,7 +396,7 @@ std::string Group::label() const {
     text += (text.empty() ? "" : " + ") + std::string(name == nullptr ? "?" : name);
   };
   for (const Link& link : links_) add(link.caller.name);
-  if (reduction_) add(reduction_caller_.name);
+  if (has_tail()) add(tail_caller_.name);
   return text;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/chain.h"
+#include "kernels/contract.h"
 #include "kernels/skeletons.h"
 #include "queue/alignment.h"
 
@@ -14,12 +15,21 @@ inline bool conflict(const Use& a, const Use& b) {
   return a.storage == b.storage && (a.writes || b.writes) && a.begin < b.end && b.begin < a.end;
 }
 
-// Pending operations that one kernel can run: maps over one shape, and perhaps a reduction of their results.
-// Wherever two of them touch the same memory and one writes it, they do so at the same place of the shape.
+inline uint64_t mixed(uint64_t digest, uint64_t word) {
+  return (digest ^ (digest >> 32) ^ word) * 0x9E3779B97F4A7C15;
+}
+
+// Pending operations that one kernel can run: maps over one shape, perhaps after a contraction, or else
+// before a reduction or a row program, which is then the group's tail. Wherever two of them touch the same
+// memory and one writes it, they do so at the same place of the shape.
 class Group {
  public:
   Group(const Dims& shape, kernels::Link&& link);
   Group(const kernels::Reduction& reduction, kernels::Caller caller);
+  Group(const kernels::RowProgram& rows, kernels::Caller caller);
+  Group(const kernels::Contraction& product, kernels::Caller caller);
+
+  bool has_product() const { return product_ != nullptr; }
 
   // The memory that it touches.
   const SmallVector<Use, 6>& uses() const { return uses_; }
@@ -37,8 +47,10 @@ class Group {
   // operations run as one kernel; if it refuses, they run one by one, unless memory is too short for that.
   void run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
            const std::function<bool(const kernels::Chain&)>& may_fuse) const;
+  // The same for groups whose links have the same functions.
+  uint64_t digest() const;
   std::string label() const;
-  kernels::Caller last_caller() const { return reduction_ ? reduction_caller_ : links_.back().caller; }
+  kernels::Caller last_caller() const { return has_tail() ? tail_caller_ : links_.back().caller; }
 
  private:
   // Stands for a released storage. It has memory only if the operations run apart.
@@ -50,6 +62,9 @@ class Group {
 
   template <class Self, class Visit>
   static void for_each_view(Self& self, const Visit& visit);
+  bool has_tail() const { return reduction_ || rows_; }
+  // Whether `other` writes what this group's contraction reads.
+  bool is_spoilt_by(const Group& other) const;
   void list_uses();
   // Whether it needs any of what the storage held before the group.
   bool reads_from_memory(const Storage* storage) const;
@@ -61,12 +76,18 @@ class Group {
   void prepend(Group& earlier, const Alignment& alignment);
   // Memory for each temporary, shared by those that are never alive together. Empty if there is too little.
   std::optional<Scratches> temporary_memory(kernels::Launcher& launcher) const;
+  void run_product(kernels::Launcher& launcher, const std::function<bool(const View&)>& is_kept) const;
+  void run_rows(kernels::Launcher& launcher,
+                const std::function<bool(const kernels::Chain&)>& may_fuse) const;
   void run_apart(kernels::Launcher& launcher, const Scratches& memory) const;
 
   Dims shape_;
   SmallVector<kernels::Link, 2> links_;
   std::unique_ptr<kernels::Reduction> reduction_;
-  kernels::Caller reduction_caller_;
+  std::unique_ptr<kernels::RowProgram> rows_;
+  // Its axes are the group's and then more. The first link is its finish.
+  std::unique_ptr<kernels::Contraction> product_;
+  kernels::Caller tail_caller_;
   std::vector<std::unique_ptr<Temporary>> temporaries_;
   SmallVector<Use, 6> uses_;
 };

@@ -81,6 +81,20 @@ bool Queue::defer(const kernels::Reduction& reduction) {
   return !is_bystander() && fusion_.defer(reduction);
 }
 
+bool Queue::defer(const kernels::RowProgram& rows) {
+  const Lock lock(mutex_);
+  if (is_bystander() || !fusion_.defer(rows)) return false;
+  for (const View& output : rows.outputs) note_write(output.storage);
+  return true;
+}
+
+bool Queue::defer(const kernels::Contraction& product) {
+  const Lock lock(mutex_);
+  if (is_bystander() || !fusion_.defer(product)) return false;
+  note_write(product.output.storage);
+  return true;
+}
+
 void Queue::as_one_call(const std::function<void()>& action) {
   Lock lock(mutex_);
   const bool batches = !is_bystander();

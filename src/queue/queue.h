@@ -42,6 +42,8 @@ class Queue final : public kernels::Launcher {
   bool defer(const Dims& shape, const kernels::Views& outputs,
              const kernels::Expression& expression) override;
   bool defer(const kernels::Reduction& reduction) override;
+  bool defer(const kernels::RowProgram& rows) override;
+  bool defer(const kernels::Contraction& product) override;
   // Operations made during `action` wait for fusion together, as one call's do.
   void as_one_call(const std::function<void()>& action);
   kernels::Operand fault(const std::string& message, bool is_index) override;

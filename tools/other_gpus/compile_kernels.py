@@ -38,6 +38,9 @@ PRODUCTS = {
 CONVOLUTIONS = {
     "3x3": ((32, 128, 28, 28), (128, 128, 3, 3), 1),
     "stem": ((32, 3, 224, 224), (64, 3, 7, 7), 2),
+    "depthwise 3x3": ((32, 144, 57, 57), (144, 1, 3, 3), 2),
+    "depthwise 7x7": ((32, 96, 28, 28), (96, 1, 7, 7), 1),
+    "small groups": ((32, 256, 28, 28), (256, 8, 3, 3), 1),
 }
 
 
@@ -60,7 +63,14 @@ def multiply(dtype: torch.dtype, size: str, form: str) -> object:
 def convolve(dtype: torch.dtype, size: str, layout: torch.memory_format) -> object:
     *shapes, stride = CONVOLUTIONS[size]
     image, weight = (empty(dtype, *shape).contiguous(memory_format=layout) for shape in shapes)
-    result = F.conv2d(image, weight, empty(dtype, len(weight)), stride, weight.shape[-1] // 2)
+    result = F.conv2d(
+        image,
+        weight,
+        empty(dtype, len(weight)),
+        stride,
+        weight.shape[-1] // 2,
+        groups=image.shape[1] // weight.shape[1],
+    )
     return differentiate(result, image, weight)
 
 
@@ -69,9 +79,20 @@ def attend(dtype: torch.dtype, features: int, form: str) -> object:
     mask = empty(dtype, 2, 1, 1024, 1024).detach() if "mask" in form else None
     dropout = 0.1 if "dropout" in form else 0.0
     run = partial(F.scaled_dot_product_attention, query, key, value, mask, dropout, "causal" in form)
-    with torch.no_grad():  # larger heads are fused when they do not train
-        run()
     return differentiate(run(), query, key, value)
+
+
+def finish(dtype: torch.dtype) -> object:
+    """An epilogue is fused once it has recurred."""
+    x, weight, residual = empty(dtype, 4096, 512), empty(dtype, 4096, 512), empty(torch.float32, 4096, 4096)
+    for _ in range(70):
+        result = residual + F.relu(F.linear(x, weight))
+    return result
+
+
+def transform(length: int, dim: int) -> object:
+    signal = empty(torch.float32, length, length)
+    return torch.fft.irfft(torch.fft.fft(torch.fft.rfft(signal, dim=dim), dim=1 - dim), dim=dim)
 
 
 def check(case: Case) -> object:
@@ -86,8 +107,13 @@ def workloads() -> Iterator[tuple[str, Callable[[], object]]]:
             yield f"product {kind} {size}: {form}", partial(multiply, dtype, size, form)
         for size, layout in product(CONVOLUTIONS, (torch.contiguous_format, torch.channels_last)):
             yield f"convolution {kind} {size}: {layout}", partial(convolve, dtype, size, layout)
-        for features, form in product((32, 64, 96, 128), ("plain", "causal", "mask, dropout")):
+        for features, form in product((32, 64, 96, 128, 256), ("plain", "causal", "mask, dropout")):
             yield f"attention {kind} {features}: {form}", partial(attend, dtype, features, form)
+        yield f"product {kind} epilogue: residual", partial(finish, dtype)
+    for length, dim in product((400, 1024, 2048), (0, 1)):
+        yield f"fourier {length}: along {dim}", partial(transform, length, dim)
+    for length in 1000, 1 << 20:
+        yield f"sort: {length}", lambda length=length: empty(torch.float32, 4, length).sort()  # type: ignore[misc]
     for case in all_cases():
         yield f"check: {case.group}, {case.name}", partial(check, case)
 

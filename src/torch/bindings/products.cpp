@@ -1,4 +1,5 @@
 #include "ops/products.h"
+#include <ATen/native/GroupedMMUtils.h>
 #include <ATen/native/LinearAlgebra.h>
 #include "ops/formulas.h"
 #include "ops/reductions.h"
@@ -48,6 +49,16 @@ void multiply(T out, T left, T right, const Addend& addend = {}) {
   Array first = a, second = b;
   first.shape.back() = second.shape[out.dim() == 3 ? 1 : 0] = depth;
   ops::matmul(out, first, second, scaling);
+}
+
+Tensor grouped(T left, T right, Optional ends, Optional bias, std::optional<ScalarType> dtype) {
+  native::_grouped_mm_validate_inputs(left, right, ends, bias, dtype);
+  TORCH_CHECK(left.dtype() == right.dtype(), "the factors must have the same dtype, but got ", left.dtype(),
+              " and ", right.dtype());
+  Tensor out = native::create_grouped_gemm_output_tensor(
+      left, right, ends, native::_resolve_grouped_mm_out_dtype(left, right, dtype));
+  if (!ends) return multiply(out, left, right), out;
+  return computed(out, ops::grouped_matmul, left.resolve_neg(), right.resolve_neg(), ends.value());
 }
 
 Tensor dot(T first, T second) {
@@ -171,6 +182,7 @@ ANYGPU_OPERATORS {
   structured<structured_addmm>(added);
   structured<structured_baddbmm>(added);
   structured<structured_addmv>(added);
+  implement("_grouped_mm", grouped);
   implement_with_out("addbmm", addbmm);
   implement_stub(native::addr_stub, [](at::TensorIterator& iter, S beta, S alpha) {
     pointwise(iter, kAll, beta.toComplexDouble() == 0.0 ? Function(ops::outer) : ops::addr,

@@ -460,3 +460,16 @@ def test_a_kalman_update_in_a_browser(page, tmp_path):
         page.run(LOAD)
         for actual, expected in zip(call(page, *inputs), update(*inputs), strict=True):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "columns"), [(1, 600, 21), (1, 2100, 9), (1, 4200, 5), (600, 20, 20)]
+)
+def test_tall_panels_and_large_batches(batch, rows, columns):
+    matrices = noise(Sampler(f"panels {rows}"), torch.float32, batch, rows, columns).float()
+    order, lower, upper = on_device(linalg.lu, matrices)
+    assert lower.abs().max() <= 1
+    assert_near(order @ lower @ upper, matrices, torch.float32)
+    square = matrices.mT @ matrices + torch.eye(columns)
+    factor = on_device(linalg.cholesky, square)
+    assert_near(factor @ factor.mT, square, torch.float32)

@@ -8,8 +8,9 @@ namespace anygpu::kernels {
 namespace {
 
 struct Map {
-  Map(Launcher& launcher, const Dims& shape, const Views& views, const Expression& expression)
-      : launch(launcher, "map"),
+  Map(Launcher& launcher, const Dims& shape, const Views& views, const Expression& expression,
+      const char* name = "map")
+      : launch(launcher, name),
         function(expression.function),
         outputs(bind_outputs(launch, views, streams)),
         operands(launch, expression.operands, streams),
@@ -190,6 +191,18 @@ void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expr
   } else {
     map_lines(map, is_lengthy);
   }
+}
+
+void map_groups(Launcher& launcher, const Dims& shape, const Expression& expression) {
+  if (product(shape) == 0) return;
+  const Views none;
+  Map map(launcher, shape, none, expression, "map by groups");
+  const Walk walk(map.launch, map.layout, map.streams, {});
+  map.launch.repeat(expression.function.trips());
+  map.launch.run(walk.chunks(), kThreads, map.work * kThreads, [&](Value group) {
+    const Chunk place = walk.locate(group, origins(map.streams));
+    map.function.call(map.operands.arguments(walk.load({place}, map.operands.range())[0]));
+  });
 }
 
 }  // namespace anygpu::kernels

@@ -54,6 +54,89 @@ struct Elimination {
               j = each.coordinate(1), now = each.word(step)] { a.exchange_rows(now, as_index(row) - 1, j); });
   }
 
+  // How many rows and columns of a panel from row `first` a thread of one group can hold. No columns if it
+  // cannot.
+  std::pair<int64_t, int64_t> held_panel(int64_t first) const {
+    const int64_t words = matrices.launcher().target().tuning.plain_sums * 4 / size_of(matrices.dtype);
+    const int64_t needed = ceil_div(matrices.size(1) - first, kThreads), rows = needed <= 2   ? 2
+                                                                                : needed <= 8 ? 8
+                                                                                              : 16;
+    const int64_t columns = std::min(words / rows, kLeaf);
+    return {rows, exchanges_rows && needed <= rows && columns >= 4 ? columns : 0};
+  }
+
+  // A group for each matrix. A row stays with its thread and only changes its number. Its columns rotate, so
+  // that the one to eliminate is always the first.
+  void factor_panel(int64_t first, int64_t end) const {
+    const auto [held_rows, held_columns] = held_panel(first);
+    Domain each(info);
+    const auto factor = [a = OutputMatrix(each, corner(matrices, first, first)),
+                         chosen = OutputMatrix(each, pivots), report = OutputMatrix(each, info.unsqueeze(1)),
+                         rows = each.word(matrices.size(1) - first), columns = each.word(end - first),
+                         done = each.word(first), count = static_cast<uint8_t>(held_rows),
+                         width = static_cast<uint8_t>(held_columns)] {
+      const Reducer largest = {Fold::ArgMax, real_type(a.memory.type())};
+      std::vector<Variables> held;
+      Variables numbers(Values(count, u32(0)));
+      for (uint32_t n = 0; n < count; ++n) {
+        numbers[n] = thread_id() + n * kThreads;
+        Values row;
+        for (uint32_t j = 0; j < width; ++j)
+          row.push_back(a(min(numbers[n], rows - 1), min(u32(j), columns - 1)));
+        held.emplace_back(row);
+      }
+      const Shared pivot_row(a.memory.type(), 2 * width);
+      Variable failure(report(u32(0)));
+      loop(u32(width), [&](Value step) {
+        Variables best(largest.identity());
+        for (uint32_t n = 0; n < count; ++n) {
+          when(numbers[n] >= step && numbers[n] < rows,
+               [&] { best = largest.combine(best, largest.lift({taxicab(held[n][0]), numbers[n]})); });
+        }
+        butterfly(best, 1, u32(kThreads),
+                  [&](Value, const Values& theirs) { best = largest.combine(best, theirs); });
+        const Value is_real = step < columns, winner = select(is_real, largest.result(best)[1], step),
+                    side = step % 2 * width;
+        for (uint32_t n = 0; n < count; ++n) {
+          when(numbers[n] == winner, [&] {
+            for (uint32_t j = 0; j < width; ++j) pivot_row.store(side + j, held[n][j]);
+          });
+          numbers[n] = select(numbers[n] == winner, step, select(numbers[n] == step, winner, numbers[n]));
+        }
+        barrier();
+        const Value pivot = pivot_row.load(side);
+        failure = first_failure(failure, is_real && is_zero(pivot), done + step);
+        when(is_real && thread_id() == 0,
+             [&] { chosen.store(done + step, 0, as_stored(done + winner + 1)); });
+        for (uint32_t n = 0; n < count; ++n) {
+          const Values row = held[n];
+          const Value changes = is_real && numbers[n] > step;
+          const Value multiplier = choose(
+              changes && !is_zero(pivot), [&] { return divide(row[0], pivot); }, [&] { return row[0]; });
+          for (uint32_t j = 1; j < width; ++j)
+            held[n][j - 1] =
+                select(changes && step + j < width, row[j] - multiplier * pivot_row.load(side + j), row[j]);
+          held[n][width - 1] = multiplier;
+        }
+      });
+      for (uint32_t n = 0; n < count; ++n) {
+        for (uint32_t j = 0; j < width; ++j)
+          when(numbers[n] < rows && j < columns, [&] { a.store(numbers[n], j, held[n][j]); });
+      }
+      when(thread_id() == 0, [&] { report.store(u32(0), 0, failure); });
+    };
+    map_groups(each.launcher, each.shape, each.with(Function::looping(factor, held_columns)));
+
+    Domain others(matrices.launcher(), {matrices.size(0), matrices.size(2) - (end - first)});
+    const auto catch_up = [a = OutputMatrix(others, matrices), chosen = InputMatrix(others, pivots),
+                           n = others.coordinate(1), begin = others.word(first), last = others.word(end)] {
+      loop(begin, last, 1, [&](Value step) {
+        a.exchange_rows(step, as_index(chosen(step)) - 1, select(n < begin, n, n + last - begin));
+      });
+    };
+    others.map({}, Function::looping(catch_up, end - first));
+  }
+
   // Brings columns [middle, end) up to date with the finished columns [first, middle).
   void update(int64_t first, int64_t middle, int64_t end) const {
     const Array finished = matrices.slice(2, first, middle), waiting = matrices.slice(2, middle, end),
@@ -64,8 +147,10 @@ struct Elimination {
   }
 
   void factor_columns(int64_t first, int64_t end) const {
-    if (end - first > kLeaf) {
-      const int64_t middle = first + first_half(end - first);
+    const int64_t widest = held_panel(first).second;
+    if (end - first <= widest) return factor_panel(first, end);
+    if (end - first > kLeaf || widest > 0) {
+      const int64_t middle = first + (end - first > kLeaf ? first_half(end - first) : widest);
       factor_columns(first, middle);
       update(first, middle, end);
       return factor_columns(middle, end);

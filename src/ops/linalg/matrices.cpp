@@ -8,7 +8,7 @@ namespace {
 // A factorization makes products of many sizes. One plain kernel serves those that would hardly fill a tile
 // or a GPU, and spares compiling a tiled one for each.
 bool is_small(const Array& out, int64_t depth) {
-  return depth <= kLeaf || (depth <= 256 && out.count() * depth <= 1 << 22);
+  return depth <= kLeaf || (depth <= 128 && out.count() * depth <= 1 << 22);
 }
 
 void plain_product(const Output& out, const Array& left, const Array& right, bool subtracts) {
@@ -17,13 +17,25 @@ void plain_product(const Output& out, const Array& left, const Array& right, boo
                         a = InputMatrix(each, left), b = InputMatrix(each, right), i = each.coordinate(1),
                         j = each.coordinate(2), depth = each.word(left.size(2)), subtracts] {
     Variable sum(like(old, 0));
-    loop(depth, [&](Value k) { sum = fma(a(i, k), b(k, j), sum); });
+    // Several loads wait together.
+    loop(0, depth, 4, [&](Value first) {
+      for (uint32_t n = 0; n < 4; ++n) {
+        const Value k = min(first + n, depth - 1);
+        sum = select(first + n < depth, fma(a(i, k), b(k, j), sum), sum);
+      }
+    });
     return subtracts ? old - sum : Value(sum);
   };
   each.map({out}, Function::looping(product, left.size(2)));
 }
 
 }  // namespace
+
+int64_t group_side(const Array& matrices) {
+  const Target& target = matrices.launcher().target();
+  if (matrices.size(0) > std::max(4 * target.cores, 32U)) return 0;
+  return 2 * 32 * 33 * size_of(matrices.dtype) <= target.shared_bytes ? 32 : kLeaf;
+}
 
 Array conjugated(const Array& matrices) {
   if (!is_complex(matrices.type())) return matrices;

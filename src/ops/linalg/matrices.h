@@ -1,14 +1,20 @@
 #pragma once
 
+#include "kernels/walk.h"
+#include "lang/group.h"
 #include "ops/linalg/linalg.h"
 #include "ops/reductions.h"
 
-// What the factorizations share. No launch of theirs has a thread read what another writes.
+// What the factorizations share. No launch of theirs has a thread read from memory what another writes.
 namespace anygpu::ops {
 
 // One thread works through a block of up to this side. Larger ones are halved, and joined by products.
 constexpr int64_t kLeaf = 16;
 inline int64_t first_half(int64_t side) { return ceil_div(side / 2, kLeaf) * kLeaf; }
+
+// With so few matrices, a thread for each would leave the GPU idle, so a group takes a block of up to
+// `group_side`. That is 0 for many.
+int64_t group_side(const Array& matrices);
 
 // A temporary with contiguous columns.
 Array empty_matrices(const Array& model, int64_t rows, int64_t columns);

@@ -264,3 +264,16 @@ def test_other_sizes_need_no_other_kernel():
         return torch.anygpu.stats()["compiles"]
 
     assert step(9, 2) == step(14, 5)
+
+
+def test_places_follow_the_kernels_that_the_cpu_has(run_python):
+    code = """
+import torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.randn(1, 1, 345, 8) * 9
+for mode in "bilinear", "bicubic":
+    resized = (torch.nn.functional.interpolate(y, (270, 8), mode=mode).cpu() for y in (x.to("anygpu"), x))
+    torch.testing.assert_close(*resized)
+"""
+    for capability in "default", "avx2":
+        run_python("-c", code, ATEN_CPU_CAPABILITY=capability)

@@ -89,7 +89,8 @@ struct Stencil {
       return resizing.rounds ? Placing::ShiftedBack : Placing::Centre;
     if (resizing.filter == Filter::Nearest || resizing.aligns_corners) return Placing::Corner;
     // The CPU has no vector kernel for this gradient, and so no fma.
-    return is_gradient && resizing.filter == Filter::Cubic ? Placing::ShiftedUnfused : Placing::Shifted;
+    return !resizing.fuses || (is_gradient && resizing.filter == Filter::Cubic) ? Placing::ShiftedUnfused
+                                                                                : Placing::Shifted;
   }
 
   Stencil(Domain& each, const Resizing& resizing, bool is_gradient)
@@ -104,8 +105,8 @@ struct Stencil {
     if (placing == Placing::Centre) return centre_of(output, ratio);
     const Value x = convert(output, ratio.type());
     if (placing == Placing::Corner) return ratio * x;
-    if (placing == Placing::ShiftedUnfused) return ratio * (x + 0.5) - 0.5;
-    const Value shifted = fused(ratio, x + 0.5, like(x, -0.5));
+    const Value shifted =
+        placing == Placing::ShiftedUnfused ? ratio * (x + 0.5) - 0.5 : fused(ratio, x + 0.5, like(x, -0.5));
     if (placing == Placing::ShiftedBack) return shifted + 0.5;
     return width == 2 ? max(shifted, 0) : shifted;
   }

@@ -48,6 +48,7 @@ struct Resizing {
   int64_t repeats = 0;
   // Whether NearestExact rounds the linear filter's place, rather than take the floor of the centre.
   bool rounds = false;
+  bool fuses = true;  // whether an output's place is rounded once
 };
 
 void interpolate(const Output& out, const Array& source, const std::vector<Resizing>& axes, bool is_gradient);

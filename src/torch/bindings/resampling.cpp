@@ -1,6 +1,8 @@
-#include "ops/resampling.h"
+#include <ATen/Version.h>
+
 #include <ATen/native/GridSamplerUtils.h>
 #include <ATen/native/UpSample.h>
+#include "ops/resampling.h"
 #include "torch/registry.h"
 
 namespace anygpu::backend::resampling {
@@ -28,6 +30,16 @@ bool suits_channels_kernel(T input, T output) {
                                                                    : at::MemoryFormat::ChannelsLast3d);
 }
 
+// PyTorch's plain kernels for x86 have none, which moves a few places by a rounding.
+bool cpu_has_fma() {
+#if defined(__x86_64__) || defined(_M_X64)
+  static const bool kHasFma = at::get_cpu_capability().starts_with("AVX");
+  return kHasFma;
+#else
+  return true;
+#endif
+}
+
 Resizing resizing_of(T input, T output, Filter filter, const Settings& settings, size_t axis,
                      bool is_gradient) {
   const int64_t inputs = input.sizes()[2 + axis], outputs = output.sizes()[2 + axis];
@@ -47,6 +59,7 @@ Resizing resizing_of(T input, T output, Filter filter, const Settings& settings,
     resizing.repeats = outputs / inputs;
   // Below 2^23 places, rounding gives the same.
   resizing.rounds = !is_gradient && input.dim() == 3;
+  resizing.fuses = cpu_has_fma();
   return resizing;
 }
 

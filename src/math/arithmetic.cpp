@@ -18,11 +18,6 @@ Value divide_moderate(Value a, Value b) {
   return fma(-product_minus(quotient, b, a), inverse, quotient);
 }
 
-Value sqrt_moderate(Value x) {
-  const Value inverse = native_rsqrt(x), root = x * inverse;
-  return fma(-product_minus(root, root, x), inverse * 0.5, root);
-}
-
 Value clamp_exponent(Value exponent, Type type) {
   const int limit = 2 * (Format(type).bias - 1);
   return max(min(exponent, limit), -limit);
@@ -54,6 +49,11 @@ Value round_with(Value (*native)(Value), Value x) {
 Value signs_differ(Value rest, Value b) { return !is_zero(rest) && (sign_bit(rest) ^ sign_bit(b)); }
 
 }  // namespace
+
+Value sqrt_moderate(Value x) {
+  const Value inverse = native_rsqrt(x), root = x * inverse;
+  return fma(-product_minus(root, root, x), inverse * 0.5, root);
+}
 
 Value divide(Value a, Value b) {
   unify(a, b);

@@ -68,6 +68,12 @@ Value asinh(Value x);
 Value acosh(Value x);
 Value atanh(Value x);
 
+// The same bits as the full functions, in less code: from 2^-40 to 2^40, for any positive finite number, and
+// from 0 to 256.
+Value sqrt_moderate(Value x);
+Value log_of_regular(Value x);
+Value cos_of_small(Value x);
+
 inline Value conj(Value z) { return is_complex(z.type()) ? complex(real(z), -imag(z)) : z; }
 inline Value times_i(Value z) { return complex(-imag(z), real(z)); }
 inline Value over_i(Value z) { return complex(imag(z), -real(z)); }

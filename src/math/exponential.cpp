@@ -137,12 +137,13 @@ Value expm1(Value x) {
       [&] { return select(magnitude_below(x, 0), x, assemble_exp(x, 1 + small, reduced.exponent) - 1); });
 }
 
-Value log(Value x) {
-  if (is_complex(x.type())) return complex_log(x);
+Value log(Value x) { return is_complex(x.type()) ? complex_log(x) : with_log_specials(x, log_of_regular(x)); }
+
+Value log_of_regular(Value x) {
   const auto [f, exponent] = LogReduction(x);
   const Extended unit = split_ln2(x.type());
   const Value tail = fma(f * f, fma(f, evaluate(kLog, f), -0.5), exponent * unit.low);
-  return with_log_specials(x, fma(exponent, unit.high, f + tail));
+  return fma(exponent, unit.high, f + tail);
 }
 
 // The CPU divides by a complex constant, which spreads an infinity to the other part as NaN.

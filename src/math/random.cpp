@@ -130,7 +130,8 @@ Value uniform(const RandomBits& bits, Type type) {
 // Box and Muller's transform.
 Value standard_normal(const RandomBits& bits, Type type) {
   const Value turn = uniform(bits, type, Format(type).fraction_bits + 1, 1);
-  return sqrt(-2 * log(1 - uniform(bits, type))) * cos(2 * std::numbers::pi * turn);
+  const Value square = -2 * log_of_regular(1 - uniform(bits, type));
+  return select(is_zero(square), square, sqrt_moderate(square)) * cos_of_small(2 * std::numbers::pi * turn);
 }
 
 }  // namespace anygpu::math

@@ -84,6 +84,8 @@ Value odd_series(const Polynomial& tail, Value x) {
   return fma(x * square, evaluate(tail, square), x);
 }
 
+Value cosine_series(Value x) { return fma(x * x, fma(x * x, evaluate(kCos, x * x), -0.5), 1); }
+
 // Odd functions with slope 1 return tiny arguments as they are, with their sign and their subnormal bits.
 Value unless_tiny(Value x, Value result) { return select(magnitude_below(x, -30), x, result); }
 
@@ -104,14 +106,19 @@ SinCos sincos(Value x) {
   const Values reduced = branch(
       magnitude_below(x, Format(x).wide ? 20 : 8), [&] { return reduce_small(abs(x)); },
       [&] { return reduce_large(abs(x)); });
-  const Value rest = reduced[0], quadrant = reduced[1], square = rest * rest;
-  const Value sine = odd_series(kSin, rest),
-              cosine = fma(square, fma(square, evaluate(kCos, square), -0.5), 1);
+  const Value rest = reduced[0], quadrant = reduced[1];
+  const Value sine = odd_series(kSin, rest), cosine = cosine_series(rest);
   const Value swapped = (quadrant & 1) != 0;
   const auto defined = [&](Value result) { return select(is_finite(x), result, nan_like(x)); };
   return {
       defined(unless_tiny(x, negate_if(((quadrant & 2) != 0) ^ sign_bit(x), select(swapped, cosine, sine)))),
       defined(negate_if(((quadrant + 1) & 2) != 0, select(swapped, sine, cosine)))};
+}
+
+Value cos_of_small(Value x) {
+  const Values reduced = reduce_small(x);
+  const Value chosen = select((reduced[1] & 1) != 0, odd_series(kSin, reduced[0]), cosine_series(reduced[0]));
+  return negate_if(((reduced[1] + 1) & 2) != 0, chosen);
 }
 
 Value sin(Value x) { return is_complex(x.type()) ? over_i(sinh(times_i(x))) : sincos(x).sin; }

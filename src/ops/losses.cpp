@@ -91,12 +91,18 @@ void nll_loss(const Output& out, const Output& total_weight, const Array& scores
 
 void nll_loss_backward(const Output& out, const Array& grad, const Labels& labels) {
   const auto over_classes = [](const Array& x) { return x.count() == 1 ? x.reshape({}) : x.unsqueeze(1); };
-  Domain each(out);
-  each.map({out}, [reader = LabelReader(each, over_classes(labels.targets), labels, out),
-                   upstream = each.element(over_classes(grad)), own = each.coordinate(class_axis(out))] {
+  // The labels are read apart, so that little is left to do for each class.
+  const Dims rows = without_axes(out.shape, only_axis(class_axis(out)));
+  const Array classes = empty(out.launcher(), rows, DType::U32),
+              slopes = empty(out.launcher(), rows, out.dtype);
+  Domain row(classes), each(out);
+  row.map({classes, slopes}, [reader = LabelReader(row, over_classes(labels.targets), labels, out),
+                              upstream = row.element(over_classes(grad))] {
     const auto [counts, index, weight] = reader.read();
-    return select(counts && index == own, -weight * upstream, 0);
+    return Values{index, select(counts, -weight * upstream, 0)};
   });
+  each.map({out}, [index = each.element(classes), slope = each.element(slopes),
+                   own = each.coordinate(class_axis(out))] { return select(index == own, slope, 0); });
 }
 
 void pair_loss(const Output& out, const Array& input, const Array& target, Pairwise loss, double parameter,

@@ -72,4 +72,4 @@ install(TARGETS anygpu EXPORT anygpuTargets DESTINATION torch_anygpu INCLUDES DE
 install(EXPORT anygpuTargets NAMESPACE anygpu:: DESTINATION torch_anygpu/cmake)
 install(FILES ${CMAKE_BINARY_DIR}/anygpuConfig.cmake cmake/TorchFiles.cmake DESTINATION torch_anygpu/cmake)
 install(FILES ${CMAKE_BINARY_DIR}/torch_version.txt DESTINATION torch_anygpu)
-install(DIRECTORY include web DESTINATION torch_anygpu)
+install(DIRECTORY include web DESTINATION torch_anygpu PATTERN package EXCLUDE)

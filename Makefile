@@ -9,6 +9,8 @@ TORCH := 2.14
 PYTEST = "$(BIN)/python" -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 MESA := build/other-gpus
 WHEEL_PREFIX := $(CURDIR)/build/wheel-environment
+WEB_PREFIX := $(CURDIR)/build/web-environment
+TYPESCRIPT := 6.0.3
 export PATH := $(BIN):$(PATH)
 
 NO_INSTALLER := anygpu needs micromamba, mamba or conda to build. Install one, and put it on PATH
@@ -19,7 +21,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch sanitize other-gpus cross-compile wheel conformance benchmark lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch npm test-npm sanitize other-gpus cross-compile wheel conformance benchmark lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -31,6 +33,9 @@ build: $(ENVIRONMENT)/environment.yml
 	$(create_environment)
 
 build/wheel-environment/environment.yml: wheel-environment.yml
+	$(create_environment)
+
+build/web-environment/environment.yml: web-environment.yml
 	$(create_environment)
 
 demo: build
@@ -74,6 +79,13 @@ test-torch: build/torch-$(TORCH)/environment.yml
 	CCACHE_BASEDIR="$(CURDIR)" CCACHE_COMPILERCHECK="%compiler% -dumpfullversion" \
 		$(MAKE) test ENVIRONMENT=$(<D) BUILD=$(<D)/build
 
+npm: export PATH := $(WEB_PREFIX)/bin:$(PATH)
+npm: build/web-environment/environment.yml
+	$(MAKE) -f web/package/Makefile --silent --jobs $(shell getconf _NPROCESSORS_ONLN) TYPESCRIPT=$(TYPESCRIPT)
+
+test-npm: build npm
+	$(PYTEST) tests/npm $(ARGS)
+
 sanitize: .conda/environment.yml
 	CXX="$(BIN)/g++" "$(BIN)/cmake" -B build/sanitize -G Ninja -DCMAKE_PREFIX_PATH="$(PREFIX)" -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON
 	"$(BIN)/cmake" --build build/sanitize
@@ -111,7 +123,8 @@ lint: build
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
-	"$(BIN)/npx" --yes --package typescript@6.0.3 tsc
+	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc
+	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc --project examples/spiral
 	"$(BIN)/python" tools/tidy.py $(BUILD)
 
 format: .conda/environment.yml

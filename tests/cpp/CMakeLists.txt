@@ -4,6 +4,11 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(anygpu_tests ${test_sources})
 target_link_libraries(anygpu_tests PRIVATE anygpu_core GTest::gtest_main)
 
+# Only WebAssembly runs these. This target lists them for clang-tidy.
+file(GLOB web_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/web/*.cpp)
+add_library(anygpu_web OBJECT EXCLUDE_FROM_ALL ${web_sources})
+target_link_libraries(anygpu_web PRIVATE anygpu_core)
+
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   foreach(loader mock_loader dry_loader)
     add_library(${loader} SHARED ${loader}.cpp)

@@ -1,0 +1,88 @@
+#include "web/queue.h"
+
+#include "kernels/operand.h"
+#include "lang/printers.h"
+#include "web/host.h"
+
+namespace anygpu::web {
+namespace {
+
+constexpr int64_t kStatusWords = 4;
+// A browser does not say how fast its GPU is, so a dispatch gets what a slow one does within its watchdog.
+constexpr int64_t kSliceWork = int64_t{1} << 30, kFewestGroups = 256;
+
+}  // namespace
+
+Queue::Queue(const lang::Target& target, uint64_t max_allocation)
+    : target_(target),
+      max_allocation_(max_allocation),
+      fusion_(
+          *this, failures_,
+          [](Block* block) {
+            host_recycle(block);
+            delete block;
+          },
+          [this] { return std::ssize(kernels_); }),
+      status_(allocate(4 * kStatusWords)) {}
+
+Block* Queue::allocate(uint64_t bytes) {
+  if (bytes > max_allocation_) {
+    throw queue::OutOfMemory("anygpu is out of memory: a tensor of " + std::to_string(bytes) +
+                             " bytes is over this device's limit of " + std::to_string(max_allocation_) +
+                             ".");
+  }
+  auto* block = new Block{{this}, nullptr, bytes};
+  host_reserve(block, static_cast<double>(bytes));
+  return block;
+}
+
+std::shared_ptr<kernels::Storage> Queue::scratch(uint64_t bytes) {
+  return {allocate(bytes), [this](Block* block) { fusion_.free(block); }};
+}
+
+void Queue::launch(const kernels::Launch& launch) {
+  fusion_.make_way(launch.uses(), true);
+  if (const std::exception_ptr failure = queue::Failures::among_inputs(launch.uses()))
+    std::rethrow_exception(failure);
+  // A buffer may be bound only once, so which operands share one is part of the kernel.
+  SmallVector<const void*, 8> blocks;
+  std::string key(launch.key());
+  for (const auto& [slot, storage] : launch.buffers()) {
+    key.push_back(static_cast<char>(std::ranges::find(blocks, storage) - blocks.begin()));
+    if (static_cast<size_t>(key.back()) == blocks.size()) blocks.push_back(storage);
+  }
+  if (blocks.size() > target_.max_buffers)
+    throw lang::Unsupported("the operation needs more buffers than the device binds");
+  auto known = kernels_.find(key);
+  if (known == kernels_.end()) {
+    lang::Bindings bindings;
+    for (size_t i = 0; i < launch.buffers().size(); ++i)
+      bindings[launch.buffers()[i].slot] = static_cast<uint8_t>(key[launch.key().size() + i]);
+    host_compile(lang::print_wgsl(launch.trace(), bindings).c_str());
+    known = kernels_.emplace(key, kernels_.size()).first;
+  }
+  const int64_t groups = launch.groups(), each = launch.work() / groups + 1;
+  const int64_t slice = std::clamp<int64_t>(kSliceWork / each, kFewestGroups, target_.max_groups);
+  auto parameters = launch.parameters();
+  for (int64_t first = 0; first < groups; first += slice) {
+    const int64_t count = std::min(slice, groups - first);
+    parameters[0] = first;
+    host_dispatch(known->second, count, parameters.data(), parameters.size(), blocks.data(), blocks.size(),
+                  static_cast<double>(each * count));
+  }
+}
+
+kernels::Operand Queue::fault(const std::string& message, bool) {
+  auto known = std::ranges::find(messages_, message);
+  if (known == messages_.end()) known = messages_.insert(known, message);
+  return kernels::Operand::fault({.storage = status_, .end = kStatusWords}, known - messages_.begin() + 1);
+}
+
+void Queue::flush(const Block* read) {
+  fusion_.flush();
+  const std::exception_ptr unheard = failures_.take();
+  if (const std::exception_ptr failure = read != nullptr ? read->failure : unheard)
+    std::rethrow_exception(failure);
+}
+
+}  // namespace anygpu::web

@@ -1,0 +1,187 @@
+"""Each case is an expression that both languages can run. A last object holds the keyword arguments."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+from parity import SPECIALS
+from safetensors.torch import load_file, save_file
+
+UNARY = """abs neg sign square frac floor ceil trunc round reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos
+    tan asin acos atan sinh cosh tanh asinh acosh atanh sinc erf sigmoid relu deg2rad rad2deg"""
+BINARY = "add sub mul div pow atan2 hypot copysign xlogy logaddexp logaddexp2 maximum minimum remainder"
+
+# Those of the groups in VALUES_ONLY have no gradients taken.
+CASES = {
+    "unary": [f"a.mul(0.4).{name}()" for name in UNARY.split()] + ["a.abs().add(1.5).acosh()"],
+    "binary": [f"a.abs().{name}(row.abs())" for name in BINARY.split()]
+    + [
+        "a.sub(b, {'alpha': 3}).add(2, {'alpha': 0.5})",
+        "torch.pow(2, a).add(a.pow(2)).add(a.pow(3)).add(a.pow(0)).add(a.abs().pow(1.7))",
+        "a.lerp(b, row).lerp(b, 0.8).clamp(-0.5, 0.7)",
+        "torch.where(mask, a, row).masked_fill(mask.logical_not(), 2.5).add(a.where(mask, 0))",
+        "a.clone().mul_(b).add_(row).relu_()",
+        "a.clone().copy_(row).div_(3)",
+    ],
+    "specials": [f"odd.{name}()" for name in [*UNARY.split(), "isnan", "isinf", "isfinite"]]
+    + [f"odd.unsqueeze(1).{name}(odd)" for name in [*BINARY.split(), "eq", "ne", "lt", "le", "gt", "ge"]]
+    + ["odd.pow(0.5)", "odd.pow(-0.5)", "odd.sort().values", "odd.argmax()", "odd.clamp(-1, 1)"],
+    # The mean of a slice, max with NaN, a unary operator over strides, and pow(-0.5, -0.5). There are no complex dtypes.
+    "founding": [
+        "cube.narrow(0, 1, 2).narrow(1, 1, 2).mean(1)",
+        "odd.max()",
+        "odd.flip([0]).unsqueeze(0).max(1).indices",
+        "cube.permute(2, 0, 1).select(1, 2).neg()",
+        "torch.full([1], -0.5).pow(torch.full([1], -0.5))",
+        "odd.hypot(odd.flip([0]))",
+    ],
+    "dtypes": [
+        "whole.add(1).mul(whole).sub(mask.long())",
+        "whole.div(2)",
+        "whole.mul(0.5)",
+        "whole.floor_divide(-3).add(whole.remainder(4))",
+        "whole.int().add(whole.sum())",
+        "whole.to(torch.uint8).add(whole.to(torch.int8))",
+        "mask.add(mask).logical_xor(a)",
+        "a.half().mul(3).add(b.half())",
+        "a.half().add(b.bfloat16())",
+        "a.bfloat16().mul(b.sum())",
+        "a.bfloat16().matmul(b.bfloat16().t())",
+        "a.mul(9).long()",
+        "whole.sin()",
+        "whole.sum(0).add(mask.sum(0)).cumsum(0)",
+        "torch.stack([mask.all(1), mask.any(1), a.narrow(1, 0, 0).all(1)])",
+        "mask.count_nonzero(0)",
+        "whole.t().matmul(whole)",
+        "torch.cat([whole, a])",
+        "F.one_hot(labels, 6)",
+        "torch.arange(3, 20, 4).add(torch.arange(0, 1, 0.21))",
+        "torch.linspace(-1, 2, 6).mul(torch.eye(6))",
+        "torch.ones_like(whole).add(torch.zeros([6], {'dtype': torch.int16}))",
+    ],
+    "views": [
+        "cube.permute(2, 0, 1).reshape(5, -1).t().contiguous()",
+        "cube.transpose(0, 2).flatten(1).unflatten(1, [2, -1]).unsqueeze(-1).squeeze()",
+        "row.expand(2, 3, -1).repeat(2, 1, 2).flip([0, 2])",
+        "torch.cat(cube.split([1, 3], 1), 1).add(torch.stack(cube.unbind(0)))",
+        "torch.cat([a, b.narrow(1, 2, 0), a.chunk(4, 1)[2]], -1).tril(1).add(1).triu(-1)",
+        "a.gather(1, labels.view(-1, 1))",
+        "a.index_select(1, labels)",
+        "a.scatter(1, labels.view(-1, 1), b.narrow(1, 0, 1)).add(a.scatter_add(1, labels.expand(4, 4), b.narrow(1, 2, 4)))",
+        "a.index_add(1, labels, b.narrow(1, 0, 4))",
+        "F.embedding(labels.view(2, 2), a.t())",
+        "F.pad(cube, [1, 2, 0, 1], {'value': 3})",
+    ],
+    "reductions": [
+        *(
+            f"cube.{name}([0, 2], true).add(cube.{name}(1).{name}())"
+            for name in ["sum", "mean", "amax", "amin"]
+        ),
+        "a.mul(mask).narrow(1, 0, 3).prod(1)",
+        "cube.logsumexp(1).add(cube.var(1)).add(cube.std(1, {'correction': 0}))",
+        "a.norm().add(a.norm(1, 0)).add(a.norm(3, 0)).add(a.norm(Infinity, 0))",
+        "cube.max(1).values.add(cube.min(1).values).add(cube.argmin(1))",
+        "cube.cumsum(1).softmax(0).add(cube.log_softmax(-1))",
+        "cube.sort(1, true).values.topk(2).values",
+        "a.argsort(0)",
+    ],
+    "products": [
+        "a.mm(b.t()).matmul(a).matmul(row)",
+        "cube.matmul(cube.select(0, 1).t()).bmm(cube)",
+        "cube.unsqueeze(1).matmul(cube.transpose(1, 2))",
+        "row.matmul(a.t()).outer(row).add(row.dot(row))",
+        "F.linear(images, b, b.sum(1))",
+        "F.conv2d(images, filters, filters.sum([1, 2, 3]), {'stride': 2, 'padding': 1})",
+        "F.conv2d(images, filters.narrow(1, 0, 1), null, {'groups': 3, 'dilation': [2, 1]})",
+        "F.conv_transpose2d(images, filters.transpose(0, 1), null, {'stride': 2, 'output_padding': 1})",
+        "F.conv1d(images.select(2, 0), filters.select(2, 0))",
+        "F.scaled_dot_product_attention(images, images.cos(), images.sin(), {'is_causal': true})",
+        "F.scaled_dot_product_attention(a, b, b, {'attn_mask': mask.narrow(1, 0, 4).tril(-1)})",
+    ],
+    "layers": [
+        "F.gelu(a).add(F.gelu(b, {'approximate': 'tanh'})).add(F.silu(a)).add(F.leaky_relu(b, 0.2)).add(F.softplus(a))",
+        "F.layer_norm(images, [6], row, row.cos()).add(F.rms_norm(images, [6], row))",
+        "F.group_norm(a.view(2, 6, 2), 2, row, row.sin())",
+        "F.batch_norm(a, null, null, row, row.cos(), {'training': true})",
+        "F.batch_norm(a, row.detach(), row.detach().exp(), row, row.cos())",
+        "F.max_pool2d(images, 3, {'stride': 2, 'padding': 1})",
+        "F.avg_pool2d(images, [2, 3]).add(F.adaptive_avg_pool2d(images, [3, 2]))",
+        "F.interpolate(images, {'scale_factor': 2})",
+        "F.interpolate(images, {'size': [5, 9], 'mode': 'bilinear'})",
+        "F.cross_entropy(a, labels, {'weight': row.detach().abs(), 'ignore_index': 5})",
+        "F.cross_entropy(a, labels, {'reduction': 'none'})",
+        "F.mse_loss(a, b).add(F.l1_loss(a, b, {'reduction': 'sum'})).add(F.smooth_l1_loss(a, b))",
+        "F.binary_cross_entropy_with_logits(a, b.sigmoid())",
+    ],
+}
+VALUES_ONLY = {"specials", "founding", "dtypes"}
+
+SCRIPT = """
+const results = {}, errors = {};
+for (const [number, source] of cases.entries()) {
+  try {
+    torch.scope(() => {
+      const inputs = torch.load(readFileSync("inputs.safetensors"));
+      const leaves = Object.entries(inputs).filter(([name, x]) => differentiates && x.dtype === "float32");
+      for (const [, leaf] of leaves) leaf.requires_grad_();
+      const run = new Function("torch", "F", ...Object.keys(inputs), `return ${source}`);
+      const y = (results[number] = run(torch, F, ...Object.values(inputs)).keep());
+      if (!y.requires_grad) return;
+      y.backward({ gradient: torch.arange(y.numel()).remainder(5).sub(1.5).view(y.shape) });
+      for (const [name, leaf] of leaves) if (leaf.grad) results[`${number} ${name}`] = leaf.grad.clone().keep();
+    });
+  } catch (error) {
+    errors[source] = error.stack;
+  }
+}
+assert.deepEqual(errors, {});
+writeFileSync("results.safetensors", await torch.save(results));
+"""
+
+
+def inputs():
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        "a": [4, 6],
+        "b": [4, 6],
+        "row": [6],
+        "cube": [3, 4, 5],
+        "images": [2, 3, 7, 6],
+        "filters": [6, 3, 3, 2],
+    }
+    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()} | {
+        "odd": torch.tensor(SPECIALS),
+        "whole": torch.randint(-9, 10, (4, 6), generator=generator),
+        "mask": torch.rand(4, 6, generator=generator) < 0.6,
+        "labels": torch.tensor([2, 0, 5, 2]),
+    }
+
+
+def on_the_cpu(source, differentiates):
+    tensors = {
+        name: x.requires_grad_(differentiates and x.is_floating_point()) for name, x in inputs().items()
+    }
+    names = {"torch": torch, "F": torch.nn.functional, "true": True, "null": None, "Infinity": math.inf}
+    y = eval(source.replace("{", "**{"), names | tensors)
+    if y.requires_grad:
+        y.backward((torch.arange(y.numel()) % 5 - 1.5).view(y.shape))
+    return {"": y.detach()} | {f" {name}": x.grad for name, x in tensors.items() if x.grad is not None}
+
+
+@pytest.mark.parametrize("group", CASES)
+def test_results_and_gradients_are_the_cpus(project, group):
+    save_file(inputs(), project.folder / "inputs.safetensors")
+    differentiates = group not in VALUES_ONLY
+    cases = [
+        re.sub(r"torch\.(u?int\d+)", lambda found: json.dumps(found[1]), source) for source in CASES[group]
+    ]
+    project.run(SCRIPT, cases=cases, differentiates=differentiates)
+    results = load_file(project.folder / "results.safetensors")
+    for number, source in enumerate(CASES[group]):
+        for suffix, expected in on_the_cpu(source, differentiates).items():
+            tolerance = {"rtol": 2e-5, "atol": 2e-5} if expected.dtype == torch.float32 else {}
+            actual, message = results.pop(f"{number}{suffix}"), f"{source}{suffix}: "
+            torch.testing.assert_close(actual, expected, equal_nan=True, msg=message.__add__, **tolerance)
+    assert not results

@@ -1,0 +1,150 @@
+// The bridge to src/web/, which is compiled to WebAssembly.
+import binary from "./binary.js";
+import type { Memory } from "./buffers.js";
+import { DTYPES } from "./dtypes.js";
+import type { DType } from "./dtypes.js";
+import { Gpu } from "./gpu.js";
+import type { Shape } from "./shapes.js";
+
+/** Elements of a block. A block is known by its address in the module. */
+export interface View {
+  readonly storage: { block: number };
+  readonly dtype: DType;
+  readonly offset: number;
+  readonly shape: Shape;
+  readonly strides: Shape;
+}
+
+/** A number in place of a tensor. */
+export interface Constant {
+  readonly value: number;
+  readonly dtype: DType;
+}
+
+type Argument = number | boolean | null | undefined | View | Constant | readonly Argument[];
+
+/** Texts are addresses. Where a function can fail, 0 says that it did not. */
+interface Exports {
+  memory: WebAssembly.Memory;
+  _initialize(): void;
+  open(buffers: number, sharedBytes: number, mostBytes: number): number;
+  names(): number;
+  arguments(): number;
+  call(operator: number): number;
+  allocate(bytes: number): number;
+  release(block: number): number;
+  flush(block: number): number;
+  hold(): void;
+  let_go(): void;
+  fault(code: number): number;
+}
+
+const MOST_ARGUMENTS = 1 << 14;
+
+export class Core {
+  readonly memories = new Map<number, Memory>();
+  readonly exports: Exports;
+  readonly formulas: Record<string, number>;
+  private readonly operators: Record<string, number>;
+  private numbers: Float64Array = new Float64Array();
+  private length = 0;
+
+  static async open(device: GPUDevice): Promise<Core> {
+    const packed = new Blob([Uint8Array.from(atob(binary), (letter) => letter.charCodeAt(0))]);
+    const unpacked = new Response(packed.stream().pipeThrough(new DecompressionStream("gzip")));
+    const module = await WebAssembly.compile(await unpacked.arrayBuffer());
+    const ready: { core?: Core } = {};
+    const words = (address: number, count: number) => new Uint32Array(ready.core!.exports.memory.buffer, address, count);
+    const memoryAt = (block: number) => ready.core!.memories.get(block)!;
+    const instance = await WebAssembly.instantiate(module, {
+      host: {
+        reserve: (block: number, bytes: number) => ready.core!.memories.set(block, { bytes }),
+        recycle(block: number) {
+          ready.core!.gpu.buffers.recycle(memoryAt(block));
+          ready.core!.memories.delete(block);
+        },
+        compile: (code: number) => ready.core!.gpu.compile(ready.core!.text(code)),
+        dispatch(kernel: number, groups: number, first: number, count: number, blocks: number, bound: number, work: number) {
+          ready.core!.gpu.dispatch(kernel, groups, words(first, count), Array.from(words(blocks, bound), memoryAt), work);
+        },
+      },
+      // The C++ library asks for an environment and for files. Memory starts as zeros, which says that there are none.
+      wasi_snapshot_preview1: new Proxy({}, { get: () => () => 0 }),
+      env: { emscripten_notify_memory_growth() {} },
+    });
+    return new Core(instance.exports as unknown as Exports, new Gpu(device), ready);
+  }
+
+  private constructor(exports: Exports, readonly gpu: Gpu, ready: { core?: Core }) {
+    ready.core = this;
+    this.exports = exports;
+    exports._initialize();
+    const { limits } = gpu.device;
+    const mostBytes = Math.min(limits.maxBufferSize, limits.maxStorageBufferBindingSize, 2 ** 32 - 4);
+    const status = exports.open(limits.maxStorageBuffersPerShaderStage, limits.maxComputeWorkgroupStorageSize, mostBytes);
+    gpu.status = this.memories.get(status)!;
+    gpu.buffers.slotOf(gpu.status); // Only a new buffer is all zeros.
+    const numbered = (line: string) => Object.fromEntries(line.split(" ").map((name, i) => [name, i]));
+    [this.operators, this.formulas] = this.text(exports.names()).split("\n").map(numbered);
+  }
+
+  call(operator: string, ...operands: Argument[]): void {
+    this.rewind();
+    for (const operand of operands) this.put(operand);
+    if (this.length > MOST_ARGUMENTS) throw new RangeError("The operation has too many operands.");
+    this.raise(this.exports.call(this.operators[operator]));
+  }
+
+  allocate(bytes: number): number {
+    this.raise(this.exports.allocate(Math.min(bytes, 2 ** 62)));
+    return this.rewind()[0];
+  }
+
+  release(block: number): void {
+    this.raise(this.exports.release(block));
+  }
+
+  /** Sends off what fusion holds back. It throws if the block could not be computed. */
+  memoryOf(block: number): Memory {
+    this.raise(this.exports.flush(block));
+    return this.memories.get(block) ?? this.gpu.status;
+  }
+
+  async read(block: number, bytes: number): Promise<ArrayBuffer> {
+    const { contents, fault } = await this.gpu.read(this.memoryOf(block), bytes);
+    if (!fault) return contents;
+    const message = this.text(this.exports.fault(fault.code));
+    throw new RangeError(message.replace("{index}", `${fault.index}`).replace("{size}", `${fault.size}`));
+  }
+
+  // The module's memory moves when it grows.
+  private rewind(): Float64Array {
+    this.length = 0;
+    if (this.numbers.length === 0)
+      this.numbers = new Float64Array(this.exports.memory.buffer, this.exports.arguments(), MOST_ARGUMENTS);
+    return this.numbers;
+  }
+
+  // As Reader in src/web/calls.h takes them.
+  private put(x: Argument): void {
+    if (typeof x !== "object" || x === null) {
+      this.numbers[this.length++] = Number(x ?? 0);
+    } else if ("length" in x) {
+      this.put(x.length);
+      for (const item of x) this.put(item);
+    } else if ("value" in x) {
+      for (const part of [1, DTYPES[x.dtype].code, x.value]) this.put(part);
+    } else {
+      for (const part of [2, DTYPES[x.dtype].code, x.storage.block, x.offset, x.shape, x.strides]) this.put(part);
+    }
+  }
+
+  private text(address: number): string {
+    const bytes = new Uint8Array(this.exports.memory.buffer, address);
+    return new TextDecoder().decode(bytes.subarray(0, bytes.indexOf(0)));
+  }
+
+  private raise(error: number): void {
+    if (error !== 0) throw new Error(this.text(error));
+  }
+}

@@ -1,0 +1,58 @@
+/** Of each dtype: its number in the kernels, an element's bytes, its kind, and its name in safetensors. */
+export const DTYPES = {
+  bool: { code: 0, bytes: 1, kind: 0, stored: "BOOL" },
+  uint8: { code: 1, bytes: 1, kind: 1, stored: "U8" },
+  int8: { code: 2, bytes: 1, kind: 1, stored: "I8" },
+  int16: { code: 4, bytes: 2, kind: 1, stored: "I16" },
+  int32: { code: 6, bytes: 4, kind: 1, stored: "I32" },
+  int64: { code: 8, bytes: 8, kind: 1, stored: "I64" },
+  float16: { code: 9, bytes: 2, kind: 2, stored: "F16" },
+  bfloat16: { code: 10, bytes: 2, kind: 2, stored: "BF16" },
+  float32: { code: 11, bytes: 4, kind: 2, stored: "F32" },
+} as const;
+
+export type DType = keyof typeof DTYPES;
+export type Values = Uint8Array | Int8Array | Int16Array | Int32Array | BigInt64Array | Float32Array;
+
+/** 16-bit floats cross as float32. */
+export const ARRAYS = {
+  bool: Uint8Array,
+  uint8: Uint8Array,
+  int8: Int8Array,
+  int16: Int16Array,
+  int32: Int32Array,
+  int64: BigInt64Array,
+  float16: Float32Array,
+  bfloat16: Float32Array,
+  float32: Float32Array,
+} as const;
+
+export const isFloating = (dtype: DType): boolean => DTYPES[dtype].kind === 2;
+
+export function checkedDType(dtype: DType): DType {
+  if (Object.hasOwn(DTYPES, dtype)) return dtype;
+  throw new TypeError(`There is no dtype "${dtype}". The dtypes are ${Object.keys(DTYPES).join(", ")}.`);
+}
+
+export function promote(a: DType, b: DType): DType {
+  const first = DTYPES[a], second = DTYPES[b];
+  if (a === b || first.kind !== second.kind) return first.kind > second.kind ? a : b;
+  if (first.bytes !== second.bytes) return first.bytes > second.bytes ? a : b;
+  return isFloating(a) ? "float32" : "int16";
+}
+
+/** JavaScript has one kind of number, so a whole one counts as an integer. */
+export function dtypeOfNumber(x: number | boolean): DType {
+  return typeof x === "boolean" ? "bool" : Number.isSafeInteger(x) && !Object.is(x, -0) ? "int64" : "float32";
+}
+
+/** As in PyTorch, numbers and tensors without axes count only if their kind is higher. */
+export function resultType(operands: readonly (number | boolean | { dtype: DType; shape: Readonly<number[]> })[]): DType {
+  const ranks: (DType | undefined)[] = [];
+  for (const x of operands) {
+    const rank = typeof x !== "object" ? 2 : x.shape.length === 0 ? 1 : 0;
+    const dtype = typeof x === "object" ? x.dtype : dtypeOfNumber(x);
+    ranks[rank] = promote(ranks[rank] ?? dtype, dtype);
+  }
+  return (ranks as DType[]).reduce((best, next) => (DTYPES[next].kind > DTYPES[best].kind ? next : best));
+}

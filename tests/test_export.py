@@ -30,6 +30,7 @@ def call(page, *inputs):
 def export(function, inputs, directory):
     export_web(function, tuple(x.to(DEVICE) for x in inputs), directory)
     manifest = json.loads((directory / "manifest.json").read_text())
+    assert manifest["format"] == 1
     assert all(
         len(step["buffers"]) <= 8 for program in manifest["programs"].values() for step in program["steps"]
     )
@@ -112,7 +113,6 @@ def test_a_network_matches_the_cpu(page, tmp_path, network):
 @pytest.mark.parametrize("name", ["GPT-2", "Llama"])
 def test_a_language_model_matches_the_cpu(page, tmp_path, name):
     model = MODELS[name][0]().eval()
-    model.config.pad_token_id = None  # GPT-2 looks for it on the host
     twin = copy.deepcopy(model).to(DEVICE)
     export(torch.no_grad()(lambda x: twin(x).logits), [TOKENS * 0 + 3], tmp_path)
     with page.showing(tmp_path):

@@ -1,7 +1,7 @@
 // Runs checks.json on the visitor's GPU, and shows how it went.
 import { Gpu, Program, fetchFile, valuesOf } from "./runtime.js";
 
-/** @import {Plan, Port} from "./runtime.js" */
+/** @import {Plan, Port} from "./manifest.js" */
 /** @typedef {Port & {data: string}} Tensor */
 /** @typedef {{relative: number, absolute: number, signed_zeros: boolean}} Tolerance */
 /** @typedef {{group: string, name: string, tolerance: Tolerance, pointwise: boolean, plan: Plan, buffers: number[],
@@ -92,7 +92,7 @@ function render(summary, state) {
 
 async function main() {
   /** @type {Suite} */
-  const suite = await (await fetchFile("checks.json")).json();
+  const suite = await (await fetchFile(new URL("checks.json", import.meta.url))).json();
   const { checks } = suite, gpu = await Gpu.open([], []);
   const { vendor, architecture, device, description } = gpu.info;
   facts.Adapter = [vendor, architecture, device, description].filter(Boolean).join(" ") || "not disclosed";

@@ -1,9 +1,6 @@
 // Replays recorded kernel launches on WebGPU.
 
-/** @typedef {{kernel: number, groups: number, parameters: number[], buffers: number[]}} Step */
-/** @typedef {{inputs: number[], outputs: number[], steps: Step[]}} Plan */
-/** @typedef {{dtype: keyof typeof DTYPES, shape: number[]}} Port */
-/** @typedef {Uint8Array | Int8Array | Int16Array | Uint16Array | Int32Array | BigInt64Array | Float32Array} Values */
+/** @import {Plan, Port, Values} from "./manifest.js" */
 
 /** Of each dtype: its array, its name in safetensors, and the bytes of an element. */
 export const DTYPES = /** @type {const} */ ({
@@ -30,17 +27,18 @@ export const bytesOf = (port) => port.shape.reduce((a, b) => a * b, DTYPES[port.
 /** @param {Port} port @param {ArrayBuffer} bytes @returns {Values} */
 export const valuesOf = (port, bytes) => new DTYPES[port.dtype][0](bytes);
 
-/** @param {string} name of a file beside this one */
-export async function fetchFile(name) {
-  const response = await fetch(new URL(name, import.meta.url));
+/** @param {URL} url */
+export async function fetchFile(url) {
+  const response = await fetch(url);
   if (!response.ok) throw new Error(`Could not fetch ${response.url}: status ${response.status}`);
   return response;
 }
 
 export class Gpu {
   /** Asks for more than WebGPU's default limits only where the buffers or the plans need it.
-   * @param {number[]} sizes @param {Plan[]} plans */
-  static async open(sizes, plans) {
+   * @param {number[]} sizes @param {Plan[]} plans @param {GPUDevice} [shared] */
+  static async open(sizes, plans, shared) {
+    if (shared) return new Gpu(shared, shared.adapterInfo);
     if (!navigator.gpu) throw new Error("This browser has no WebGPU, or the page is not on HTTPS or localhost.");
     const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
     if (!adapter) throw new Error("WebGPU found no GPU that this browser may use.");
@@ -67,7 +65,7 @@ export class Gpu {
     this.info = info;
     /** @type {Error | undefined} */
     this.loss = undefined;
-    device.lost.then(({ message }) => (this.loss = new Error(`The GPU device was lost; load again. ${message}`)));
+    device.lost.then(({ message }) => (this.loss ??= new Error(`The GPU device was lost; load again. ${message}`)));
   }
 
   /** @param {string} code */

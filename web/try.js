@@ -2,7 +2,7 @@
 import { load } from "./model.js";
 import { bytesOf, valuesOf } from "./runtime.js";
 
-/** @import {Port} from "./runtime.js" */
+/** @import {Port} from "./manifest.js" */
 
 const SHOWN = 100;
 const form = document.forms[0], result = /** @type {HTMLElement} */ (document.getElementById("result"));
@@ -22,7 +22,7 @@ try {
   const model = await load();
   const fields = model.inputs.map((port, i) => {
     const label = document.createElement("label"), field = document.createElement("textarea");
-    label.append(`Input ${i}: ${describe(port)}`, field);
+    label.append(`Input ${port.name ?? i}: ${describe(port)}`, field);
     document.getElementById("inputs")?.append(label);
     return field;
   });

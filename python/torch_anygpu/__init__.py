@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,9 +79,14 @@ def _register() -> None:
 
 
 def export_web(
-    fn: Callable[..., Any], example_inputs: Sequence[Tensor], directory: str | os.PathLike[str]
+    fn: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+    example_inputs: Sequence[Any] | Mapping[str, Any],
+    directory: str | os.PathLike[str],
 ) -> None:
     """Write a static folder in which `fn`, a function or a module, runs on WebGPU.
+
+    `example_inputs` is a tuple of tensors, a dict of keyword arguments, or a list of either, one for each shape.
+    For several functions over the same weights and state, both arguments are dicts by the functions' names.
 
     `fn` may run backward and an optimizer's step. It is called three times, and the tensors that it
     updates are then restored. Python state is frozen as it is in those calls.

@@ -15,7 +15,9 @@ window.printed = new Promise((resolve, reject) => {
 
 @pytest.fixture
 def first_lines(pytestconfig):
-    return re.search(r"```js\n(.*?)```", (pytestconfig.rootpath / "docs/javascript.md").read_text(), re.S)[1]
+    texts = ((pytestconfig.rootpath / name).read_text() for name in ("README.md", "docs/javascript.md"))
+    (lines,) = {re.search(r"```js\n(.*?)```", text, re.S)[1] for text in texts}
+    return lines
 
 
 def test_the_package_is_small(pytestconfig):

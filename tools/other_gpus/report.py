@@ -55,7 +55,7 @@ class Kernel:
 
     @property
     def is_tiled(self) -> bool:
-        return self.name.startswith(("contract", "attention"))
+        return self.name.startswith(("contract", "attention", "fourier", "sort"))
 
 
 def run_workloads(gpu: str, patterns: list[str]) -> subprocess.CompletedProcess[str]:

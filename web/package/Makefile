@@ -9,10 +9,11 @@ FLAGS := -std=c++20 -Os -fwasm-exceptions -DNDEBUG -Isrc -Wall -Wno-missing-desi
 .DELETE_ON_ERROR:
 
 $(OUT)/anygpu.tgz: $(OBJECTS)/binary.js $(wildcard web/package/*.json web/package/src/*.ts web/package/src/*/*.ts) \
-		web/safetensors.js docs/javascript.md LICENSE
+		$(wildcard web/*.js web/*.d.ts) docs/javascript.md LICENSE
 	rm -rf $(OUT)
 	npx --yes --package typescript@$(TYPESCRIPT) tsc --project web/package --outDir $(OUT)/dist
 	cp $< $(OUT)/dist/package/src/
+	cp web/manifest.d.ts $(OUT)/dist/
 	cp web/package/package.json LICENSE $(OUT)/
 	cp docs/javascript.md $(OUT)/README.md
 	cd $(OUT) && mv "$$(npm pack --silent)" anygpu.tgz

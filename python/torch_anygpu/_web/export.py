@@ -1,82 +1,68 @@
-"""`export_web`: records a function, and writes the folder that replays it."""
+"""`export_web`: records functions, and checks that replaying them gives what calling them would."""
 
-import json
+import contextlib
 import os
-import shutil
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from . import ASSETS
+from .declarations import ARRAYS
+from .folder import Variant, write_folder
 from .owners import Owners
-from .planning import Plan, essence
-from .recording import FAULTS, Call, Port, Recording, as_port, memory_of, port_of
+from .planning import essence, state_of
+from .recording import Call, Port, Recording, as_port, memory_of, port_of
+from .signatures import Example, examples
 
-FORMAT = 1
-_ARRAYS = {
-    torch.bool: "Uint8Array",
-    torch.uint8: "Uint8Array",
-    torch.int8: "Int8Array",
-    torch.int16: "Int16Array",
-    torch.int32: "Int32Array",
-    torch.int64: "BigInt64Array",
-    torch.float16: "Uint16Array",
-    torch.bfloat16: "Uint16Array",
-    torch.float32: "Float32Array",
-    torch.complex64: "Float32Array",
-}
-_CALLS_DIFFER = (
-    "The function cannot be exported: two calls of it differ, so it depends on Python state that changes. "
-    "Adam and its kin count their steps on the host unless they are given fused=True or capturable=True. "
-    "Keep any other changing value in an anygpu tensor, and update that in place."
-)
+_CALLS = 3  # one to warm up, and two to compare
+_Job = tuple[str, Callable[..., Any], Example]
 
 
-def export(function: Callable[..., Any], inputs: Sequence[Tensor], directory: str | os.PathLike[str]) -> None:
-    if not isinstance(inputs, tuple | list) or not all(isinstance(x, Tensor) for x in inputs):
-        raise TypeError("example_inputs must be a tuple of tensors")
-    devices = {x.device for x in inputs} or {torch.empty(0, device="anygpu").device}
-    device = next(iter(devices))
+def export(functions: Any, inputs: Any, directory: str | os.PathLike[str]) -> None:
+    if callable(functions) and not isinstance(functions, torch.nn.ModuleDict):
+        functions, inputs = {"run": functions}, {"run": inputs}
+    if not isinstance(inputs, Mapping) or not inputs or set(inputs) != set(functions):
+        raise TypeError(f"example_inputs must be a dict with the functions' names: {list(functions)}")
+    jobs = [(name, function, x) for name, function in functions.items() for x in examples(inputs[name])]
+    devices = {x.device for *_, example in jobs for x in example.tensors}
+    device = next(iter(devices)) if devices else torch.empty(0, device="anygpu").device
     if len(devices) > 1 or device.type != "anygpu":
         raise ValueError(f"example_inputs must be on one anygpu device, not on {sorted(map(str, devices))}")
-    recording, names = _record(function, inputs, device)
-    warm_up, second, third = recording.calls
-    repeated = essence(recording, second)
-    if essence(recording, third) != repeated:
-        raise RuntimeError(_CALLS_DIFFER)
-    for port in second.inputs + second.outputs:
-        if port.dtype not in _ARRAYS:
-            raise TypeError(f"an exported function cannot take or return {port.dtype}")
+    owners = Owners()
+    recording, names = _record(jobs, device, owners)
+    variants = [_variant(job, number * _CALLS, recording, owners) for number, job in enumerate(jobs)]
+    write_folder(Path(directory), recording, variants, names)
 
-    # Optimizers make their state in their first step, so the browser's first call must be that step too.
-    calls = {"next": second}
-    if _state(recording, second) and essence(recording, warm_up) != repeated:
-        if recording.obstacle:
-            raise RuntimeError(f"The function's first call cannot be exported: {recording.obstacle}")
-        calls["first"] = warm_up
-    _write(Path(directory), recording, calls, names)
+
+def _as_if_captured() -> contextlib.AbstractContextManager[object]:
+    """Transformers looks at masks on the host, to skip them, unless it knows that the call will be replayed."""
+    module = sys.modules.get("transformers.utils.import_utils")
+    if module is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(module, "is_cuda_stream_capturing", lambda: True, create=True)
 
 
 def _record(
-    function: Callable[..., Any], inputs: Sequence[Tensor], device: torch.device
+    jobs: list[_Job], device: torch.device, owners: Owners
 ) -> tuple[Recording, dict[int, tuple[str, Port]]]:
-    copies = [[as_port(x) for x in inputs] for _ in range(3)]
-    owners = Owners()
+    copies = [[[as_port(x) for x in example.tensors] for _ in range(_CALLS)] for *_, example in jobs]
     with (
         torch.random.fork_rng([device.index], device_type="anygpu"),
+        _as_if_captured(),
         owners.watching(),
         Recording(device, runs=True) as recording,
     ):
-        for number, copy in enumerate(copies):
-            recording.call(function, copy, inputs, lenient=number == 0)
+        for (_, function, example), own in zip(jobs, copies, strict=True):
+            for number, copy in enumerate(own):
+                recording.call(example.bound(function), copy, example.tensors, lenient=number == 0)
         names = {
             memory_of(x): (name, port_of(x))
             for x, name in owners.named_tensors().items()
-            if x.device == device and x.dtype in _ARRAYS and _is_its_storage(x)
+            if x.device == device and x.dtype in ARRAYS and _is_its_storage(x)
         }
     for number, index in enumerate(recording.generators):
         names[index] = (f"generator{number or ''}", Port(index, torch.uint8, (16,)))
@@ -87,66 +73,47 @@ def _is_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes() > 0
 
 
-def _state(recording: Recording, call: Call) -> set[int]:
-    """The memory that the call updates for later calls."""
-    written = {i for step in call.steps for i in step.written if recording.memory[i].contents is not None}
-    return written - {FAULTS, *(port.memory for port in call.inputs)}
+def _variant(job: _Job, start: int, recording: Recording, owners: Owners) -> Variant:
+    name, _, example = job
+    warm_up, second, third = recording.calls[start : start + _CALLS]
+    repeated = essence(recording, second)
+    if essence(recording, third) != repeated:
+        cause = _why_calls_differ(recording, second, third, owners)
+        raise RuntimeError(f"The function cannot be exported: two calls of it differ. {cause}")
+    for port in second.inputs + second.outputs:
+        if port.dtype not in ARRAYS:
+            raise TypeError(f"an exported function cannot take or return {port.dtype}")
+
+    # Optimizers make their state in their first step, so the browser's first call must be that step too.
+    calls = {"next": second}
+    if state_of(recording, second) and essence(recording, warm_up) != repeated:
+        if recording.obstacle:
+            raise RuntimeError(f"The function's first call cannot be exported: {recording.obstacle}")
+        calls["first"] = warm_up
+    return Variant(name, example.names, calls, start)
 
 
-def _write(
-    directory: Path, recording: Recording, calls: dict[str, Call], names: dict[int, tuple[str, Port]]
-) -> None:
-    kernels: dict[str, int] = {}
-    plan = Plan(recording, kernels)
-    programs = {name: plan.program(call) for name, call in calls.items()}
-    state = set().union(*(_state(recording, call) for call in calls.values()))
-    weights: dict[str, Tensor] = {}
-    tensors = []
-    for buffer, index in plan.lasting.items():
-        memory = recording.memory[index]
-        name, port = names.get(index, (f"storage{buffer}", Port(index, torch.uint8, (memory.size,))))
-        is_made_later = "first" in calls and memory.call == 0
-        if not is_made_later:
-            weights[name] = plan.contents(buffer).view(port.dtype).view(port.shape)
-        tensors.append(
-            {
-                "name": name,
-                "buffer": buffer,
-                **port.describe(),
-                "state": index in state,
-                "zeros": is_made_later,
-            }
+def _why_calls_differ(recording: Recording, second: Call, third: Call, owners: Owners) -> str:
+    def used(call: Call) -> set[int]:
+        return {index for step in call.steps for index in step.bound}
+
+    def bytes_used(call: Call) -> int:
+        return sum(recording.memory[index].size for index in used(call))
+
+    if owners.counts_steps_on_host:
+        return "Its optimizer counts its steps on the host: give it fused=True or capturable=True."
+    if bytes_used(third) > bytes_used(second):
+        return (
+            "Its tensors grow from call to call, as a dynamic cache does. "
+            "Use a cache of fixed size that is updated in place, such as Transformers' StaticCache."
         )
-    call = calls["next"]
-    manifest = {
-        "format": FORMAT,
-        "inputs": [port.describe() for port in call.inputs],
-        "outputs": [port.describe() for port in call.outputs],
-        "tensors": tensors,
-        "buffers": plan.sizes,
-        "kernels": len(kernels),
-        "faults": recording.faults,
-        "programs": programs,
-    }
-
-    (directory / "kernels").mkdir(parents=True, exist_ok=True)
-    for source, number in kernels.items():
-        (directory / f"kernels/{number}.wgsl").write_text(source)
-    save_file(weights, directory / "weights.safetensors")
-    (directory / "manifest.json").write_text(json.dumps(manifest, separators=(",", ":")))
-    (directory / "model.d.ts").write_text(_declarations(call))
-    for asset in "runtime.js", "safetensors.js", "model.js", "try.js":
-        shutil.copyfile(ASSETS / asset, directory / asset)
-    if not (directory / "index.html").exists():  # it may be the user's own by now
-        shutil.copyfile(ASSETS / "try.html", directory / "index.html")
-
-
-def _declarations(call: Call) -> str:
-    def listed(ports: list[Port], prefix: str) -> str:
-        return ", ".join(
-            f"{prefix}{i}: {_ARRAYS[p.dtype]} /* {list(p.shape)} */" for i, p in enumerate(ports)
-        )
-
-    inputs = listed(call.inputs, "input").replace("BigInt64Array", "BigInt64Array | Int32Array")
-    template = (ASSETS / "model.d.ts.in").read_text()
-    return template.replace("@INPUTS@", inputs).replace("@OUTPUTS@", listed(call.outputs, "output"))
+    if any(
+        recording.memory[index].contents is not None
+        for index in used(third) - used(second)
+        if recording.memory[index].call >= 0
+    ):
+        return "It replaces a tensor that the next call reads. Update that tensor in place instead."
+    return (
+        "It depends on Python state that changes. "
+        "Make that value an input, or keep it in an anygpu tensor and update that in place."
+    )

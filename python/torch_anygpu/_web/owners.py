@@ -15,6 +15,7 @@ class Owners:
     def __init__(self) -> None:
         self._modules: dict[nn.Module, None] = {}
         self._states: dict[Optimizer, dict[Tensor, dict[str, Any]]] = {}
+        self.counts_steps_on_host = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -38,6 +39,8 @@ class Owners:
         self._modules[module] = None
 
     def _see_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        steps = (state["step"] for state in optimizer.state.values() if "step" in state)
+        self.counts_steps_on_host |= any(not isinstance(x, Tensor) or x.is_cpu for x in steps)
         if optimizer in self._states:
             return
         # The recording restores what is on the device.

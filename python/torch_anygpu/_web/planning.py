@@ -16,7 +16,7 @@ def identities(recording: Recording, call: Call) -> dict[int, Identity]:
     """What each memory is to the call, in terms that are the same in any equal call."""
     found: dict[int, Identity] = {FAULTS: ("kept", FAULTS)}
     for number, port in enumerate(call.inputs):
-        found.setdefault(port.memory, ("input", number))
+        found.setdefault(port.memory, ("input", number, recording.memory[port.memory].size))
     for index in [*(i for step in call.steps for i in step.bound), *(port.memory for port in call.outputs)]:
         memory = recording.memory[index]
         if index in found:
@@ -35,6 +35,12 @@ def essence(recording: Recording, call: Call) -> list[Any]:
     names = identities(recording, call)
     steps = [(s.kernel, s.groups, s.parameters, [names[i] for i in s.bound]) for s in call.steps]
     return [*steps, *((names[port.memory], port.dtype, port.shape) for port in call.outputs)]
+
+
+def state_of(recording: Recording, call: Call) -> set[int]:
+    """The memory that the call updates for later calls."""
+    written = {i for step in call.steps for i in step.written if recording.memory[i].contents is not None}
+    return written - {FAULTS, *(port.memory for port in call.inputs)}
 
 
 class Plan:

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .signatures import named_outputs
 
 # JavaScript has no arrays of these, so they cross as their wider kin.
 _WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
@@ -47,6 +48,7 @@ class Port:
 class Call:
     inputs: list[Port]
     outputs: list[Port]
+    output_names: list[str | None]
     steps: list[Step] = field(default_factory=list)
 
 
@@ -106,9 +108,11 @@ class Recording:
             for x, model in zip(inputs, like, strict=True)
         )
         with torch.autograd.set_multithreading_enabled(False):  # only this thread is recorded
-            outputs = [as_port(self._checked(x)) for x in tree_leaves(function(*arguments)) if x is not None]
+            outputs = [(name, as_port(self._checked(x))) for name, x in named_outputs(function(*arguments))]
         torch.accelerator.synchronize(self._device)
-        self.calls.append(Call(list(map(port_of, inputs)), list(map(port_of, outputs))))
+        self.calls.append(
+            Call(list(map(port_of, inputs)), [port_of(x) for _, x in outputs], [name for name, _ in outputs])
+        )
 
     def _checked(self, output: object) -> Tensor:
         if not isinstance(output, Tensor) or output.device != self._device:

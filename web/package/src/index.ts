@@ -3,6 +3,7 @@ import "./methods.js";
 export { no_grad } from "./autograd.js";
 export { empty_cache, init, stats, synchronize } from "./device.js";
 export type { DType } from "./dtypes.js";
+export { load_export } from "./exports.js";
 export {
   arange, eye, from_gpu_buffer, full, full_like, linspace, ones, ones_like, tensor, zeros, zeros_like,
 } from "./factories.js";

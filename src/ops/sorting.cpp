@@ -67,9 +67,59 @@ struct RowReader {
   Input start, stride;
 };
 
-// The sorted keys, laid out as the rows are. Those of 64 bits are sorted by their low words, and then by
-// their high ones, which are the words of the result.
-Keys sort_keys(const Array& rows, int64_t kept, bool descending, const std::optional<Extent>& extent) {
+// In a row this short, each element counts those that come before it, and so finds its place in one launch.
+constexpr int64_t kCountedRow = 32;
+
+// Writes to a place of the current row, where the domain has whole rows of another length.
+struct RowWriter {
+  RowWriter() = default;
+  RowWriter(Domain& each, const Array& rows)
+      : elements(each.output_table(rows)), stride(each.word(rows.stride(-1))) {
+    Dims strides = rows.strides;
+    strides.back() = 0;
+    start = each.position(strides);
+  }
+
+  void store(Value place, Value x) const {
+    elements.store(start + place * stride, convert(x, elements.type()));
+  }
+
+  OutputTable elements;
+  Input start, stride;
+};
+
+void sort_by_counting(const Output& values, const Output& indices, const Array& rows, int64_t first,
+                      bool descending) {
+  Domain each(rows);
+  const auto take_place = [dtype = rows.dtype, has_values = values.exists(), elements = each.table(rows),
+                           bits = each.element(rows.as_bits()), stride = each.word(rows.stride(-1)),
+                           at = each.position(rows.strides), own = each.coordinate(rows.rank() - 1),
+                           length = each.word(rows.size(-1)), flips = each.flag(descending),
+                           skipped = each.word(first), kept = each.word(indices.size(-1)),
+                           sorted = values.exists() ? RowWriter(each, values.as_bits()) : RowWriter(),
+                           places = RowWriter(each, indices)] {
+    const Value key = sort_key(elements.load(at), dtype), start = at - own * stride;
+    Variable rank(u32(0) - skipped);
+    loop(length, [&](Value i) {
+      const Value other = sort_key(elements.load(start + i * stride), dtype);
+      rank = rank + convert(select(other == key, i < own, (other < key) != flips), Type::U32);
+    });
+    when(rank < kept, [&] {
+      if (has_values) sorted.store(rank, bits);
+      places.store(rank, own);
+    });
+  };
+  each.map({}, Function::looping(take_place, rows.size(-1)));
+}
+
+// Where the sorted elements come from, laid out as the rows are. Keys of 64 bits are sorted by their low
+// words, and then by their high ones.
+Array order_of(const Array& rows, int64_t kept, bool descending, const std::optional<Extent>& extent) {
+  if (rows.size(-1) <= kCountedRow) {
+    const Array places = empty(rows.launcher(), rows.shape, DType::U32);
+    sort_by_counting({}, places, rows, 0, descending);
+    return places;
+  }
   expect(rows.size(-1) <= INT32_MAX, "it sorts at most 2^31 - 1 elements in a row");
   const uint32_t bits = extent ? std::max<uint32_t>(std::bit_width(extent->width), 1) : key_bits(rows.dtype);
   const auto shaped = [&](const Array& matrix) {
@@ -99,7 +149,7 @@ Keys sort_keys(const Array& rows, int64_t kept, bool descending, const std::opti
     }
     keys = sort_words(keys, std::min(bits - first, 32U), bits - first > 32 ? rows.size(-1) : kept);
   }
-  return {shaped(keys.words), shaped(keys.places)};
+  return shaped(keys.places);
 }
 
 // Writes as many elements of the sorted rows as the outputs have, from `first` on.
@@ -111,7 +161,9 @@ void take_sorted(const Output& values, const Output& indices, const Array& rows,
   const auto is_shared = [&](const Array& out) { return out.storage == rows.storage; };
   Array source = rows;
   if (is_shared(values) || is_shared(indices)) copy(source = empty_like(rows), rows);
-  const Array places = sort_keys(source, end, descending, extent).places.slice(-1, first, end);
+  if (rows.size(-1) <= kCountedRow && indices.exists())
+    return sort_by_counting(values, indices, source, first, descending);
+  const Array places = order_of(source, end, descending, extent).slice(-1, first, end);
   if (!values.exists()) return copy(indices, places);
   Domain each(places);
   each.map({values.as_bits(), indices}, [row = RowReader(each, source.as_bits()),
@@ -161,8 +213,7 @@ void kth_value(const Output& values, const Output& indices, const Array& rows, i
 
 void median(const Output& values, const Output& indices, const Array& rows, bool skips_nan) {
   if (values.count() == 0) return;
-  const Array places = sort_keys(rows, rows.size(-1), false, {}).places,
-              nans = empty_like(values, DType::U32);
+  const Array places = order_of(rows, rows.size(-1), false, {}), nans = empty_like(values, DType::U32);
   Domain all(rows), each(values);
   all.reduce(only_axis(rows.rank() - 1), {nans},
              [x = all.element(rows)] { return convert(is_nan(x), Type::U32); }, {Fold::Sum, Type::U32});

@@ -149,6 +149,18 @@ def test_a_bad_index_in_a_replay_is_reported():
     assert result.item() == 2
 
 
+def test_a_graph_keeps_its_own_messages_while_others_are_forgotten():
+    holds, graph = torch.tensor(True, device=DEVICE), torch.anygpu.Graph()
+    with torch.anygpu.graph(graph):
+        torch._assert_async(holds, "the graph's")
+    for step in range(3000):
+        torch._assert_async(holds, f"step {step}")
+    holds.fill_(False)
+    graph.replay()
+    with pytest.raises(RuntimeError, match="the graph's"):
+        torch.anygpu.synchronize()
+
+
 def test_pinned_memory_is_copied_at_each_replay():
     source, target = torch.zeros(3).pin_memory(), torch.zeros(3).pin_memory()
     graph, _ = captured(lambda: target.copy_(source.to(DEVICE, non_blocking=True) + 1, non_blocking=True))

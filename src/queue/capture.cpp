@@ -10,9 +10,7 @@ void Queue::begin_capture(uint64_t pool, std::function<bool()> is_captured) {
   capture_ = {new Graph(allocator_, stream_, allocator_.graph_pool(pool)), [this](const Graph* graph) {
                 const Lock again(mutex_);
                 delete graph;
-                --graphs_;
               }};
-  ++graphs_;
   is_captured_ = std::move(is_captured);
   has_capture_ = true;
   fusion_.set_repeatable(true);

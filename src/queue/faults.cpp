@@ -40,10 +40,11 @@ Faults::Slot& Faults::own_slot() {
   return *slot;
 }
 
-kernels::Operand Faults::operand(const std::string& message, bool is_index, bool may_forget) {
+kernels::Operand Faults::operand(const std::string& message, bool is_index, bool may_forget,
+                                 bool is_captured) {
   auto known = places_.find(message);
   if (known == places_.end()) {
-    if (places_.size() >= kMostMessages && may_forget) forget_messages();
+    if (places_.size() >= kMostMessages && may_forget && !is_captured) forget_messages();
     if (spare_places_.empty()) {
       spare_places_.push_back(messages_.size());
       messages_.emplace_back();
@@ -52,6 +53,7 @@ kernels::Operand Faults::operand(const std::string& message, bool is_index, bool
     spare_places_.pop_back();
     messages_[known->second] = {message, is_index};
   }
+  messages_[known->second].is_captured |= is_captured;
   messages_[known->second].last_use = ++clock_;
   return kernels::Operand::fault({.storage = &status(), .end = kStatusBytes / 4}, known->second + 1);
 }
@@ -64,7 +66,8 @@ void Faults::forget_messages() {
   for (const auto& [text, place] : places_) uses.push_back(messages_[place].last_use);
   std::ranges::sort(uses);
   std::erase_if(places_, [&](const auto& entry) {
-    const bool is_old = messages_[entry.second].last_use < uses[uses.size() / 2];
+    const Message& message = messages_[entry.second];
+    const bool is_old = !message.is_captured && message.last_use < uses[uses.size() / 2];
     if (is_old) spare_places_.push_back(entry.second);
     return is_old;
   });

@@ -26,8 +26,9 @@ class Faults {
 
   // Where the caller's kernels report.
   const Block& status() { return *own_slot().status; }
-  // See Launcher::fault. Unless `may_forget`, every code so far keeps its message.
-  kernels::Operand operand(const std::string& message, bool is_index, bool may_forget);
+  // See Launcher::fault. Unless `may_forget`, every code so far keeps its message. One that `is_captured`
+  // keeps it for good, since a graph may be replayed at any time.
+  kernels::Operand operand(const std::string& message, bool is_index, bool may_forget, bool is_captured);
   // A kernel reports one of these by its index plus one.
   std::vector<std::string> messages() const;
 
@@ -47,7 +48,7 @@ class Faults {
   };
   struct Message {
     std::string text;
-    bool is_index = false;
+    bool is_index = false, is_captured = false;
     uint64_t last_use = 0;
   };
 

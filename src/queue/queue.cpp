@@ -108,7 +108,7 @@ void Queue::as_one_call(const std::function<void()>& action) {
 
 kernels::Operand Queue::fault(const std::string& message, bool is_index) {
   const Lock lock(mutex_);
-  return faults_.operand(message, is_index, !recorder_ && graphs_ == 0);
+  return faults_.operand(message, is_index, !recorder_, capture_ != nullptr);
 }
 
 void Queue::synchronize() {

@@ -128,7 +128,6 @@ class Queue final : public kernels::Launcher {
   std::shared_ptr<Graph> capture_;
   std::function<bool()> is_captured_;
   std::atomic<bool> has_capture_ = false;
-  int64_t graphs_ = 0;
   Counts counts_;
 };
 

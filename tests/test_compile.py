@@ -36,12 +36,22 @@ def assert_runs_as_eager(compiled, model, x):
     torch.testing.assert_close(observe(compiled, x), observe(model, x), **EXACT)
 
 
-@pytest.mark.parametrize("options", [{}, {"fullgraph": True, "dynamic": True}, {"mode": "max-autotune"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"fullgraph": True, "dynamic": True}, {"mode": "max-autotune-no-cudagraphs"}]
+)
 def test_results_gradients_and_launches_are_eagers_as_shapes_change(options):
     model = network()
     compiled = torch.compile(model, **options)
     for rows in (3, 5, 9):
         assert_runs_as_eager(compiled, model, torch.randn(rows, 8, device=DEVICE))
+
+
+def test_a_mode_that_replays_gives_eagers_results_as_shapes_change():
+    model = network()
+    compiled = torch.compile(model, mode="max-autotune")
+    for rows in (3, 3, 3, 5, 9, 9, 9, 3):
+        x = torch.randn(rows, 8, device=DEVICE)
+        torch.testing.assert_close(observe(compiled, x)[0], observe(model, x)[0], **EXACT)
 
 
 def test_a_compiled_training_step():

@@ -11,8 +11,16 @@ from parity import DEVICE, FLOATS, ROUNDS
 F = torch.nn.functional
 
 
+def recur(work):
+    """A process that has many fused kernels makes more only for chains that it has seen."""
+    for _ in range(8):
+        _kept = work()
+        torch.anygpu.synchronize()
+
+
 def launched(work):
     """The operators of each launch, and the result."""
+    recur(work)
     with torch.anygpu.profile() as profile:
         result = work()
     return [launch.operators for launch in profile.launches], result
@@ -164,6 +172,7 @@ for steps in itertools.islice(chains, 1100):
 
 def test_a_profile_gives_a_table_and_a_trace(tmp_path):
     x = torch.ones(64, 64, device=DEVICE)
+    recur(lambda: F.relu(x + 1))
     with torch.anygpu.profile() as profile:
         y = F.relu(x @ x + 1)
         with pytest.raises(RuntimeError, match="already"), torch.anygpu.profile():

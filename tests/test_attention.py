@@ -123,6 +123,30 @@ def test_heads_of_any_size_are_fused(dtype, features):
     tensors = [Sampler(str(i)).tensor([1, 2, 45, features], dtype) / 2 for i in range(4)]
     with torch.anygpu.profile() as profile:
         actual = results(DEVICE, dtype, tensors, None, is_causal=True)
-    assert {"attention", "attention backward"} <= {launch.kernel for launch in profile.launches}
+    kernels = {launch.kernel.removesuffix(" in registers") for launch in profile.launches}
+    assert {"attention", "attention backward"} <= kernels
     expected = results("cpu", torch.float64, tensors, None, is_causal=True)
     assert_same([x.double() for x in actual], list(expected), rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("kind", ["rising", "falling", "lowest bias", "negative scale", "NaN"])
+def test_scores_far_from_the_highest_so_far(kind):
+    """In registers, a row's highest score is only looked for again once another passes it by far."""
+    length = 300
+    query, key, value, upstream = torch.randn(4, 1, 1, length, 16).half().float()
+    query[..., 0], mask, scale = torch.linspace(0, 8, length).half(), None, None
+    if kind in ("rising", "falling"):
+        key[..., 0] = torch.linspace(-40, 40, length).half() * (1 if kind == "rising" else -1)
+    elif kind == "lowest bias":
+        mask = torch.zeros(length, length)
+        mask[:, :100] = mask[5, 101:] = torch.finfo(torch.float16).min
+    elif kind == "negative scale":
+        scale = -1.5
+    else:
+        query[..., 7, 3] = torch.nan
+    actual, expected = (
+        results(*where, (query, key, value, upstream), mask, scale=scale)
+        for where in ((DEVICE, torch.float16), ("cpu", torch.float64))
+    )
+    for got, want in zip(actual, expected, strict=True):
+        assert_same(got.double(), want, rtol=1e-2, atol=1e-2 * want.nan_to_num().abs().max().item())

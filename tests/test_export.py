@@ -175,6 +175,20 @@ def test_the_generator_carries_on_as_on_the_device(page, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_dropout_of_attention_does_not_repeat(page, tmp_path):
+    def attend(x):
+        return [functional.scaled_dot_product_attention(x, x, x, dropout_p=p) for p in (0, 0.5)]
+
+    x = torch.randn(1, 2, 20, 8)
+    export(attend, [x], tmp_path)
+    with page.showing(tmp_path):
+        page.run(LOAD)
+        (plain, first), (_, second) = call(page, x), call(page, x)
+    close(plain, attend(x)[0])
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.slow
 def test_narrow_types_uploads_and_odd_outputs(page, tmp_path):
     def function(half, flags, small, total):
         total[1:4] += torch.tensor([1, 2, 3], dtype=torch.uint8, device=half.device)

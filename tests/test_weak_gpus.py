@@ -50,6 +50,11 @@ def test_matrices_without_16_bit_storage(run_python):
     assert " passed" in run_python(*arguments, ANYGPU_DISABLE="storage16").stdout
 
 
+def test_attention_whose_factors_pass_through_shared_memory(run_python):
+    arguments = ["-m", "pytest", "-q", "-k", "rising or (causal and dtype1)", "tests/test_attention.py"]
+    assert " passed" in run_python(*arguments, ANYGPU_DISABLE="matrix_layout").stdout
+
+
 def test_float64_falls_back_where_the_gpu_lacks_it(run_python):
     code = """
 import torch, torch_anygpu

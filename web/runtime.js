@@ -79,7 +79,7 @@ export class Gpu {
 
   /** @param {number} bytes */
   buffer(bytes, usage = STORAGE | COPY_SRC) {
-    return this.device.createBuffer({ size: roundUp(Math.max(bytes, 4), 4), usage: usage | COPY_DST });
+    return this.device.createBuffer({ size: roundUp(Math.max(bytes, 16), 4), usage: usage | COPY_DST });
   }
 
   /** @param {GPUBuffer} buffer @param {ArrayBufferView} values */

@@ -1,6 +1,6 @@
-
 #include "kernels/attention_pass.h"
 #include "kernels/expression.h"
+#include "kernels/matrix_attention.h"
 #include "lang/trace.h"
 #include "math/elementary.h"
 
@@ -9,74 +9,17 @@ namespace {
 
 using Head = AttentionPass::Head;
 
-// Two sequences whose blocks move through shared memory together.
-class BlockPair {
- public:
-  BlockPair(const AttentionPass& pass, uint32_t rows, const Sequence& first, const Sequence& second,
-            Value length)
-      : blocks{SharedBlock(pass.plan.dtype, rows, pass.plan.features),
-               SharedBlock(pass.plan.dtype, rows, pass.plan.features)},
-        pass_(pass),
-        sequences_{&first, &second},
-        length_(length) {}
-
-  // Starts to load the blocks that the next `advance` shows, if there are registers to hold them.
-  void request(const Head& head, Value position) {
-    if (!target().tuning.prefetches || pass_.plan.slices > 1) return;
-    Values words;
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      for (const Value word : blocks[i].fetch(source(i, head, position))) words.push_back(word);
-    }
-    if (fetched_) {
-      *fetched_ = words;
-    } else {
-      fetched_.emplace(words);
-    }
-  }
-
-  // Shows the blocks at `position`, which were requested, and requests those at `next`.
-  void advance(const Head& head, Value position, std::optional<Value> next = {}) {
-    const Values words = fetched_ ? Values(*fetched_) : Values();
-    const auto middle = words.begin() + static_cast<int64_t>(words.size() / 2);
-    barrier();
-    if (fetched_) {
-      blocks[0].stash(source(0, head, position), {words.begin(), middle});
-      blocks[1].stash(source(1, head, position), {middle, words.end()});
-    } else {
-      for (size_t i = 0; i < blocks.size(); ++i) blocks[i].load(source(i, head, position));
-    }
-    if (next) request(head, *next);
-    barrier();
-  }
-
-  // A slice of one block, with no barrier.
-  void load(size_t i, const Head& head, Value position, Value slice) const {
-    blocks[i].load(pass_.source(*sequences_[i], head, position, length_, slice));
-  }
-
-  const std::array<SharedBlock, 2> blocks;
-
- private:
-  SharedBlock::Source source(size_t i, const Head& head, Value position) const {
-    return pass_.source(*sequences_[i], head, position, length_);
-  }
-
-  const AttentionPass& pass_;
-  std::array<const Sequence*, 2> sequences_;
-  Value length_;
-  std::optional<Variables> fetched_;
-};
-
 void between_barriers(const Block& action) { barrier(), action(), barrier(); }
 
 // With several slices, `load` puts each in the two blocks in turn.
-void store_products(const BlockPlan& plan, const SharedBlock& left, const SharedBlock& right,
+void store_products(const AttentionPass& pass, const SharedBlock& left, const SharedBlock& right,
                     const SharedBlock& products, const std::function<void(Value slice)>& load = {}) {
+  const BlockPlan& plan = pass.plan;
   BlockProduct product(plan.rows, plan.columns, true, plan.cooperative);
   if (plan.slices == 1) {
     product.add(left, right);
   } else {
-    loop(plan.slices, [&](Value slice) {
+    loop(pass.slices, [&](Value slice) {
       between_barriers([&] { load(slice); });
       product.add(left, right);
     });
@@ -99,23 +42,6 @@ BlockPlan plan_for(const Target& target, const Attention& attention, bool backwa
   return *plan;
 }
 
-Value last_key(const AttentionPass& pass, Value first_query) {
-  return pass.causal ? min(pass.end, first_query + pass.plan.rows) : pass.end;
-}
-
-// A group's steps cannot be cut for the watchdog, so `length` columns, each visited `repeats` times, are.
-std::vector<Span> spans(const BlockPlan& plan, int64_t length, int64_t repeats = 1) {
-  const int64_t most =
-      (int64_t{plan.cooperative ? 8 : 2} << 20) / (plan.features * plan.slices + 32) / repeats;
-  const int64_t size = ceil_div(ceil_div(length, ceil_div(length, most + 1)), plan.columns) * plan.columns;
-  std::vector<Span> all;
-  for (int64_t begin = 0; begin < length; begin += size) {
-    for (uint32_t slice = 0; slice < plan.slices; slice += plan.held)
-      all.push_back({begin, std::min(begin + size, length), slice});
-  }
-  return all;
-}
-
 bool narrows_in_place(const BlockPlan& plan) {
   return !plan.cooperative || plan.columns / plan.parts >= target().matrix_depth;
 }
@@ -126,32 +52,20 @@ SharedBlock narrowed(const BlockPlan& plan, const SharedBlock& block) {
   return block.narrowed(plan.dtype, narrows_in_place(plan) ? plan.columns / plan.parts : plan.columns);
 }
 
-enum Gradients : uint8_t { kOfQueries = 1, kOfKeys = 2, kOfValues = 4 };
-
-// With keys as rows, a pass gives the gradients of the keys and the values; with queries, that of the
-// queries. Each recomputes the probabilities, and neither needs atomics.
 void backward_pass(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients,
                    const BlockPlan& plan, Span span, int wanted) {
   const bool by_keys = wanted != kOfQueries, needs_slopes = wanted != kOfValues,
              needs_weights = (wanted & kOfValues) != 0;
   Launch launch(launcher, "attention backward");
-  launch.specialize(wanted);
-  const AttentionPass pass(launch, attention, plan, by_keys ? attention.key_heads : attention.heads,
-                           by_keys ? attention.keys : attention.queries, span);
-  const Sequence query(launch, attention.query, false), key(launch, attention.key, false),
-      value(launch, attention.value, false), upstream(launch, gradients.of_output, false);
-  const Sequence first_result(launch, by_keys ? gradients.of_key : gradients.of_query, true),
-      second_result = by_keys ? Sequence(launch, gradients.of_value, true) : first_result;
-  const Bound log_sums = launch.bind(attention.log_sums, false),
-              row_terms = launch.bind(gradients.row_terms, false);
+  const BackwardPass pass(launch, attention, gradients, plan, span, wanted);
 
   launch.run(pass.groups(), plan.threads(), 2 * pass.work(), [&](Value group) {
     if (plan.cooperative) use_matrices(plan.dtype);
     const auto place = pass.place(group, !by_keys);
     const Head own = place.first;
     const Value first_row = place.second, length = by_keys ? pass.keys : pass.queries;
-    BlockPair queries(pass, by_keys ? plan.columns : plan.rows, query, upstream, pass.queries),
-        keys(pass, by_keys ? plan.rows : plan.columns, key, value, pass.keys);
+    BlockPair queries(pass, by_keys ? plan.columns : plan.rows, pass.query, pass.upstream, pass.queries),
+        keys(pass, by_keys ? plan.rows : plan.columns, pass.key, pass.value, pass.keys);
     BlockPair &kept = by_keys ? keys : queries, &passing = by_keys ? queries : keys;
     const SharedBlock products(DType::F32, plan.rows, plan.columns),
         slopes(DType::F32, plan.rows, plan.columns);
@@ -162,23 +76,20 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
       when(thread_id() < statistic_count, [&] {
         const Value index = pass.flat_query(head, min(first_query + thread_id() / 2, pass.queries - 1));
         statistics.store(thread_id(),
-                         select(thread_id() % 2 == 0, log_sums.load(index), row_terms.load(index)));
+                         select(thread_id() % 2 == 0, pass.log_sums.load(index), pass.row_terms.load(index)));
       });
-    };
-    const auto passing_head = [&](const Head& head) {
-      return by_keys ? head : Head{head.batch, pass.sharing.divide(head.head).whole};
     };
     const auto step = [&](const Head& head, Value first_column) {
       if (by_keys) fill_statistics(head, first_column);
       if (plan.slices == 1) {
-        passing.advance(passing_head(head), first_column, first_column + plan.columns);
-        store_products(plan, kept.blocks[0], passing.blocks[0], products);
-        if (needs_slopes) store_products(plan, kept.blocks[1], passing.blocks[1], slopes);
+        passing.advance(pass.passing_head(head), first_column, first_column + plan.columns);
+        store_products(pass, kept.blocks[0], passing.blocks[0], products);
+        if (needs_slopes) store_products(pass, kept.blocks[1], passing.blocks[1], slopes);
       }
       for (size_t i = 0; plan.slices > 1 && i < (needs_slopes ? 2 : 1); ++i) {
-        store_products(plan, kept.blocks[i], passing.blocks[i], i == 0 ? products : slopes, [&](Value slice) {
+        store_products(pass, kept.blocks[i], passing.blocks[i], i == 0 ? products : slopes, [&](Value slice) {
           kept.load(i, own, first_row, slice);
-          passing.load(i, passing_head(head), first_column, slice);
+          passing.load(i, pass.passing_head(head), first_column, slice);
         });
       }
       barrier();
@@ -200,8 +111,8 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
       for (uint32_t i = 0; i < plan.held; ++i) {
         if (plan.slices > 1) {
           between_barriers([&] {
-            if (needs_slopes) passing.load(0, passing_head(head), first_column, pass.first_slice + i);
-            if (needs_weights) passing.load(1, passing_head(head), first_column, pass.first_slice + i);
+            if (needs_slopes) passing.load(0, pass.passing_head(head), first_column, pass.first_slice + i);
+            if (needs_weights) passing.load(1, pass.passing_head(head), first_column, pass.first_slice + i);
           });
         }
         if (needs_slopes) first_sums[i].add(narrowed(plan, slopes), passing.blocks[0]);
@@ -209,24 +120,16 @@ void backward_pass(Launcher& launcher, const Attention& attention, const Attenti
       }
     };
 
-    const auto sweep = [&](const Head& head, Value begin, Value end) {
-      passing.request(passing_head(head), begin);
-      loop(begin, end, plan.columns, [&](Value first_column) { step(head, first_column); });
-    };
-
     if (!by_keys) fill_statistics(own, first_row);
     kept.request(own, first_row);
     if (plan.slices == 1) kept.advance(own, first_row);
-    if (by_keys) {
-      loop(own.head * pass.sharing.size, (own.head + 1) * pass.sharing.size, 1, [&](Value head) {
-        sweep({own.batch, head}, pass.causal ? max(first_row, pass.begin) : pass.begin, pass.end);
-      });
-      if (needs_weights) pass.write(second_sums, products, 1, 1, second_result, own, first_row, length);
-    } else {
-      sweep(own, pass.begin, last_key(pass, first_row));
-    }
+    pass.for_heads(own, first_row, [&](const Head& head, Value begin, Value end) {
+      passing.request(pass.passing_head(head), begin);
+      loop(begin, end, plan.columns, [&](Value first_column) { step(head, first_column); });
+    });
+    if (needs_weights) pass.write(second_sums, products, 1, 1, pass.second_result, own, first_row, length);
     if (needs_slopes)
-      pass.write(first_sums, products, bitcast(pass.scale, Type::F32), 1, first_result, own, first_row,
+      pass.write(first_sums, products, bitcast(pass.scale, Type::F32), 1, pass.first_result, own, first_row,
                  length);
   });
 }
@@ -263,9 +166,9 @@ void forward_pass(Launcher& launcher, const Attention& attention, const BlockPla
     };
     if (plan.slices == 1) load_queries(u32(0));
     keys.request(key_head, begin);
-    loop(begin, min(last_key(pass, first_query), begin + split_keys), plan.columns, [&](Value first_key) {
+    loop(begin, min(pass.last_key(first_query), begin + split_keys), plan.columns, [&](Value first_key) {
       if (plan.slices == 1) keys.advance(key_head, first_key, first_key + plan.columns);
-      store_products(plan, queries, keys.blocks[0], products, [&](Value slice) {
+      store_products(pass, queries, keys.blocks[0], products, [&](Value slice) {
         load_queries(slice);
         keys.load(0, key_head, first_key, slice);
       });
@@ -327,6 +230,7 @@ int64_t key_splits(const Target& target, const Attention& attention) {
 }
 
 void attend(Launcher& launcher, const Attention& attention, int64_t splits) {
+  if (splits == 1 && attend_in_registers(launcher, attention)) return;
   const BlockPlan plan = plan_for(launcher.target(), attention, false);
   for (const Span span : spans(plan, attention.keys)) {
     if (splits == 1) forward_pass(launcher, attention, plan, span, 1);
@@ -336,9 +240,11 @@ void attend(Launcher& launcher, const Attention& attention, int64_t splits) {
 }
 
 void attend_backward(Launcher& launcher, const Attention& attention, const AttentionGradients& gradients) {
+  if (attend_backward_in_registers(launcher, attention, gradients)) return;
   const BlockPlan plan = plan_for(launcher.target(), attention, true);
   // The sums for both keys and values may be too many for the registers.
-  const bool apart = 2 * plan.held * plan.features / plan.parts > launcher.target().tuning.attention_sums;
+  const uint32_t sums = 2 * plan.held * plan.features + (plan.slices > 1 ? plan.columns : 0);
+  const bool apart = sums / plan.parts > launcher.target().tuning.attention_sums;
   for (const Span span : spans(plan, attention.queries, attention.heads / attention.key_heads)) {
     backward_pass(launcher, attention, gradients, plan, span, apart ? kOfKeys : kOfKeys | kOfValues);
     if (apart) backward_pass(launcher, attention, gradients, plan, span, kOfValues);

@@ -47,7 +47,10 @@ std::optional<BlockPlan> plan_slices(const Target& target, DType dtype, int64_t 
                                {cooperative, cooperative ? dtype : DType::F32, rows, columns,
                                 static_cast<uint32_t>(features), parts},
                                sets);
-      if (plan && sets * (slices * plan->features + columns) / parts <= target.tuning.attention_sums)
+      // The backward pass fills a core's shared memory with few groups, so they need many threads.
+      const bool is_too_few = backward && !cooperative && target.tuning.prefetches && rows * parts < 128;
+      if (plan && !is_too_few &&
+          sets * (slices * plan->features + columns) / parts <= target.tuning.attention_sums)
         return plan;
       if (plan && (!leanest || parts > leanest->parts)) leanest = plan;
     }
@@ -59,10 +62,17 @@ std::optional<BlockPlan> plan_slices(const Target& target, DType dtype, int64_t 
 
 std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t features, bool backward) {
   if (features > 256 || !target.has(kVectors)) return {};
-  if (const auto whole = plan_slices(target, dtype, features, 1, backward)) return whole;
+  const auto fills_registers = [&](const BlockPlan& plan) {
+    return !target.tuning.prefetches && plan.features / plan.parts >= target.tuning.attention_sums;
+  };
+  const auto whole = plan_slices(target, dtype, features, 1, backward);
+  if (whole && (whole->cooperative || !fills_registers(*whole))) return whole;
   for (const uint32_t width : {128, 64, 32}) {
     std::optional<BlockPlan> plan = plan_slices(target, dtype, width, ceil_div(features, width), backward);
     if (!plan) continue;
+    // Slices are loaded at every step, which more rows make up for.
+    const bool is_too_low = target.tuning.prefetches && !plan->cooperative && plan->rows < 64;
+    if (width > 32 && (is_too_low || fills_registers(*plan))) continue;
     plan->slices = ceil_div(features, plan->features);
     const uint32_t room = target.tuning.attention_sums * plan->parts / (backward ? 2 : 1);
     plan->held = std::clamp((room - std::min(room, plan->columns)) / plan->features, 1U, plan->slices);
@@ -73,6 +83,18 @@ std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t 
 
 bool can_attend(const Target& target, DType dtype, int64_t features, bool backward) {
   return plan_blocks(target, dtype, features, backward).has_value();
+}
+
+std::vector<Span> spans(const BlockPlan& plan, int64_t length, int64_t repeats) {
+  const int64_t most =
+      (int64_t{plan.cooperative ? 8 : 2} << 20) / (plan.features * plan.slices + 32) / repeats;
+  const int64_t size = ceil_div(ceil_div(length, ceil_div(length, most + 1)), plan.columns) * plan.columns;
+  std::vector<Span> all;
+  for (int64_t begin = 0; begin < length; begin += size) {
+    for (uint32_t slice = 0; slice < plan.slices; slice += plan.held)
+      all.push_back({begin, std::min(begin + size, length), slice});
+  }
+  return all;
 }
 
 Value fast_exp(Value x) { return native_exp2(x * std::numbers::log2e); }
@@ -99,6 +121,7 @@ AttentionPass::AttentionPass(Launch& launch, const Attention& attention, const B
       begin(launch.count(span.begin)),
       end(launch.count(span.end)),
       first_slice(launch.param(span.first_slice)),
+      slices(launch.param(plan.slices)),
       sharing(launch.divisor(attention.heads / attention.key_heads)),
       features_(launch.specialize(attention.features)),
       groups_(attention.batches * grouped_heads * ceil_div(length, plan.rows)),
@@ -154,6 +177,12 @@ SharedBlock::Source AttentionPass::source(const Sequence& sequence, const Head& 
           sequence.position_stride, length - min(first, length), features_ - skipped};
 }
 
+Value AttentionPass::bias(const Head& head, Value query, Value key) const {
+  const Sequence& all = bias_.value();
+  return all.bound.buffer.load(all.offset(head.batch, head.head, min(query, queries - 1)) +
+                               min(key, keys - 1) * bias_stride_);
+}
+
 Values AttentionPass::scores(const SharedBlock& products, const Head& head, Value first_row,
                              Value first_column, bool transposed) const {
   const Value mine = first_row + row(), first = first_column + part(plan.columns);
@@ -161,10 +190,7 @@ Values AttentionPass::scores(const SharedBlock& products, const Head& head, Valu
   for (uint32_t i = 0; i < scores.size(); ++i) {
     const Value query = transposed ? first + i : mine, key = transposed ? mine : first + i;
     scores[i] = scores[i] * bitcast(scale, Type::F32);
-    if (bias_)
-      scores[i] =
-          scores[i] + bias_->bound.buffer.load(bias_->offset(head.batch, head.head, min(query, queries - 1)) +
-                                               min(key, keys - 1) * bias_stride_);
+    if (bias_) scores[i] = scores[i] + bias(head, query, key);
   }
   const auto hide = [&] {
     Values shown = scores;
@@ -233,10 +259,19 @@ void dropout_factors(Launcher& launcher, const Attention& attention, const View&
       {Function::lengthy(factor), operands});
 }
 
+void AttentionPass::store(const Sequence& sequence, const Head& head, Value row, Value feature, Values values,
+                          Value kept) const {
+  when(feature < features_, [&] {
+    const Value index = sequence.offset(head.batch, head.head, row) + feature;
+    const Values before = continues ? sequence.bound.buffer.load_vector(index, values.size()) : Values();
+    for (size_t j = 0; j < before.size(); ++j) values[j] = fma(before[j], kept, values[j]);
+    sequence.bound.buffer.store_vector(index, values);
+  });
+}
+
 void AttentionPass::write(std::vector<BlockProduct>& sums, const SharedBlock& stage, Value factor, Value kept,
                           const Sequence& sequence, const Head& head, Value first_row, Value length) const {
-  const Buffer& buffer = sequence.bound.buffer;
-  const uint32_t width = 16 / size_of(buffer.dtype);
+  const uint32_t width = 16 / size_of(sequence.bound.buffer.dtype);
   const uint32_t stages = ceil_div(plan.features, stage.columns());
   for (uint32_t turn = 0; turn < plan.held * stages; ++turn) {
     const uint32_t within = turn % stages * stage.columns();
@@ -248,14 +283,68 @@ void AttentionPass::write(std::vector<BlockProduct>& sums, const SharedBlock& st
       const Value column = part(stage.columns()) + i;
       Values values = stage.read(row(), column, width);
       for (Value& x : values) x = x * factor;
-      when(first_row + row() < length && first + column < features_ && within + column < plan.features, [&] {
-        const Value index = sequence.offset(head.batch, head.head, first_row + row()) + first + column;
-        const Values before = continues ? buffer.load_vector(index, width) : Values();
-        for (size_t j = 0; j < before.size(); ++j) values[j] = fma(before[j], kept, values[j]);
-        buffer.store_vector(index, values);
-      });
+      when(first_row + row() < length && within + column < plan.features,
+           [&] { store(sequence, head, first_row + row(), first + column, values, kept); });
     }
   }
+}
+
+BackwardPass::BackwardPass(Launch& launch, const Attention& attention, const AttentionGradients& gradients,
+                           const BlockPlan& plan, Span span, int wanted)
+    : AttentionPass(launch, attention, plan, wanted == kOfQueries ? attention.heads : attention.key_heads,
+                    wanted == kOfQueries ? attention.queries : attention.keys, span),
+      by_keys(launch.specialize(wanted) != kOfQueries),
+      query(launch, attention.query, false),
+      key(launch, attention.key, false),
+      value(launch, attention.value, false),
+      upstream(launch, gradients.of_output, false),
+      first_result(launch, by_keys ? gradients.of_key : gradients.of_query, true),
+      second_result(by_keys ? Sequence(launch, gradients.of_value, true) : first_result),
+      log_sums(launch.bind(attention.log_sums, false)),
+      row_terms(launch.bind(gradients.row_terms, false)) {}
+
+void BackwardPass::for_heads(const Head& own, Value first_row,
+                             const std::function<void(const Head&, Value, Value)>& visit) const {
+  if (!by_keys) return visit(own, begin, last_key(first_row));
+  loop(own.head * sharing.size, (own.head + 1) * sharing.size, 1,
+       [&](Value head) { visit({own.batch, head}, causal ? max(first_row, begin) : Value(begin), end); });
+}
+
+BlockPair::BlockPair(const AttentionPass& pass, uint32_t rows, const Sequence& first, const Sequence& second,
+                     Value length, bool prefetches)
+    : blocks{SharedBlock(pass.plan.dtype, rows, pass.plan.features),
+             SharedBlock(pass.plan.dtype, rows, pass.plan.features)},
+      pass_(pass),
+      sequences_{&first, &second},
+      length_(length),
+      prefetches_(prefetches && target().tuning.prefetches && pass.plan.slices == 1) {}
+
+void BlockPair::request(const Head& head, Value position) {
+  if (!prefetches_) return;
+  Values words;
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    for (const Value word : blocks[i].fetch(source(i, head, position))) words.push_back(word);
+  }
+  if (fetched_) {
+    *fetched_ = words;
+  } else {
+    fetched_.emplace(words);
+  }
+}
+
+void BlockPair::advance(const Head& head, Value position, std::optional<Value> next, const Block& meanwhile) {
+  const Values words = fetched_ ? Values(*fetched_) : Values();
+  const auto middle = words.begin() + static_cast<int64_t>(words.size() / 2);
+  barrier();
+  if (fetched_) {
+    blocks[0].stash(source(0, head, position), {words.begin(), middle});
+    blocks[1].stash(source(1, head, position), {middle, words.end()});
+  } else {
+    for (size_t i = 0; i < blocks.size(); ++i) blocks[i].load(source(i, head, position));
+  }
+  if (meanwhile) meanwhile();
+  if (next) request(head, *next);
+  barrier();
 }
 
 }  // namespace anygpu::kernels

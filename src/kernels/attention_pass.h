@@ -25,6 +25,9 @@ struct Span {
   uint32_t first_slice = 0;
 };
 
+// A group's steps cannot be cut for the watchdog, so `length` columns, each visited `repeats` times, are.
+std::vector<Span> spans(const BlockPlan& plan, int64_t length, int64_t repeats = 1);
+
 // The largest blocks that fit in shared memory and in the registers.
 std::optional<BlockPlan> plan_blocks(const Target& target, DType dtype, int64_t features, bool backward);
 
@@ -51,6 +54,7 @@ class AttentionPass {
   int64_t work() const { return work_; }
   // The group's head and its first row. With `longest_last`, the rows with most columns still start first.
   std::pair<Head, Value> place(Value group, bool longest_last) const;
+  Value last_key(Value first_query) const { return causal ? min(end, first_query + plan.rows) : Value(end); }
   // This thread's row in the block, and the first column of its part.
   Value row() const;
   Value part(uint32_t columns) const;
@@ -62,18 +66,25 @@ class AttentionPass {
 
   SharedBlock::Source source(const Sequence& sequence, const Head& head, Value first, Value length,
                              Value slice = u32(0)) const;
+  bool has_bias() const { return bias_.has_value(); }
+  Value bias(const Head& head, Value query, Value key) const;
   // The scores of this thread's part, scaled, biased, and -inf where hidden. `transposed` rows are keys.
   Values scores(const SharedBlock& products, const Head& head, Value first_row, Value first_column,
                 bool transposed) const;
   // Multiplies a part by the dropout's factors, which are the same in every pass.
   Values dropped(Values values, const Head& head, Value first_row, Value first_column, bool transposed) const;
-  // Sends `sums * factor` to memory through `stage`. A later span adds what is there, times `kept`.
+  // Stores 16 bytes of a row, unless they lie beyond its features. A later span adds what is there, times
+  // `kept`.
+  void store(const Sequence& sequence, const Head& head, Value row, Value feature, Values values,
+             Value kept) const;
+  // Stores `sums * factor`, by way of `stage`.
   void write(std::vector<BlockProduct>& sums, const SharedBlock& stage, Value factor, Value kept,
              const Sequence& sequence, const Head& head, Value first_row, Value length) const;
 
   const BlockPlan plan;
   const bool causal, continues;
   const Param heads, queries, keys, scale, begin, end, first_slice;
+  const Param slices;     // as a constant, it would have compilers write out their loop, and spill
   const Divisor sharing;  // query heads for each key head
 
  private:
@@ -86,6 +97,59 @@ class AttentionPass {
   bool drops_;
   Param drop_below_, keep_factor_, generator_;
   std::optional<Bound> state_;
+};
+
+enum Gradients : uint8_t { kOfQueries = 1, kOfKeys = 2, kOfValues = 4 };
+
+// With keys as rows, a pass gives the gradients of the keys and the values; with queries, that of the
+// queries. Each recomputes the probabilities, and neither needs atomics.
+struct BackwardPass : AttentionPass {
+  BackwardPass(Launch& launch, const Attention& attention, const AttentionGradients& gradients,
+               const BlockPlan& plan, Span span, int wanted);
+
+  // Visits the query heads that a group's rows meet, with the columns that they may see.
+  void for_heads(const Head& own, Value first_row,
+                 const std::function<void(const Head&, Value begin, Value end)>& visit) const;
+  // Where that head's columns come from.
+  Head passing_head(const Head& head) const {
+    return by_keys ? head : Head{head.batch, sharing.divide(head.head).whole};
+  }
+
+  const bool by_keys;
+  const Sequence query, key, value, upstream, first_result, second_result;
+  const Bound log_sums, row_terms;
+};
+
+// Two sequences whose blocks move through shared memory together.
+class BlockPair {
+ public:
+  using Head = AttentionPass::Head;
+
+  BlockPair(const AttentionPass& pass, uint32_t rows, const Sequence& first, const Sequence& second,
+            Value length, bool prefetches = true);
+
+  // Starts to load the blocks that the next `advance` shows, if there are registers to hold them.
+  void request(const Head& head, Value position);
+  // Shows the blocks at `position`, which were requested, and requests those at `next`. `meanwhile` runs
+  // while no thread reads shared memory.
+  void advance(const Head& head, Value position, std::optional<Value> next = {}, const Block& meanwhile = {});
+  // A slice of one block, with no barrier.
+  void load(size_t i, const Head& head, Value position, Value slice) const {
+    blocks[i].load(pass_.source(*sequences_[i], head, position, length_, slice));
+  }
+
+  const std::array<SharedBlock, 2> blocks;
+
+ private:
+  SharedBlock::Source source(size_t i, const Head& head, Value position) const {
+    return pass_.source(*sequences_[i], head, position, length_);
+  }
+
+  const AttentionPass& pass_;
+  std::array<const Sequence*, 2> sequences_;
+  Value length_;
+  bool prefetches_;
+  std::optional<Variables> fetched_;
 };
 
 // exp(x), for x <= 0.

@@ -37,13 +37,14 @@ bool FoldAxes::is_inner() const {
   return true;
 }
 
-FoldPlan::FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split)
+FoldPlan::FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split, int64_t trips)
     : inner(axes.is_inner()), width(width) {
   const int64_t kept = chunk_count(axes.kept, inner ? 1 : width),
                 folded = chunk_count(axes.folded, inner ? width : 1);
   const bool short_rows = inner && folded <= 2 && kept >= kBusyThreads / 16;
   const uint32_t in_flight = target.tuning.prefetches ? 4 : 2;
-  unroll = short_rows || !target.has(kVectors) ? 1 : in_flight;
+  // An element that takes many loads has enough on their way.
+  unroll = short_rows || trips >= 8 || target.is_web || !target.has(kVectors) ? 1 : in_flight;
   const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), kThreads);
   if (inner) {
     // Fewer lanes spend less on combining, but under 32 they read short runs of memory.

@@ -24,7 +24,7 @@ struct FoldAxes {
 // How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for
 // each. A lane takes `unroll` folded chunks a step. If kept chunks are too few, `splits` groups share one.
 struct FoldPlan {
-  FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split);
+  FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split, int64_t trips = 1);
 
   bool inner;
   uint32_t width, lanes = 1, unroll = 1;

@@ -31,7 +31,7 @@ struct Map {
 // A large GPU reaches its memory's speed with about 64 bytes a thread on their way. Each chunk repeats the
 // function's code, so small GPUs, the slow wide types and long chains get fewer.
 uint32_t chunks_per_thread(const Map& map, uint32_t width) {
-  if (!map.launch.target().has(kVectors)) return 1;
+  if (map.launch.target().is_web || !map.launch.target().has(kVectors)) return 1;
   uint32_t bytes = 0;
   for (size_t i = map.outputs.count; i < map.streams.size(); ++i)
     bytes += map.streams[i].in_memory() ? width * size_of(map.streams[i].view->dtype) : 0;

@@ -43,7 +43,7 @@ void vectors(uint32_t binding) {
   Buffer{binding, DType::U32}.store_vector(thread_id() * 4 + Probe::kInputs, {in[1], in[2], in[3], in[0]});
 }
 
-// Floats from below float16's subnormals to beyond its largest number, ties, and zeros and infinities.
+// Floats from below float16's subnormals to beyond its largest number, ties, zeros, infinities and NaN.
 void halves(uint32_t binding) {
   const Values in = inputs(binding);
   const Value bits = (in[0] & 0x807fffffU) | ((in[1] % 48 + 99) << 23), tie = (bits & ~0x1fffU) | 0x1000;
@@ -52,8 +52,8 @@ void halves(uint32_t binding) {
     const Value x = decode(DType::F16, {word});
     return select(math::is_nan(x), 1, x);
   };
-  write(binding,
-        {narrowed(bits), narrowed(tie), widened(in[2]), widened(in[3] & 0x83ff), widened(in[3] & 0xfc00)});
+  write(binding, {narrowed(bits), narrowed(tie), widened(narrowed(in[2] | 0x7fc00000)), widened(in[2]),
+                  widened(in[3] & 0x83ff), widened(in[3] & 0xfc00)});
 }
 
 // Any float but NaN, subnormals too, and ties.
@@ -122,6 +122,57 @@ void products(uint32_t binding) {
   write(binding, {convert(result, Type::I32)});
 }
 
+// Each element learns its row and column, and the subgroup whether any is the last.
+void matrix_elements(uint32_t binding) {
+  const Target& gpu = target();
+  const uint32_t columns = gpu.matrix_columns, count = gpu.matrix_rows * columns;
+  const Shared numbers(Type::F32, kThreads), results(Type::F32, kThreads);
+  numbers.store(thread_id(), convert(inputs(binding)[0] & 255, Type::F32));
+  barrier();
+  const auto mixed = [](Value x, Value of_row, Value of_column) {
+    return (x * 256 + of_row) * 256 + of_column;
+  };
+  const Value place = thread_id() % count;
+  if (!gpu.has(kMatrixElements))
+    return write(binding,
+                 {mixed(numbers.load(place), numbers.load(place / columns), numbers.load(place % columns))});
+  use_matrices(DType::F16);
+  const auto elements = [&](uint32_t pitch, bool by_columns) {
+    return elements_of(load_matrix(Type::SumMatrix, {numbers, u32(0), pitch, by_columns}));
+  };
+  Values all = elements(columns, false);
+  const Values of_rows = elements(0, true), of_columns = elements(0, false);
+  for (size_t i = 0; i < all.size(); ++i) all[i] = mixed(all[i], of_rows[i], of_columns[i]);
+  when(subgroup_any(thread_id() == kThreads - 1),
+       [&] { store_matrix({results, u32(0), columns}, matrix_of(Type::SumMatrix, all)); });
+  barrier();
+  write(binding, {results.load(place)});
+}
+
+// Sums that become a left factor in registers must come back from a product with the identity.
+template <DType dtype>
+void matrix_layout(uint32_t binding) {
+  const Target& gpu = target();
+  const uint32_t columns = gpu.matrix_columns;
+  const Value place = thread_id() % (gpu.matrix_rows * columns);
+  if (!gpu.has(kMatrixLayout)) return write(binding, {convert(place, Type::F32)});
+  use_matrices(dtype);
+  const Shared numbers(Type::F32, kThreads), identity(Type::U32, kThreads), results(Type::F32, kThreads);
+  const auto entry = [&](Value n) { return convert(n / columns == n % columns, Type::F32); };
+  numbers.store(thread_id(), convert(place, Type::F32));
+  identity.store(thread_id(), encode_pair(dtype, entry(2 * thread_id()), entry(2 * thread_id() + 1)));
+  barrier();
+  const Values sums = elements_of(load_matrix(Type::SumMatrix, {numbers, u32(0), columns}));
+  Values words;
+  for (size_t i = 0; i < sums.size(); i += 2) words.push_back(encode_pair(dtype, sums[i], sums[i + 1]));
+  const Value product = multiply_add(matrix_of(Type::LeftMatrix, words),
+                                     load_matrix(Type::RightMatrix, {identity, u32(0), columns / 2}),
+                                     constant(Type::SumMatrix, 0));
+  when(subgroup_id() == 1, [&] { store_matrix({results, u32(0), columns}, product); });
+  barrier();
+  write(binding, {results.load(place)});
+}
+
 constexpr std::array kProbes = {Probe{kInt64, integers},
                                 Probe{kStorage8, narrow_storage<DType::U8>},
                                 Probe{kStorage16, narrow_storage<DType::U16>},
@@ -132,7 +183,10 @@ constexpr std::array kProbes = {Probe{kInt64, integers},
                                 Probe{kSubgroups, shuffles},
                                 Probe{kFloatAtomics, float_sums},
                                 Probe{kHalfMatrices, products<DType::F16>},
-                                Probe{kBfloatMatrices, products<DType::BF16>}};
+                                Probe{kBfloatMatrices, products<DType::BF16>},
+                                Probe{kMatrixElements, matrix_elements},
+                                Probe{kMatrixLayout, matrix_layout<DType::F16>},
+                                Probe{kMatrixLayout, matrix_layout<DType::BF16>, kBfloatMatrices}};
 
 }  // namespace
 

@@ -35,7 +35,7 @@ struct Order {
       : deciding(reduction.model != nullptr ? *reduction.model : reduction.element.operands),
         streams(streams_of(deciding, reduction)),
         axes(reduction.shape, reduction.axes, streams),
-        plan(target, axes, width_for(target, deciding), true) {
+        plan(target, axes, width_for(target, deciding), true, reduction.element.function.trips()) {
     if (reduction.model == nullptr) return;
     const bool aligned = Walk::is_aligned(axes.folded, streams, {.width = plan.width, .across = &axes.kept});
     plan.folded_lanes = aligned ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;

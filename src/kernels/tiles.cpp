@@ -17,51 +17,57 @@ bool is_ragged(const Contraction& contraction, AxisSet axes) {
 }
 
 // Two panels of one factor in shared memory, so that the next can be filled while one is read. A panel is
-// stored depth by depth, with padding against bank conflicts.
+// stored depth by depth, with padding against bank conflicts. WGSL cannot write a vector's components apart,
+// so there a factor that is read along the depth keeps its vectors.
 class PlainPanels {
  public:
   PlainPanels(const PanelStream& stream, Type type, uint32_t lines, uint32_t depth)
-      : stream_(stream),
-        pitch_(lines / kWidth + 1),
-        size_(depth * pitch_),
-        // In WGSL, threads that write different components of one vector race.
-        vectors_(target().has(kVectors)),
-        memory_(type, 2 * size_ * (vectors_ ? 1 : kWidth), vectors_ ? kWidth : 1) {}
+      : holds_depths(stream.reader.along_depth() && target().is_web),
+        stream_(stream),
+        squares_(lines / kWidth),
+        pitch_(holds_depths ? lines + kWidth : squares_ + 1),
+        size_(depth * (squares_ + 1)),
+        memory_(type, 2 * size_, kWidth) {}
 
   void stash(Value side, Value first_depth) const {
     for (size_t p = 0; p < stream_.pieces.size(); ++p) {
       const Values values = stream_.reader.values(stream_.take(p, first_depth));
-      const Value line = stream_.pieces[p].line,
-                  first = side * size_ + stream_.pieces[p].depth * pitch_ + line / kWidth;
-      if (vectors_ && !stream_.reader.along_depth()) {
-        memory_.store_vector(first, values);
-        continue;
-      }
-      for (uint32_t i = 0; i < kWidth; ++i) {
-        const Value entry = stream_.reader.along_depth() ? first + i * pitch_ : first,
-                    component = stream_.reader.along_depth() ? line % kWidth : u32(i);
-        vectors_ ? memory_.store_component(entry, component, values[i])
-                 : memory_.store(entry * kWidth + component, values[i]);
+      const Value line = stream_.pieces[p].line, depth = stream_.pieces[p].depth,
+                  start = side * size_ + line / kWidth;
+      if (holds_depths) {
+        memory_.store_vector(start + depth / kWidth * pitch_ + line % kWidth * (squares_ + 1), values);
+      } else if (!stream_.reader.along_depth()) {
+        memory_.store_vector(start + depth * pitch_, values);
+      } else {
+        for (uint32_t i = 0; i < kWidth; ++i)
+          memory_.store_component(start + depth * pitch_ + i * pitch_, line % kWidth, values[i]);
       }
     }
   }
 
-  // `count` vectors of lines, `gap` apart.
-  Values read(Value side, uint32_t depth, Value first, uint32_t count, uint32_t gap) const {
-    Values values;
-    for (uint32_t i = 0; i < count; ++i) {
-      const Value entry = side * size_ + first + (depth * pitch_ + i * gap);
-      for (uint32_t j = 0; j < (vectors_ ? 1 : kWidth); ++j) {
-        for (const Value x : memory_.load_vector(vectors_ ? entry : entry * kWidth + j)) values.push_back(x);
-      }
-    }
-    return values;
+  // A thread's lines are kWidth neighbours from each of several squares, `gap` apart. This is the vector that
+  // has line `line` of them at `depth`, and its place in that.
+  std::pair<uint32_t, uint32_t> locate(uint32_t line, uint32_t depth, uint32_t gap) const {
+    const uint32_t square = line / kWidth * gap;
+    if (!holds_depths) return {depth * pitch_ + square, line % kWidth};
+    return {depth / kWidth * pitch_ + line % kWidth * (squares_ + 1) + square, depth % kWidth};
   }
+
+  // Gives the elements of one panel, and reads each vector once, when it is first needed.
+  auto reader(Value side, Value first_square, uint32_t gap) const {
+    return [=, this, known = std::map<uint32_t, Values>()](uint32_t line, uint32_t depth) mutable {
+      const auto [entry, component] = locate(line, depth, gap);
+      Values& vector = known[entry];
+      if (vector.empty()) vector = memory_.load_vector(side * size_ + first_square + entry);
+      return vector[component];
+    };
+  }
+
+  const bool holds_depths;
 
  private:
   const PanelStream& stream_;
-  uint32_t pitch_, size_;
-  bool vectors_;
+  uint32_t squares_, pitch_, size_;
   Shared memory_;
 };
 
@@ -169,11 +175,16 @@ void multiply_plain(Launcher& launcher, const Contraction& contraction, const Ma
       of_columns.request(first_depth + tile.depth);
       barrier();
       Values running = sums;
-      for (uint32_t depth = 0; depth < tile.depth; ++depth) {
-        const Values of_left = a.read(step & 1, depth, y, high, down),
-                     of_right = b.read(step & 1, depth, x, wide, across);
-        for (size_t i = 0; i < running.size(); ++i)
-          running[i] = fma(of_left[i / side], of_right[i % side], running[i]);
+      auto of_left = a.reader(step & 1, y, down), of_right = b.reader(step & 1, x, across);
+      // Each vector of the right factor is used up before the next is read, which spares registers.
+      const uint32_t run = b.holds_depths ? kWidth : 1;
+      for (uint32_t first = 0; first < tile.depth; first += run) {
+        for (uint32_t n = 0; n < running.size() * run; ++n) {
+          const uint32_t rows = high * kWidth, depth = first + n / rows % run;
+          const uint32_t row = run > 1 ? n % rows : n / side, column = run > 1 ? n / (rows * run) : n % side;
+          const Value left = of_left(row, depth), right = of_right(column, depth);
+          running[row * side + column] = fma(left, right, running[row * side + column]);
+        }
       }
       sums = running;
     });

@@ -25,8 +25,10 @@ Walk::Walk(Launch& launch, const Layout& layout, const Streams& streams, const O
   per_line_ = launch.divisor(per_line);
   count_ = launch.count(chunks_);
   if (width_ > 1) size_ = launch.count(layout.sizes[0]);
-  if (has_vectors_)
-    aligned_ = launch.param(options.lanes != Lanes::Spread && is_aligned(layout, streams, options) ? 1 : 0);
+  if (!has_vectors_) return;
+  const bool aligned = options.lanes != Lanes::Spread && is_aligned(layout, streams, options);
+  aligned_ = launch.param(aligned ? 1 : 0);
+  if (launch.target().is_web) takes_vectors_ = launch.specialize(aligned && layout.sizes[0] % width_ == 0);
 }
 
 bool Walk::is_aligned(const Layout& layout, const Streams& streams, const Options& options) {
@@ -50,12 +52,12 @@ Chunk Walk::locate(Value item, const Values& bases) const {
 
 Value Walk::place(const Chunk& chunk, uint32_t lane) const {
   const Value neighbour = chunk.index * width_ + lane, spread = chunk.index + per_line_.size * lane;
-  if (neighbours_) return neighbour;
+  if (neighbours_ || takes_vectors_ == true) return neighbour;
   return has_vectors_ ? select(aligned_ != 0, neighbour, spread) : spread;
 }
 
 Value Walk::inside(const Chunk& chunk, uint32_t lane) const {
-  return lane == 0 ? constant(Type::Bool, 1) : place(chunk, lane) < size_;
+  return lane == 0 || takes_vectors_ == true ? constant(Type::Bool, 1) : place(chunk, lane) < size_;
 }
 
 Value Walk::offset(const Chunk& chunk, size_t stream, Value place) const {
@@ -74,16 +76,30 @@ Value Walk::is_vector(const Chunk& chunk) const {
   return aligned_ != 0 && chunk.index * width_ + width_ <= size_;
 }
 
+bool Walk::travels_packed(size_t stream) const {
+  return has_vectors_ && !takes_vectors_ && steps_[stream] == Step::Unit &&
+         size_of(streams_[stream].view->dtype) == 2;
+}
+
 Values Walk::load_lanes(const Chunk& chunk, size_t stream, bool as_vector) const {
   const Buffer& buffer = streams_[stream].bound.buffer;
-  const bool in_memory = streams_[stream].in_memory();
+  const bool in_memory = streams_[stream].in_memory(), is_packed = travels_packed(stream);
   if (steps_[stream] == Step::Zero) return Values(width_, buffer.load(chunk.bases[stream]));
-  if (as_vector && in_memory) return buffer.load_vector(offset(chunk, stream, chunk.index * width_), width_);
+  if (as_vector && in_memory) {
+    const Values words = buffer.load_bits(offset(chunk, stream, chunk.index * width_), width_);
+    return is_packed ? words : buffer.unpack(words, width_);
+  }
   Values lanes;
   for (uint32_t lane = 0; lane < width_; ++lane) {
     const Value index =
         as_vector ? offset(chunk, stream, chunk.index * width_ + lane) : offsets(chunk, lane)[stream];
-    lanes.push_back(in_memory ? buffer.load(index) : index);
+    if (!is_packed) {
+      lanes.push_back(in_memory ? buffer.load(index) : index);
+    } else if (const Value word = buffer.load_bits(index, 1)[0]; lane % 2 == 0) {
+      lanes.push_back(word & 0xffff);
+    } else {
+      lanes.back() = lanes.back() | word << 16;
+    }
   }
   return lanes;
 }
@@ -99,17 +115,24 @@ std::vector<Values> Walk::load(const std::vector<Chunk>& chunks, StreamRange ran
     return flat;
   };
   Values flat;
-  if (has_vectors_) {
+  if (has_vectors_ && !takes_vectors_) {
     // One branch around all the loads, so that they are in flight together.
     Value vectors = is_vector(chunks[0]);
     for (size_t i = 1; i < chunks.size(); ++i) vectors = vectors && is_vector(chunks[i]);
     flat = branch(vectors, [&] { return load_all(true); }, [&] { return load_all(false); });
   } else {
-    flat = load_all(false);
+    flat = load_all(takes_vectors_ == true);
   }
   std::vector<Values> lanes(chunks.size() * width_);
-  for (size_t i = 0; i < flat.size(); ++i)
-    lanes[i / (range.count * width_) * width_ + i % width_].push_back(flat[i]);
+  auto next = flat.begin();
+  for (size_t n = 0; n < chunks.size() * range.count; ++n) {
+    const size_t stream = range.first + n % range.count;
+    const auto first = std::exchange(next, next + (travels_packed(stream) ? width_ / 2 : width_));
+    const Values loaded(first, next),
+        values = travels_packed(stream) ? streams_[stream].bound.buffer.unpack(loaded, width_) : loaded;
+    for (uint32_t lane = 0; lane < width_; ++lane)
+      lanes[n / range.count * width_ + lane].push_back(values[lane]);
+  }
   return lanes;
 }
 
@@ -125,12 +148,13 @@ void Walk::store(const Chunk& chunk, StreamRange range, const std::vector<Values
              [&] { buffer.store(offset(chunk, stream, place(chunk, lane)), values[lane]); });
       }
     };
-    if (has_vectors_ && steps_[stream] == Step::Unit) {
-      when(
-          is_vector(chunk), [&] { buffer.store_vector(offset(chunk, stream, chunk.index * width_), values); },
-          store_each);
-    } else {
+    const auto store_vector = [&] {
+      buffer.store_vector(offset(chunk, stream, chunk.index * width_), values);
+    };
+    if (!has_vectors_ || steps_[stream] != Step::Unit || takes_vectors_ == false) {
       store_each();
+    } else {
+      takes_vectors_ ? store_vector() : when(is_vector(chunk), store_vector, store_each);
     }
   }
 }
@@ -143,7 +167,8 @@ uint32_t vector_width(const Target& target, const Streams& streams) {
     widest = std::max(widest, size_of(stream.view->dtype));
   }
   if (!target.has(kVectors)) return std::max(4 / narrowest, 1U);
-  return std::min(16 / narrowest, 32 / widest);
+  const uint32_t lanes = std::min(16 / narrowest, 32 / widest);
+  return target.is_web ? std::min(lanes, 4U) : lanes;
 }
 
 int64_t bytes_per_element(const Streams& streams, int64_t trips) {

@@ -15,7 +15,8 @@ struct Chunk {
 
 // Divides a layout into chunks, and reads and writes them. Where the streams are aligned, a chunk's lanes are
 // neighbours and move as one vector. Elsewhere they are spread along the line, so that neighbouring threads
-// still touch neighbouring elements. A parameter picks the way, so sizes and offsets never need a new kernel.
+// still touch neighbouring elements. A parameter picks the way, so sizes and offsets seldom need a new
+// kernel.
 class Walk {
  public:
   enum class Lanes : uint8_t { AsAligned, Neighbours, Spread };
@@ -51,12 +52,16 @@ class Walk {
   Value place(const Chunk& chunk, uint32_t lane) const;
   Value offset(const Chunk& chunk, size_t stream, Value place) const;
   Value is_vector(const Chunk& chunk) const;
+  // 16-bit elements leave the branch between the two ways as words, which takes half the registers.
+  bool travels_packed(size_t stream) const;
   Values load_lanes(const Chunk& chunk, size_t stream, bool as_vector) const;
 
   const Streams& streams_;
   uint32_t width_;
   bool neighbours_;
   bool has_vectors_ = true;
+  // On the web a kernel has only one of the ways.
+  std::optional<bool> takes_vectors_;
   Indexer lines_;
   int64_t chunks_ = 0;
   SmallVector<Step, 6> steps_;
@@ -66,7 +71,7 @@ class Walk {
 };
 
 // Lanes for 16 bytes of the narrowest stream, if that is at most 32 bytes of the widest. Without vectors, for
-// a word: more lanes would only repeat code, which a browser must fetch and compile.
+// a word. The web gets at most four, since a browser must fetch and compile the code of each.
 uint32_t vector_width(const Target& target, const Streams& streams);
 // Each trip of a loop after the first counts as one scattered access.
 int64_t bytes_per_element(const Streams& streams, int64_t trips = 1);

@@ -116,7 +116,9 @@ void butterfly(Variables& state, Value first, Value end,
   if (target().has(kSubgroups) &&
       (program().matrices != 0 || program().group_size % target().largest_subgroup == 0)) {
     program().has_subgroups = true;
-    rounds_below(min(end, Value(Type::U32, emit(Op::SubgroupSize, Type::U32))), [&] {
+    const Value size =
+        target().is_web ? u32(target().subgroup_size) : Value(Type::U32, emit(Op::SubgroupSize, Type::U32));
+    rounds_below(min(end, size), [&] {
       Values theirs = state;
       for (Value& x : theirs) x = shuffle_xor(x, distance);
       return theirs;
@@ -142,6 +144,27 @@ void store_matrix(const MatrixPlace& place, Value sums) {
 Value multiply_add(Value left, Value right, Value sums) {
   return {Type::SumMatrix,
           emit(Op::MatrixMultiplyAdd, Type::SumMatrix, left.node(), right.node(), sums.node())};
+}
+
+Values elements_of(Value sums) {
+  Values elements;
+  for (uint32_t i = 0; i < kMatrixShare; ++i)
+    elements.emplace_back(Type::F32,
+                          emit({.op = Op::Extract, .type = Type::F32, .args = {sums.node()}, .literal = i}));
+  return elements;
+}
+
+Value matrix_of(Type type, const Values& elements) {
+  NodeId matrix = constant(type, 0).node();
+  for (uint32_t i = 0; i < elements.size(); ++i)
+    matrix = emit({.op = Op::Insert, .type = type, .args = {matrix, elements[i].node()}, .literal = i});
+  return {type, matrix};
+}
+
+void subgroup_barrier() { emit(Op::SubgroupBarrier, Type::Void); }
+
+Value subgroup_any(Value condition) {
+  return {Type::Bool, emit(Op::SubgroupAny, Type::Bool, condition.node())};
 }
 
 }  // namespace anygpu::lang

@@ -57,4 +57,15 @@ Value load_matrix(Type type, const MatrixPlace& place);
 void store_matrix(const MatrixPlace& place, Value sums);
 Value multiply_add(Value left, Value right, Value sums);
 
+// With kMatrixElements, a thread has this many elements of a SumMatrix. It does not know which, but they are
+// the same for every one.
+constexpr uint32_t kMatrixShare = 8;
+Values elements_of(Value sums);
+// A SumMatrix from floats, or with kMatrixLayout a LeftMatrix from words that each hold two of those
+// elements.
+Value matrix_of(Type type, const Values& elements);
+// Only the subgroup's threads must reach these.
+void subgroup_barrier();
+Value subgroup_any(Value condition);
+
 }  // namespace anygpu::lang

@@ -40,15 +40,15 @@ enum class Op : uint8_t {
   Convert, Bitcast, Join, Low, High, FromHalf, ToHalves, ToBfloats,
   // Its float, in a form that a compiler cannot see through.
   Opaque,
-  // Extract takes component `literal` of a vector.
-  Vector, Extract,
+  // Of component `literal` of a vector or a matrix. A 16-bit matrix takes a word, as two components.
+  Vector, Insert, Extract,
   // `literal` names the binding. The index counts units of `bytes`.
   Load, Store, AtomicAnd, AtomicOr, AtomicAdd, AtomicMax, CompareExchange,
   // `literal` names the shared array or the variable.
   SharedLoad, SharedStore, SharedAdd, Read, Write,
   // Of the shared array `literal`, with the arguments (index, pitch, whether by columns, matrix to store).
   MatrixLoad, MatrixStore, MatrixMultiplyAdd,
-  If, Else, EndIf, Loop, BreakUnless, EndLoop, Barrier, Shuffle,
+  If, Else, EndIf, Loop, BreakUnless, EndLoop, Barrier, SubgroupBarrier, Shuffle, SubgroupAny,
 };
 // clang-format on
 
@@ -58,7 +58,7 @@ constexpr bool accesses_buffer(Op op) { return op >= Op::Load && op <= Op::Compa
 // It matters even if nothing uses its value.
 constexpr bool has_effect(Op op) {
   return !is_pure(op) && op != Op::Load && op != Op::SharedLoad && op != Op::Read && op != Op::MatrixLoad &&
-         op != Op::Shuffle;
+         op != Op::Shuffle && op != Op::SubgroupAny;
 }
 constexpr bool opens_block(Op op) { return op == Op::If || op == Op::Else || op == Op::Loop; }
 constexpr bool closes_block(Op op) { return op == Op::Else || op == Op::EndIf || op == Op::EndLoop; }

@@ -23,6 +23,7 @@ std::string print_text(const Program& program);
 using Pattern = std::function<std::string(const Node&)>;
 
 // In WGSL's syntax, with made-up functions for what WGSL lacks.
+std::string type_name(Type type, uint32_t width = 1);
 std::string plain_pattern(const Node& node);
 
 bool is_atomic(const Program& program, uint64_t shared_array);

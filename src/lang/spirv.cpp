@@ -230,6 +230,20 @@ class Printer {
     return module_.value(OpBitcast, word_type(), {module_.value(OpFConvert, halves, {floats})});
   }
 
+  Id insert(const Node& node, Id type) {
+    const auto place = static_cast<uint32_t>(node.literal);
+    if (node.type == Type::SumMatrix)
+      return module_.value(OpCompositeInsert, type, {arg(node, 1), arg(node, 0), place});
+    const Id both =
+        module_.value(OpBitcast, module_.type(OpTypeVector, {matrix_element(), 2}), {arg(node, 1)});
+    Id matrix = arg(node, 0);
+    for (uint32_t i = 0; i < 2; ++i) {
+      const Id element = module_.value(OpCompositeExtract, matrix_element(), {both, i});
+      matrix = module_.value(OpCompositeInsert, type, {element, matrix, 2 * place + i});
+    }
+    return matrix;
+  }
+
   Id statement(spv::Op op, const Words& operands) {
     module_.statement(op, operands);
     return 0;
@@ -305,6 +319,8 @@ class Printer {
     };
     switch (node.op) {
       case Constant:
+        if (node.type == Type::LeftMatrix)
+          return module_.undefined(type);  // all of it is written before it is used
         return is_matrix(node.type) ? module_.zero(type) : module_.constant(node.type, node.literal);
       case Parameter: return parameter(node.literal);
       case ThreadId: return thread_;
@@ -351,6 +367,7 @@ class Printer {
       case ToHalves:
       case ToBfloats: return convert_half(node);
       case Vector: return plain(OpCompositeConstruct);
+      case Insert: return insert(node, type);
       case Extract: return component(arg(node, 0), node.literal);
       case Load:
       case Store: return memory(node);
@@ -377,6 +394,14 @@ class Printer {
       case Barrier:
         return statement(OpControlBarrier,
                          {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
+      case SubgroupBarrier:
+        if (target_.tuning.is_in_step)
+          return statement(OpMemoryBarrier, {word(ScopeSubgroup), word(barrier_semantics())});
+        return statement(OpControlBarrier,
+                         {word(ScopeSubgroup), word(ScopeSubgroup), word(barrier_semantics())});
+      case SubgroupAny:
+        module_.require(CapabilityGroupNonUniformVote);
+        return module_.value(OpGroupNonUniformAny, type, {word(ScopeSubgroup), arg(node, 0)});
       case Shuffle:
         module_.require(CapabilityGroupNonUniformShuffle);
         return module_.value(OpGroupNonUniformShuffleXor, type,

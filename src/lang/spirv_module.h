@@ -34,6 +34,7 @@ class SpirvModule {
   Id block(const Words& words_of_members);
   Id constant(Type scalar, uint64_t bits);
   Id zero(Id matrix_type);
+  Id undefined(Id type) { return value(spv::OpUndef, type, {}); }
   Id global(spv::StorageClass storage, Id pointee);
   Id builtin(spv::BuiltIn which, uint32_t width);
 

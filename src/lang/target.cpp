@@ -15,6 +15,8 @@ std::map<std::string, uint32_t> features_by_name() {
           {"float_atomics", kFloatAtomics},
           {"fma", kFma},
           {"vectors", kVectors},
+          {"matrix_elements", kMatrixElements},
+          {"matrix_layout", kMatrixLayout},
           {"matrices", kHalfMatrices | kBfloatMatrices}};
 }
 

@@ -17,7 +17,9 @@ enum Feature : uint32_t {
   kFloatAtomics = 1U << 8,
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
-  kBfloat16 = 1U << 11,  // conversions, as for kFloat16
+  kBfloat16 = 1U << 11,        // conversions, as for kFloat16
+  kMatrixElements = 1U << 12,  // each thread can get at its share of a matrix of sums
+  kMatrixLayout = 1U << 13,    // that share lies as the thread's share of a left factor does
 };
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.
@@ -30,10 +32,14 @@ struct Tuning {
   // The most float32 sums that a thread keeps in registers: in a plain product, in one of cooperative
   // matrices (which 0 turns off), and in attention.
   uint32_t plain_sums = 64, matrix_sums = 0, attention_sums = 256;
+  // The words that a thread may spend on the matrices of attention in registers.
+  uint32_t strip_registers = 0;
   // Whether there are registers to spare for loading ahead, and for loops that are written out.
   bool prefetches = true;
   // Whether SPIRV-Cross turns the kernels into Metal.
   bool through_metal = false;
+  // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need none.
+  bool is_in_step = false;
 };
 
 // The floats that each of Vulkan's controls is declared for, as a sum of their widths: 16, 32 and 64.
@@ -43,13 +49,17 @@ struct FloatControls {
 
 // The defaults are WebGPU's.
 struct Target {
-  uint32_t features = 0;
+  uint32_t features = kVectors;
+  // Whether kernels become WGSL. A browser must fetch and compile them, and gives each buffer one type.
+  bool is_web = true;
   uint32_t cores = 32;  // that each run their own workgroups
   uint32_t max_groups = 65535;
   uint32_t max_buffers = 8;  // of one kernel
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
-  uint32_t subgroup_size = 0;      // of kernels with cooperative matrices; the driver chooses for the others
+  // Of kernels with cooperative matrices; the driver chooses for the others. On the web, the least there may
+  // be.
+  uint32_t subgroup_size = 0;
   uint32_t largest_subgroup = 0;
   uint32_t matrix_rows = 0, matrix_columns = 0, matrix_depth = 0;
   FloatControls floats;

@@ -7,13 +7,6 @@ using enum Op;
 
 constexpr int kDeepestExpression = 6;
 
-std::string type_name(Type type, uint32_t width = 1) {
-  if (width > 1) return "vec" + std::to_string(width) + "<" + type_name(type) + ">";
-  constexpr std::array kNames = {"void", "bool", "i32",  "u32",         "i64",          "u64",       "f32",
-                                 "f64",  "c64",  "c128", "left_matrix", "right_matrix", "sum_matrix"};
-  return kNames[static_cast<size_t>(type)];
-}
-
 template <class Float>
 std::string decimal(Float number) {
   std::ostringstream text;
@@ -88,6 +81,13 @@ std::string expand(const std::string& pattern, const Node& node, const std::stri
 
 }  // namespace
 
+std::string type_name(Type type, uint32_t width) {
+  if (width > 1) return "vec" + std::to_string(width) + "<" + type_name(type) + ">";
+  constexpr std::array kNames = {"void", "bool", "i32",  "u32",         "i64",          "u64",       "f32",
+                                 "f64",  "c64",  "c128", "left_matrix", "right_matrix", "sum_matrix"};
+  return kNames[static_cast<size_t>(type)];
+}
+
 std::string plain_pattern(const Node& node) {
   // clang-format off
   static const std::map<Op, std::string> kPatterns = {
@@ -109,6 +109,7 @@ std::string plain_pattern(const Node& node) {
       {CompareExchange, "compare_exchange(&b$l[$0], $1, $2)"}, {MatrixLoad, "load<$t>(&s$l[$0], $1, $2)"},
       {MatrixStore, "store(&s$l[$0], $1, $2, $3);"}, {MatrixMultiplyAdd, "multiply_add($0, $1, $2)"},
       {If, "if $0 {"}, {Else, "} else {"}, {EndIf, "}"}, {Barrier, "workgroupBarrier();"},
+      {Insert, "insert($0, $l, $1)"}, {SubgroupBarrier, "subgroupBarrier();"}, {SubgroupAny, "subgroupAny($0)"},
       {Loop, "loop {"}, {BreakUnless, "if !$0 { break; }"}, {EndLoop, "}"}};
   // clang-format on
   if (node.op == Constant) return constant_pattern(node);

@@ -30,10 +30,11 @@ let $v = seen_$v;)";
 struct Binding {
   bool written = false;
   bool atomic = false;
+  uint32_t words = 1;
 };
 
 bool is_in_wgsl(const Node& node) {
-  constexpr std::array kMissing = {SubgroupSize, SubgroupId, Shuffle, FromHalf, ToHalves, ToBfloats};
+  constexpr std::array kMissing = {SubgroupSize, SubgroupId, ToBfloats};
   return !is_wide(node.type) && !is_matrix(node.type) && std::ranges::count(kMissing, node.op) == 0;
 }
 
@@ -42,6 +43,8 @@ std::string wgsl_pattern(const Node& node, bool atomic) {
   // In plain sight, `x * 0` could lose NaN, and a browser would reject a constant that is not finite.
   if (node.op == Constant && node.type == Type::F32) return "bitcast<f32>($lu ^ zero)";
   if (node.op == Parameter) return "p[" + std::to_string(node.literal / 4) + "]." + "xyzw"[node.literal % 4];
+  if (node.op == FromHalf) return "f32(bitcast<vec2<f16>>($0).x)";
+  if (node.op == ToHalves) return "bitcast<u32>(vec2<f16>(vec2($0, $1)))";
   if (node.op == Load && atomic) return "atomicLoad(&b$l[$0])";
   if (node.op == Store && atomic) return "atomicStore(&b$l[$0], $1);";
   if (node.op == SharedLoad && atomic) return "atomicLoad(&s$l[$0])";
@@ -52,24 +55,31 @@ std::string wgsl_pattern(const Node& node, bool atomic) {
 }  // namespace
 
 std::string print_wgsl(const Program& traced, const Bindings& buffers) {
-  Program program = hide_floats(optimized(traced));
+  Program program = optimized(traced);
+  for (Node& node : program.nodes) {
+    if (accesses_buffer(node.op)) node.literal = buffers.at(node.literal);
+  }
+  program = hide_floats(optimized(split_vectors(program)));
+  const auto has = [&](Op op) { return std::ranges::count(program.nodes, op, &Node::op) > 0; };
   std::map<uint64_t, Binding> bindings;
   for (const auto& [slot, buffer] : buffers) bindings[buffer] = {};
-  for (Node& node : program.nodes) {
+  for (const Node& node : program.nodes) {
     if (!accesses_buffer(node.op)) continue;
-    node.literal = buffers.at(node.literal);
+    bindings[node.literal].words = node.bytes / 4;
     bindings[node.literal].written |= node.op != Load;
     bindings[node.literal].atomic |= node.op != Load && node.op != Store;
   }
   std::ostringstream out;
+  if (has(FromHalf) || has(ToHalves)) out << "enable f16;\n";
+  if (has(Shuffle)) out << "enable subgroups;\n";
   out << "@group(0) @binding(0) var<uniform> p: array<vec4<u32>, " << (program.parameters + 3) / 4 << ">;\n";
   for (const auto& [index, binding] : bindings) {
     out << "@group(0) @binding(" << index + 1 << ") var<storage, "
         << (binding.written ? "read_write" : "read") << "> b" << index << ": array<"
-        << (binding.atomic ? "atomic<u32>" : "u32") << ">;\n";
+        << (binding.atomic ? "atomic<u32>" : type_name(Type::U32, binding.words)) << ">;\n";
   }
   out << print_shared_arrays(program);
-  if (std::ranges::count(program.nodes, MulHigh, &Node::op) > 0) out << kMulHigh;
+  if (has(MulHigh)) out << kMulHigh;
   out << kHide << "@compute @workgroup_size(" << program.group_size << ")\n"
       << "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3<u32>) {\n"
       << "let zero = group.y;\n";

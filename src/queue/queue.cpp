@@ -6,7 +6,8 @@ Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
     : device_(std::move(device)),
       target_(device_->properties().target),
       // WebGPU's features and limits, in kernels that this GPU can run too.
-      web_target_{.inline_parameters = target_.inline_parameters, .floats = target_.floats},
+      // An export may meet any GPU, and spare groups cost a small one less than idle cores cost a large one.
+      web_target_{.cores = 128, .inline_parameters = target_.inline_parameters, .floats = target_.floats},
       stream_(*device_, failures_),
       kernels_(*device_, false, [this] { finish(); }),
       web_kernels_(*device_, true, [this] { finish(); }),

@@ -63,6 +63,8 @@ class Bench {
 }  // namespace
 
 uint32_t with_prerequisites(uint32_t features) {
+  if ((features & lang::kHalfMatrices) == 0) features &= ~lang::kMatrixElements;
+  if ((features & lang::kMatrixElements) == 0) features &= ~lang::kMatrixLayout;
   return (features & lang::kInt64) != 0 ? features : features & ~(lang::kStorage8 | lang::kStorage16);
 }
 
@@ -70,7 +72,7 @@ uint32_t faulty_features(Device& device, uint32_t features) {
   Bench bench(device);
   uint32_t faulty = 0, sound = 0;
   for (const Probe& probe : kernels::probes()) {
-    if ((with_prerequisites(features & ~faulty) & probe.feature) == 0) continue;
+    if (((probe.feature | probe.needs) & ~with_prerequisites(features & ~faulty)) != 0) continue;
     // Addresses are computed as in the kernels that will run.
     (bench.passes(probe, sound & lang::kInt64) ? sound : faulty) |= probe.feature;
   }

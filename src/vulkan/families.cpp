@@ -20,23 +20,23 @@ bool is_rdna3(Gpu gpu) {
 // clang-format off
 constexpr std::array kFamilies = {
     //                                                                                    sums of a thread:
-    //                                                             subgroup  family       plain matrix attention prefetches Metal
+    //                                                             subgroup  family       plain matrix attention strip prefetches Metal
     Family{[](Gpu gpu) { return gpu.properties12.driverID == VK_DRIVER_ID_MOLTENVK; },
-                                                                         32, {"Metal",       32,   0,  32, false, true}},
-    Family{[](Gpu gpu) { return is_by(gpu, kNvidia); },                  32, {"NVIDIA",      64, 128, 256, true}, true},
-    Family{is_rdna3,                                                     32, {"RDNA 3",      64,  64,  64, true}},
+                                                                         32, {"Metal",       32,   0,  32,   0, false, true}},
+    Family{[](Gpu gpu) { return is_by(gpu, kNvidia); },                  32, {"NVIDIA",      64, 128, 256, 224, true}, true, true},
+    Family{is_rdna3,                                                     32, {"RDNA 3",      64,  64,  64, 150, true}},
     // AMD's own drivers offer matrices before RDNA 3, and emulate them slowly.
-    Family{is_rdna,                                                      32, {"RDNA",        64,   0,  64, true}},
+    Family{is_rdna,                                                      32, {"RDNA",        64,   0,  64,   0, true}},
     // With over 128 registers, a SIMD holds a single wave.
-    Family{[](Gpu gpu) { return is_by(gpu, kAmd); },                     64, {"GCN",         32,   0,  32, false}},
+    Family{[](Gpu gpu) { return is_by(gpu, kAmd); },                     64, {"GCN",         32,   0,  32,   0, false}},
     Family{[](Gpu gpu) { return is_by(gpu, kIntel) && gpu.subgroup_sizes.minSubgroupSize == 16; },
-                                                                         16, {"Xe2",         32,  32,  32, false}},
+                                                                         16, {"Xe2",         32,  32,  32,   0, false}},
     // Arc A's matrices are slower than plain tiles.
-    Family{[](Gpu gpu) { return is_by(gpu, kIntel); },                    8, {"Xe",          32,   0,  32, false}},
-    Family{[](Gpu gpu) { return is_by(gpu, kQualcomm); },                64, {"Adreno",      16,   0,  32, false}},
+    Family{[](Gpu gpu) { return is_by(gpu, kIntel); },                    8, {"Xe",          32,   0,  32,   0, false}},
+    Family{[](Gpu gpu) { return is_by(gpu, kQualcomm); },                64, {"Adreno",      16,   0,  32,   0, false}},
     Family{[](Gpu gpu) { return gpu.basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; },
-                                                                          8, {"software",    64, 128, 256, true}},
-    Family{[](Gpu) { return true; },                                     32, {"other",       32,  32,  32, false}},
+                                                                          8, {"software",    64, 128, 256, 128, true, false, true}, false, true},
+    Family{[](Gpu) { return true; },                                     32, {"other",       32,  32,  32,   0, false}},
 };
 // clang-format on
 

@@ -60,8 +60,8 @@ uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
   std::string verdict = disk.read(key);
   if (verdict.empty()) disk.write(key, verdict = std::to_string(queue::faulty_features(device, features)));
   const uint32_t faulty = std::stoul(verdict);
-  // Vulkan lets fma round twice, so that is nobody's fault.
-  for (const std::string& name : lang::feature_names(faulty & ~lang::kFma)) {
+  // Vulkan lets fma round twice and a conversion to bfloat16 cut off, so those are nobody's fault.
+  for (const std::string& name : lang::feature_names(faulty & ~(lang::kFma | lang::kBfloat16))) {
     std::cerr << "anygpu: warning: the feature '" << name << "' failed its self-test on " << gpu.name << " ("
               << gpu.driver << "), so kernels do without it\n";
   }

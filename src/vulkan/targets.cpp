@@ -1,5 +1,7 @@
 #include "vulkan/targets.h"
 
+#include "lang/group.h"
+
 #include <thread>
 
 namespace anygpu::vulkan {
@@ -61,6 +63,10 @@ void add_matrices(const Description& gpu, const Family& family, lang::Target& ta
     if (gpu.bfloat.shaderBFloat16CooperativeMatrix &&
         offers(VK_COMPONENT_TYPE_BFLOAT16_KHR, rows, columns, depth))
       target.features |= lang::kBfloatMatrices;
+    if (family.tuning.strip_registers > 0 && columns == depth &&
+        rows * columns == lang::kMatrixShare * target.subgroup_size &&
+        (gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_VOTE_BIT) != 0)
+      target.features |= lang::kMatrixElements | (family.has_one_layout ? lang::kMatrixLayout : 0U);
     return;
   }
 }
@@ -80,6 +86,7 @@ lang::Target target_for(const Description& gpu) {
   const Family& family = family_of(gpu);
   lang::Target target = {
       .features = lang::kVectors | lang::kFma,
+      .is_web = false,
       .cores = count_cores(gpu),
       .max_groups = limits.maxComputeWorkGroupCount[0],
       .max_buffers = UINT32_MAX,

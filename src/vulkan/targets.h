@@ -11,6 +11,8 @@ struct Family {
   lang::Tuning tuning;
   // Whether it rounds float32 and float64 to even unasked, and divides more slowly when it is asked.
   bool rounds_unasked = false;
+  // Whether to try kMatrixLayout, which no specification promises.
+  bool has_one_layout = false;
 };
 
 const Family& family_of(const Description& gpu);

@@ -1,5 +1,6 @@
 #include "web/calls.h"
 
+#include "kernels/attention.h"
 #include "web/host.h"
 #include "web/queue.h"
 
@@ -35,10 +36,22 @@ ops::Array Reader::array() {
   return {block, dtype, read<int64_t>(), read<kernels::Dims>(), read<kernels::Dims>()};
 }
 
-ANYGPU_EXPORT(open) const Block* open_queue(uint32_t buffers, uint32_t shared_bytes, double max_allocation) {
-  the_queue = new Queue({.max_buffers = buffers, .shared_bytes = shared_bytes},
+ANYGPU_EXPORT(open)
+const Block* open_queue(uint32_t buffers, uint32_t shared_bytes, double max_allocation,
+                        uint32_t least_subgroup, uint32_t largest_subgroup) {
+  the_queue = new Queue({.max_buffers = buffers,
+                         .shared_bytes = shared_bytes,
+                         .subgroup_size = least_subgroup,
+                         .largest_subgroup = largest_subgroup},
                         static_cast<uint64_t>(max_allocation));
   return &the_queue->status();
+}
+
+// Later kernels take these features, beside vectors.
+ANYGPU_EXPORT(use) void use_features(uint32_t features) { the_queue->use(features | lang::kVectors); }
+
+ANYGPU_EXPORT(can_attend) bool has_attention(lang::DType dtype, uint32_t features, bool backward) {
+  return kernels::can_attend(the_queue->target(), dtype, features, backward);
 }
 
 // The operators' names, a line break, and the formulas' names.

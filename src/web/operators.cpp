@@ -1,3 +1,4 @@
+#include "kernels/probes.h"
 #include "ops/elements.h"
 #include "ops/formulas.h"
 #include "ops/lookup.h"
@@ -62,10 +63,18 @@ void resize(Out out, In source, Filter filter, const std::vector<double>& ratios
   interpolate(out, source, axes, is_gradient);
 }
 
+void probe(Out words, Feature feature) {
+  Launch launch(words.launcher(), "probe");
+  const uint32_t binding = launch.bind(words.view(), true).buffer.binding;
+  const Probe& chosen = *std::ranges::find(probes(), launch.specialize(feature), &Probe::feature);
+  launch.run(1, Probe::kThreads, 0, [&](Value) { chosen.body(binding); });
+}
+
 }  // namespace
 
 const std::vector<Operator>& operators() {
   static const std::vector<Operator> kOperators = {
+      {"probe", probe},
       {"pointwise", pointwise},
       {"divide_integers", divide_integers},
       {"copy", [](Out out, In from) { copy(out, from); }},
@@ -98,6 +107,12 @@ const std::vector<Operator>& operators() {
       {"matmul", [](Out out, In left, In right, In bias) {
          const Operand one = Number(1).as(out.dtype);
          matmul(out, left, right, bias.exists() ? Scaling{one, bias, one} : Scaling{});
+       }},
+      {"attention", [](Out out, Out log_sums, In query, In key, In value, In bias, float scale, bool causal) {
+         attention(out, log_sums, {{scale, 0, causal}, query, key, value, bias});
+       }},
+      {"attention_backward", [](Out of_query, Out of_key, Out of_value, In grad, In out, In log_sums, In query, In key, In value, In bias, float scale, bool causal) {
+         attention_backward(of_query, of_key, of_value, grad, out, log_sums, {{scale, 0, causal}, query, key, value, bias});
        }},
       {"convolve", [](Out out, In input, In weight, In bias, List stride, List padding, List dilation, int64_t groups, bool transposed) {
          convolve(out, input, weight, bias, {stride, padding, dilation, groups, transposed});

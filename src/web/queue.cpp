@@ -51,6 +51,7 @@ void Queue::launch(const kernels::Launch& launch) {
     key.push_back(static_cast<char>(std::ranges::find(blocks, storage) - blocks.begin()));
     if (static_cast<size_t>(key.back()) == blocks.size()) blocks.push_back(storage);
   }
+  key += std::to_string(target_.features);
   if (blocks.size() > target_.max_buffers)
     throw lang::Unsupported("the operation needs more buffers than the device binds");
   auto known = kernels_.find(key);

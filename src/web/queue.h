@@ -23,6 +23,7 @@ class Queue final : public kernels::Launcher {
   bool defer(const kernels::Reduction& reduction) override { return fusion_.defer(reduction); }
   bool defer(const kernels::RowProgram& rows) override { return fusion_.defer(rows); }
 
+  void use(uint32_t features) { fusion_.flush(), target_.features = features; }
   Block* allocate(uint64_t bytes);
   queue::Fusion& fusion() { return fusion_; }
   // Launches what is held back, and throws if `read` could not be computed.

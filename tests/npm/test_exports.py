@@ -19,7 +19,8 @@ VITE = "vite", "build", "site"
         ("import { load } from './model/model.js'; const opened = load();", VITE),
         ("import { load } from './model/model.js'; const opened = load('/served/');", ESBUILD),
         (
-            "import * as torch from 'anygpu'; const opened = torch.init().then(() => torch.load_export('served'));",
+            "import * as torch from 'anygpu'; "
+            "const opened = torch.init().then(() => torch.load_export('served'));",
             VITE,
         ),
     ],

@@ -9,8 +9,9 @@ import torch
 from parity import SPECIALS
 from safetensors.torch import load_file, save_file
 
-UNARY = """abs neg sign square frac floor ceil trunc round reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos
-    tan asin acos atan sinh cosh tanh asinh acosh atanh sinc erf sigmoid relu deg2rad rad2deg"""
+UNARY = """abs neg sign square frac floor ceil trunc round reciprocal sqrt rsqrt exp exp2 expm1 log log2
+    log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sinc erf sigmoid relu deg2rad
+    rad2deg"""
 BINARY = "add sub mul div pow atan2 hypot copysign xlogy logaddexp logaddexp2 maximum minimum remainder"
 
 # Those of the groups in VALUES_ONLY have no gradients taken.
@@ -28,7 +29,8 @@ CASES = {
     "specials": [f"odd.{name}()" for name in [*UNARY.split(), "isnan", "isinf", "isfinite"]]
     + [f"odd.unsqueeze(1).{name}(odd)" for name in [*BINARY.split(), "eq", "ne", "lt", "le", "gt", "ge"]]
     + ["odd.pow(0.5)", "odd.pow(-0.5)", "odd.sort().values", "odd.argmax()", "odd.clamp(-1, 1)"],
-    # The mean of a slice, max with NaN, a unary operator over strides, and pow(-0.5, -0.5). There are no complex dtypes.
+    # The mean of a slice, max with NaN, a unary operator over strides, and pow(-0.5, -0.5).
+    # There are no complex dtypes.
     "founding": [
         "cube.narrow(0, 1, 2).narrow(1, 1, 2).mean(1)",
         "odd.max()",
@@ -69,7 +71,8 @@ CASES = {
         "torch.cat([a, b.narrow(1, 2, 0), a.chunk(4, 1)[2]], -1).tril(1).add(1).triu(-1)",
         "a.gather(1, labels.view(-1, 1))",
         "a.index_select(1, labels)",
-        "a.scatter(1, labels.view(-1, 1), b.narrow(1, 0, 1)).add(a.scatter_add(1, labels.expand(4, 4), b.narrow(1, 2, 4)))",
+        "a.scatter(1, labels.view(-1, 1), b.narrow(1, 0, 1))"
+        ".add(a.scatter_add(1, labels.expand(4, 4), b.narrow(1, 2, 4)))",
         "a.index_add(1, labels, b.narrow(1, 0, 4))",
         "F.embedding(labels.view(2, 2), a.t())",
         "F.pad(cube, [1, 2, 0, 1], {'value': 3})",
@@ -99,9 +102,14 @@ CASES = {
         "F.conv1d(images.select(2, 0), filters.select(2, 0))",
         "F.scaled_dot_product_attention(images, images.cos(), images.sin(), {'is_causal': true})",
         "F.scaled_dot_product_attention(a, b, b, {'attn_mask': mask.narrow(1, 0, 4).tril(-1)})",
+        "F.scaled_dot_product_attention(images.narrow(2, 0, 4), images.cos(), images, "
+        "{'attn_mask': mask.repeat(1, 2).narrow(1, 0, 7)})",
+        "F.scaled_dot_product_attention(images.repeat(1, 1, 6, 2), images.repeat(1, 1, 1, 2), "
+        "images.cos().repeat(1, 1, 1, 2), {'scale': 0.05})",
     ],
     "layers": [
-        "F.gelu(a).add(F.gelu(b, {'approximate': 'tanh'})).add(F.silu(a)).add(F.leaky_relu(b, 0.2)).add(F.softplus(a))",
+        "F.gelu(a).add(F.gelu(b, {'approximate': 'tanh'})).add(F.silu(a)).add(F.leaky_relu(b, 0.2))"
+        ".add(F.softplus(a))",
         "F.layer_norm(images, [6], row, row.cos()).add(F.rms_norm(images, [6], row))",
         "F.group_norm(a.view(2, 6, 2), 2, row, row.sin())",
         "F.batch_norm(a, null, null, row, row.cos(), {'training': true})",
@@ -130,7 +138,8 @@ for (const [number, source] of cases.entries()) {
       const y = (results[number] = run(torch, F, ...Object.values(inputs)).keep());
       if (!y.requires_grad) return;
       y.backward({ gradient: torch.arange(y.numel()).remainder(5).sub(1.5).view(y.shape) });
-      for (const [name, leaf] of leaves) if (leaf.grad) results[`${number} ${name}`] = leaf.grad.clone().keep();
+      for (const [name, leaf] of leaves) if (leaf.grad)
+        results[`${number} ${name}`] = leaf.grad.clone().keep();
     });
   } catch (error) {
     errors[source] = error.stack;

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from parity import DEVICE
+from parity import DEVICE, SPECIALS
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -31,15 +31,18 @@ class Block extends nn.Module {
   norm = new nn.LayerNorm(8);
   heads = new nn.ModuleList([0, 1, 2].map((i) => new nn.Linear(8, 8, { bias: i !== 1 })));
   image = new nn.Sequential(
-    new nn.Conv2d(1, 3, 3, { bias: false }), new nn.BatchNorm2d(3), new nn.ReLU(), new nn.MaxPool2d(2), new nn.Flatten(),
+    new nn.Conv2d(1, 3, 3, { bias: false }), new nn.BatchNorm2d(3), new nn.ReLU(), new nn.MaxPool2d(2),
+      new nn.Flatten(),
     new nn.Linear(18, 7));
   forward(x) {
     const y = this.norm.call(this.tokens.call(x));
-    const mixed = F.scaled_dot_product_attention(...[...this.heads].map((head) => head.call(y)), { is_causal: true });
+    const mixed = F.scaled_dot_product_attention(...[...this.heads].map((head) => head.call(y)),
+      { is_causal: true });
     return this.image.call(y.add(mixed).unsqueeze(1));
   }
 }
-const net = new Block(), optimizer = new optim[kind](net.parameters(), options), x = torch.tensor(tokens, { dtype: "int64" });
+const net = new Block(), optimizer = new optim[kind](net.parameters(), options),
+  x = torch.tensor(tokens, { dtype: "int64" });
 torch.scope(() => net.load_state_dict(torch.load(readFileSync("start.safetensors"))));
 const held = [];
 for (let step = 0; step < 5; ++step) {
@@ -81,12 +84,14 @@ def test_a_network_trains_as_on_the_cpu_and_pytorch_opens_it(project, kind, opti
 def test_random_numbers_are_the_devices(project):
     project.run("""
         torch.manual_seed(7);
-        const draws = [torch.rand([50]), torch.randn([50]), torch.randint(-3, 90, [50]), F.dropout(torch.ones([50]), 0.3)];
+        const draws = [torch.rand([50]), torch.randn([50]), torch.randint(-3, 90, [50]),
+          F.dropout(torch.ones([50]), 0.3)];
         writeFileSync("draws.safetensors", await torch.save({ ...draws }));
         assert.deepEqual(await torch.randperm(9).sort().values.tolist(), await torch.arange(9).tolist());
         const weights = torch.tensor([[0, 3, 0, 1]]);
         assert.deepEqual(await torch.multinomial(weights, 2).sort().values.tolist(), [[1, 3]]);
-        assert.ok(Math.abs((await torch.multinomial(weights, 4000, true).float().mean().item()) - 1.5) < 0.06);
+        assert.ok(Math.abs((await torch.multinomial(weights, 4000,
+          true).float().mean().item()) - 1.5) < 0.06);
     """)
     torch.manual_seed(7)
     with torch.device(DEVICE):
@@ -105,9 +110,11 @@ def test_data_goes_in_and_comes_out(project):
         const same = async (x, list) => assert.deepEqual(await x.tolist(), list);
         await same(torch.tensor([[true], [false]]), [[true], [false]]);
         await same(torch.tensor([[1.5, -2, 3]], { dtype: "bfloat16" }), [[1.5, -2, 3]]);
-        await same(torch.tensor(new Uint8Array([9, 1, 2, 3]).subarray(1), { shape: [-1, 1] }), [[1], [2], [3]]);
+        await same(torch.tensor(new Uint8Array([9, 1, 2, 3]).subarray(1), { shape: [-1, 1] }),
+          [[1], [2], [3]]);
         await same(torch.tensor([[], []]).sum(1), [0, 0]);
-        assert.deepEqual(await torch.tensor([2n ** 60n + 1n]).add(1).data(), new BigInt64Array([2n ** 60n + 2n]));
+        assert.deepEqual(await torch.tensor([2n ** 60n + 1n]).add(1).data(),
+          new BigInt64Array([2n ** 60n + 2n]));
 
         const values = new Float32Array([1, 2]), early = torch.tensor(values), read = early.tolist();
         values.fill(0), early.mul_(5), early.dispose();
@@ -115,7 +122,8 @@ def test_data_goes_in_and_comes_out(project):
 
         const x = torch.arange(24).view(2, 3, 4);
         await same(x.index(-1, "1:", "::3", null), [[[16], [19]], [[20], [23]]]);
-        await same(x.index("...", torch.tensor([[-1, 0]], { dtype: "int32" })).index(0, ":2"), [[[3, 0]], [[7, 4]]]);
+        await same(x.index("...", torch.tensor([[-1, 0]], { dtype: "int32" })).index(0, ":2"),
+          [[[3, 0]], [[7, 4]]]);
         x.index(":", 0).fill_(7);
         await same(x.index(1, ":", 1), [7, 17, 21]);
         const square = torch.arange(4).view(2, 2);
@@ -125,20 +133,24 @@ def test_data_goes_in_and_comes_out(project):
 
 def test_scopes_free_and_fuse_and_the_collector_frees_the_rest(project):
     project.run("""
-        const x = torch.ones([1 << 16]), held = async () => (await torch.synchronize(), torch.stats().allocated_bytes);
+        const x = torch.ones([1 << 16]), held = async () =>
+          (await torch.synchronize(), torch.stats().allocated_bytes);
         const before = await held(), launches = torch.stats().launches;
         let inner, kept;
-        const { sums: [total] } = torch.scope(() => ({ sums: [(inner = x.exp()).mul(x).add(x).tanh().view(256, -1).sum(1)] }));
+        const { sums: [total] } = torch.scope(() =>
+          ({ sums: [(inner = x.exp()).mul(x).add(x).tanh().view(256, -1).sum(1)] }));
         assert.equal((await held()) - before, 1024);
         assert.equal(torch.stats().launches - launches, 1);
         assert.throws(() => inner.add(1), /has been freed/);
-        assert.throws(() => torch.scope(() => { kept = x.add(1).keep(); x.add(2); throw new Error("mine"); }), /mine/);
+        assert.throws(() => torch.scope(() =>
+          { kept = x.add(1).keep(); x.add(2); throw new Error("mine"); }), /mine/);
         assert.equal(await kept.mean().item(), 2);
 
         const weight = torch.ones([1 << 16], { requires_grad: true });
         const start = await held();
-        (() => { for (let i = 0; i < 20; ++i) weight.mul(i).exp().mul(weight); })();
+        const results = Array.from({ length: 20 }, (_, i) => weight.mul(i + 2).exp().mul(weight));
         assert.ok((await held()) > start + (20 << 18));
+        results.length = 0;
         for (let i = 0; i < 5; ++i) gc(), await new Promise((resume) => setTimeout(resume, 20));
         assert.ok((await held()) <= start + (1 << 18));
         torch.empty_cache();
@@ -176,7 +188,8 @@ def test_mistakes_are_named_and_lose_nothing(project):
           [() => torch.load(new Uint8Array(5)), /not a whole safetensors file/],
           [() => torch.scope(async () => {}), /cannot await/],
         ]) assert.throws(mistake, message);
-        await assert.rejects(x.index_select(1, torch.tensor([3n])).tolist(), /index 3 is out of bounds .* size 3/);
+        await assert.rejects(x.index_select(1, torch.tensor([3n])).tolist(),
+          /index 3 is out of bounds .* size 3/);
         await assert.rejects(torch.arange(3).remainder(0).tolist(), /ZeroDivisionError/);
         assert.equal(await x.sum().item(), 6);
     """)
@@ -215,3 +228,39 @@ def test_a_device_is_shared_lost_and_opened_again(project):
         assert.equal(await torch.ones([3]).sum().item(), 3);
     """
     project.run(script, opens=False)
+
+
+def test_attention_takes_memory_linear_in_the_length(project):
+    project.run(
+        """
+        const x = torch.randn([1, 1, 1024, 8]).requires_grad_();
+        torch.scope(() => F.scaled_dot_product_attention(x, x, x, { is_causal: true }).sum().backward());
+        assert(Number.isFinite(await x.grad.sum().item()));
+        const { allocated_bytes, cached_bytes } = torch.stats();
+        assert(allocated_bytes + cached_bytes < 1024 * 1024);
+        """
+    )
+
+
+@pytest.mark.parametrize("features", [[], ["shader-f16", "subgroups"]], ids=str)
+def test_optional_features_change_no_result(project, features):
+    x = torch.cat([torch.tensor(SPECIALS), torch.randn(1000) * 2.0 ** torch.randint(-26, 18, (1000,))])
+    save_file({"x": x}, project.folder / "x.safetensors")
+    project.run(
+        """
+        const adapter = await gpu.requestAdapter(),
+          offered = features.filter((name) => adapter.features.has(name));
+        await torch.init({ device: await adapter.requestDevice({ requiredFeatures: offered }) });
+        const { x } = torch.load(readFileSync("x.safetensors")), used = torch.stats().features;
+        assert(used.every((name) => offered.includes(name)) &&
+          used.includes("subgroups") === offered.includes("subgroups"));
+        writeFileSync("y.safetensors", await torch.save({ half: x.half().float(), count: x.gt(1).sum(),
+          top: x.index("-1000:").argmax() }));
+        """,
+        opens=False,
+        features=features,
+    )
+    expected = {"half": x.half().float(), "count": (x > 1).sum(), "top": x[-1000:].argmax()}
+    torch.testing.assert_close(
+        load_file(project.folder / "y.safetensors"), expected, rtol=0, atol=0, equal_nan=True
+    )

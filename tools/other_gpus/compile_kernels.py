@@ -107,7 +107,7 @@ def workloads() -> Iterator[tuple[str, Callable[[], object]]]:
             yield f"product {kind} {size}: {form}", partial(multiply, dtype, size, form)
         for size, layout in product(CONVOLUTIONS, (torch.contiguous_format, torch.channels_last)):
             yield f"convolution {kind} {size}: {layout}", partial(convolve, dtype, size, layout)
-        for features, form in product((32, 64, 96, 128, 256), ("plain", "causal", "mask, dropout")):
+        for features, form in product((32, 64, 96, 128, 256), ("plain", "causal", "mask", "mask, dropout")):
             yield f"attention {kind} {features}: {form}", partial(attend, dtype, features, form)
         yield f"product {kind} epilogue: residual", partial(finish, dtype)
     for length, dim in product((400, 1024, 2048), (0, 1)):

@@ -1,10 +1,10 @@
 # Builds the npm package in build/npm. `make npm` runs this from the project's root, with emscripten on PATH.
 OUT := build/npm
 OBJECTS := build/wasm
-SOURCES := $(filter-out src/lang/spirv% src/kernels/probes.cpp, \
+SOURCES := $(filter-out src/lang/spirv%, \
 	$(wildcard src/lang/*.cpp src/lang/passes/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/web/*.cpp)) \
 	$(addprefix src/queue/,fusion.cpp group.cpp alignment.cpp settings.cpp)
-FLAGS := -std=c++20 -Os -fwasm-exceptions -DNDEBUG -Isrc -Wall -Wno-missing-designated-field-initializers
+FLAGS := -std=c++20 -Oz -fwasm-exceptions -DNDEBUG -Isrc -Wall -Wno-missing-designated-field-initializers
 
 .DELETE_ON_ERROR:
 

@@ -79,6 +79,7 @@ NodeId fold(Rewriter& out, const Node& node) {
     case Bitcast:
       if (is_known) return out.constant(node.type, a.literal);
       return a.op == Bitcast && out[a.args[0]].type == node.type ? a.args[0] : kNoNode;
+    case Extract: return a.op == Vector ? a.args[node.literal] : kNoNode;
     case Join:
       return is_known && b.op == Constant ? out.constant(node.type, a.literal | b.literal << 32) : kNoNode;
     case Low: return is_known ? out.constant(node.type, a.literal) : a.op == Join ? a.args[0] : kNoNode;

@@ -21,6 +21,11 @@ inline Program optimized(const Program& program) {
   return remove_dead_code(share_subexpressions(fold_constants(program)));
 }
 
+// Goes word by word through a buffer that is accessed in several sizes, and through a shared array whose
+// components are written. WGSL gives an array one type, and a write to a component may write the whole
+// vector.
+Program split_vectors(const Program& program);
+
 // Makes float32 results Opaque, for compilers that may reassociate: they would undo compensated sums.
 Program hide_floats(const Program& program);
 

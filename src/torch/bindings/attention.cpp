@@ -27,15 +27,17 @@ bool is_fusable(T query, T key, T value, T bias, bool grouped, bool backward) {
 }
 
 // What the fused kernels cannot take, PyTorch composes from products and a softmax, still on the device.
-int64_t choose_backend(T query, T key, T value, Optional mask, double, bool causal, std::optional<double>,
-                       bool grouped) {
+int64_t choose_backend(T query, T key, T value, Optional mask, double dropout, bool causal,
+                       std::optional<double>, bool grouped) {
   const Tensor bias = given(mask);
   const auto learns = [](T x) { return at::GradMode::is_enabled() && x.defined() && x.requires_grad(); };
   const at::Context& context = at::globalContext();
   const bool allowed = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
                        context.userEnabledMemEfficientSDP();
+  // An export would repeat one call's dropout.
   const bool fused =
-      allowed && !learns(bias) && !(causal && bias.defined()) &&
+      allowed && !(dropout > 0 && queue_of(query).is_recording()) && !learns(bias) &&
+      !(causal && bias.defined()) &&
       std::ranges::none_of(std::array{query, key, value, bias}, is_transformed) &&
       is_fusable(query, key, value, bias, grouped, learns(query) || learns(key) || learns(value));
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);

@@ -27,7 +27,9 @@ type Argument = number | boolean | null | undefined | View | Constant | readonly
 interface Exports {
   memory: WebAssembly.Memory;
   _initialize(): void;
-  open(buffers: number, sharedBytes: number, mostBytes: number): number;
+  open(buffers: number, sharedBytes: number, mostBytes: number, leastSubgroup: number, largestSubgroup: number): number;
+  use(features: number): void;
+  can_attend(dtype: number, features: number, backward: boolean): number;
   names(): number;
   arguments(): number;
   call(operator: number): number;
@@ -45,6 +47,8 @@ export class Core {
   readonly memories = new Map<number, Memory>();
   readonly exports: Exports;
   readonly formulas: Record<string, number>;
+  /** Those of WebGPU's optional features that kernels use. */
+  features: string[] = [];
   private readonly operators: Record<string, number>;
   private numbers: Float64Array = new Float64Array();
   private length = 0;
@@ -79,9 +83,10 @@ export class Core {
     ready.core = this;
     this.exports = exports;
     exports._initialize();
-    const { limits } = gpu.device;
+    const { limits } = gpu.device, { subgroupMinSize = 4, subgroupMaxSize = 128 } = gpu.device.adapterInfo ?? {};
     const mostBytes = Math.min(limits.maxBufferSize, limits.maxStorageBufferBindingSize, 2 ** 32 - 4);
-    const status = exports.open(limits.maxStorageBuffersPerShaderStage, limits.maxComputeWorkgroupStorageSize, mostBytes);
+    const status = exports.open(
+      limits.maxStorageBuffersPerShaderStage, limits.maxComputeWorkgroupStorageSize, mostBytes, subgroupMinSize, subgroupMaxSize);
     gpu.status = this.memories.get(status)!;
     gpu.buffers.slotOf(gpu.status); // Only a new buffer is all zeros.
     const numbered = (line: string) => Object.fromEntries(line.split(" ").map((name, i) => [name, i]));

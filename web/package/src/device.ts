@@ -1,4 +1,5 @@
 import { Core } from "./core.js";
+import { FEATURES, useSoundFeatures } from "./features.js";
 
 export interface InitOptions {
   /** A device to share with other code. */
@@ -22,13 +23,23 @@ async function requestDevice(gpu: GPU | undefined): Promise<GPUDevice> {
   if (!gpu) throw new Error("There is no WebGPU here. A page needs HTTPS or localhost, and Node needs init({ gpu }).");
   const adapter = await gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) throw new Error("WebGPU found no GPU that it may use.");
-  return adapter.requestDevice({ requiredLimits: Object.fromEntries(WANTED_LIMITS.map((name) => [name, adapter.limits[name]])) });
+  return adapter.requestDevice({
+    requiredFeatures: FEATURES.map(({ name }) => name).filter((name) => adapter.features.has(name)),
+    requiredLimits: Object.fromEntries(WANTED_LIMITS.map((name) => [name, adapter.limits[name]])),
+  });
+}
+
+async function open(device: GPUDevice, gpu?: GPU): Promise<GPUDevice> {
+  const core = await Core.open(device);
+  await useSoundFeatures(core);
+  current = { core, gpu };
+  return device;
 }
 
 /** Opens the GPU, and resolves to its device. Call it first, and again if that device is lost. */
 export async function init({ device, gpu = globalThis.navigator?.gpu }: InitOptions = {}): Promise<GPUDevice> {
   if (!current || current.core.gpu.isLost) {
-    opening ??= (async () => (current = { core: await Core.open(device ?? (await requestDevice(gpu))), gpu }).core.gpu.device)();
+    opening ??= (async () => open(device ?? (await requestDevice(gpu)), gpu))();
     await opening.finally(() => (opening = undefined));
   }
   if (device && device !== core().gpu.device) throw new Error("anygpu is open on another device already.");
@@ -50,7 +61,7 @@ export function empty_cache(): void {
   core().gpu.buffers.trim();
 }
 
-export function stats(): Record<"launches" | "compiles" | "submits" | "allocated_bytes" | "cached_bytes", number> {
+export function stats(): Record<"launches" | "compiles" | "submits" | "allocated_bytes" | "cached_bytes", number> & { features: string[] } {
   const { counts, buffers } = core().gpu;
-  return { ...counts, allocated_bytes: buffers.allocated, cached_bytes: buffers.cached };
+  return { ...counts, allocated_bytes: buffers.allocated, cached_bytes: buffers.cached, features: [...core().features] };
 }

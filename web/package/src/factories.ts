@@ -57,7 +57,7 @@ export function from_gpu_buffer(buffer: GPUBuffer, shape: Shape, options: Option
     const needed = Math.ceil((out.numel() * DTYPES[out.dtype].bytes) / 4) * 4;
     check(buffer.usage & STORAGE && buffer.usage & COPY_SRC && buffer.size >= Math.max(needed, 4) && buffer.size % 4 === 0, () =>
       `The buffer needs the usages STORAGE and COPY_SRC, and at least ${needed} bytes in whole words.`);
-    core().gpu.buffers.borrow(core().memories.get(out.storage.block)!, buffer);
+    if (needed > 0) core().gpu.buffers.borrow(core().memories.get(out.storage.block)!, buffer);
   });
 }
 

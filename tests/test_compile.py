@@ -33,7 +33,9 @@ def observe(model, x):
 
 def assert_runs_as_eager(compiled, model, x):
     compiled(x)  # tracing may launch kernels of its own
-    torch.testing.assert_close(observe(compiled, x), observe(model, x), **EXACT)
+    (expected, most), (actual, launches), (_, fewest) = (observe(one, x) for one in (model, compiled, model))
+    torch.testing.assert_close(actual, expected, **EXACT)
+    assert fewest <= launches <= most  # the two differ only if an epilogue has just recurred often enough
 
 
 @pytest.mark.parametrize(

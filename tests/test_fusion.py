@@ -172,16 +172,16 @@ for steps in itertools.islice(chains, 1100):
 
 def test_a_profile_gives_a_table_and_a_trace(tmp_path):
     x = torch.ones(64, 64, device=DEVICE)
-    recur(lambda: F.relu(x + 1))
+    recur(lambda: F.relu(x.ceil()))
     with torch.anygpu.profile() as profile:
-        y = F.relu(x @ x + 1)
+        y = F.relu((x @ x).ceil())  # no other test makes this an epilogue
         with pytest.raises(RuntimeError, match="already"), torch.anygpu.profile():
             pass
-    assert y[0, 0].item() == 65
+    assert y[0, 0].item() == 64
     product, rest = profile.launches
-    assert (product.operators, rest.operators) == ("mm", "add + relu")
+    assert (product.operators, rest.operators) == ("mm", "ceil + relu")
     assert 0 < product.duration_us <= rest.start_us
-    assert "add + relu" in profile.table()
+    assert "ceil + relu" in profile.table()
     profile.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["dur"] for event in events] == [product.duration_us, rest.duration_us]
@@ -193,7 +193,7 @@ EPILOGUES = {
     "residual and cast": lambda x, w, r: r.float() + F.linear(x, w) * 0.3,
     "in place": lambda x, w, r: (x @ w.T).add_(r).clamp_(min=0),
     "heads": lambda x, w, r: F.linear(x, w).unflatten(-1, (4, -1)) * r[0, 0, :6],
-    "one row": lambda x, w, r: F.linear(x[0, :1], w) + r[0, :1],
+    "one row": lambda x, w, r: F.linear(x[0, :1], w[:1].expand(2000, -1)) * r[0, 0, 0],
     "convolution": lambda x, w, r: F.hardtanh(F.conv1d(x.mT, w[..., None]) + r.mT[:, :, :1]),
 }
 
@@ -201,7 +201,7 @@ EPILOGUES = {
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype):
-    inputs = [torch.randn(shape).to(DEVICE, dtype) for shape in ([2, 40, 16], [24, 16], [2, 40, 24])]
+    inputs = [torch.randn(shape).to(DEVICE, dtype) for shape in ([2, 40, 144], [24, 144], [2, 40, 24])]
     work = partial(EPILOGUES[name], *inputs)
     plain = work()
     for _ in range(100):
@@ -209,6 +209,12 @@ def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype):
     launches, fused = launched(work)
     assert len([operators for operators in launches if operators != "_copy_from"]) == 1, launches
     torch.testing.assert_close(fused, plain, rtol=0, atol=0)
+
+
+def test_a_long_epilogue_is_fused_at_once():
+    x = torch.randn(70, 70, device=DEVICE)
+    firsts = {launched(lambda: (x @ x).floor().abs().trunc().neg())[0][0] for _ in range(40)}
+    assert firsts == {"mm", "mm + floor + abs + trunc + neg"}
 
 
 def test_a_product_reads_its_factors_before_its_epilogue_changes_them():

@@ -23,6 +23,8 @@ constexpr int kRecurrences = 8;
 // A contraction's kernel is slow to compile, and has a copy of its epilogue for many sums of a thread.
 constexpr int kEpilogueRecurrences = 32;
 constexpr size_t kLongestEpilogue = 160;
+// With fewer, the host is the limit, and holding a contraction back costs it more than a launch.
+constexpr int64_t kFewestTerms = 1 << 18;
 constexpr size_t kMostSightings = 1 << 16;
 
 // Whether no two places of the shape share an element.
@@ -131,6 +133,8 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
   for (Pending* earlier : neighbours(group, false)) {
     if (!neighbours(*earlier, true).empty() || (earlier->has_product() && !may_finish(*earlier, group)))
       continue;
+    // All links of a chain are counted at once. Otherwise each would wait its turn, and cost a kernel.
+    if (earlier->as_epilogue != 0 && !earlier->has_product()) has_recurred(earlier->as_epilogue, group);
     const auto uses = earlier->uses();
     if (!group.absorb(*earlier, launcher_.target())) continue;
     group.code += earlier->code;
@@ -168,15 +172,16 @@ bool Fusion::defer(const kernels::RowProgram& rows) {
   return true;
 }
 
-// Without vectors, as in an export, a kernel for each epilogue would cost more than it saves.
+// On the web, a kernel for each epilogue would cost more than it saves.
 bool Fusion::defer(const kernels::Contraction& product) {
+  if (is_bounded_ && !is_repeatable_ && kernels::product(product.shape) < kFewestTerms) return false;
   const Dims shape = kernels::without_axes(product.shape, product.depth);
   const auto is_plain = [&](const kernels::Factor& factor) {
     return factor.view.storage->owner == &launcher_ && size_of(value_type(factor.view.dtype)) == 4;
   };
   Dims moving;
   std::ranges::copy_if(shape, std::back_inserter(moving), [](int64_t size) { return size > 1; });
-  if (!can_defer(moving, {product.output}, product.finish) || !launcher_.target().has(lang::kVectors) ||
+  if (!can_defer(moving, {product.output}, product.finish) || launcher_.target().is_web ||
       !is_plain(product.left) || !is_plain(product.right) || !is_injective(shape, product.output.strides) ||
       !kernels::takes_epilogue(launcher_.target(), product))
     return false;
@@ -186,11 +191,14 @@ bool Fusion::defer(const kernels::Contraction& product) {
   return true;
 }
 
-bool Fusion::may_finish(const Pending& product, const Pending& epilogue) {
+bool Fusion::may_finish(const Pending& product, Pending& epilogue) {
   if (product.code + epilogue.code > kLongestEpilogue) return false;
-  if (!is_bounded_ || is_repeatable_) return true;
+  return !is_bounded_ || is_repeatable_ || has_recurred(product.digest(), epilogue);
+}
+
+bool Fusion::has_recurred(uint64_t product, Pending& epilogue) {
   if (sightings_.size() >= kMostSightings) sightings_.clear();
-  int& seen = sightings_[mixed(product.digest(), epilogue.digest())];
+  int& seen = sightings_[epilogue.as_epilogue = epilogue.digest(product)];
   seen = std::min(seen + 1, kEpilogueRecurrences);
   return seen == kEpilogueRecurrences;
 }

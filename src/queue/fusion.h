@@ -18,6 +18,8 @@ struct Pending : Group {
   uint64_t turn = 0;      // of the call that last added to it
   uint64_t launches = 0;  // made by then, of operations that were not held back
   size_t code = 0;        // about how many instructions its links have
+  // The digest that it would have if it had become a contraction's epilogue, or 0.
+  uint64_t as_epilogue = 0;
 };
 
 // Holds back operations, merges those that pass values to each other, and runs them when something
@@ -68,7 +70,8 @@ class Fusion {
   void try_splice(Pending& writer);
   void run_oldest();
   void run_stale();
-  bool may_finish(const Pending& product, const Pending& epilogue);
+  bool may_finish(const Pending& product, Pending& epilogue);
+  bool has_recurred(uint64_t product, Pending& epilogue);
   bool may_fuse(const kernels::Chain& chain);
 
   kernels::Launcher& launcher_;

@@ -381,8 +381,8 @@ void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) cons
   if (rows_) kernels::run_rows(launcher, *apart.rows_);
 }
 
-uint64_t Group::digest() const {
-  uint64_t digest = 0;
+uint64_t Group::digest(uint64_t before) const {
+  uint64_t digest = before;
   for (const Link& link : links_) {
     link.expression.function.identify([&](uint64_t word) { digest = mixed(digest, word); });
     digest = mixed(digest, static_cast<uint64_t>(link.outputs[0].dtype));

@@ -48,7 +48,7 @@ class Group {
   void run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
            const std::function<bool(const kernels::Chain&)>& may_fuse) const;
   // The same for groups whose links have the same functions.
-  uint64_t digest() const;
+  uint64_t digest(uint64_t before = 0) const;
   std::string label() const;
   kernels::Caller last_caller() const { return has_tail() ? tail_caller_ : links_.back().caller; }
 

@@ -11,7 +11,6 @@ using Packing = PackedMatrix::Format;
 // A thread multiplies a word by this many rows of the input. Past kFewRows, tiles make up for decoding a
 // strip of the weights into memory.
 constexpr int64_t kRowsAtOnce = 4, kFewRows = 16, kStripElements = 1 << 23;
-constexpr AxisSet kDepthAxes = 0b11100;
 
 // It must be contiguous, and start at a word.
 Array as_words(Array bytes, int64_t rows, int64_t count) {
@@ -23,6 +22,13 @@ Array as_words(Array bytes, int64_t rows, int64_t count) {
 }
 
 Value nibble(Value word, int number) { return word >> (4 * number) & 15; }
+
+// A float that is a nibble plus 2^bits. Placing it is quicker than a conversion.
+Value raised_nibble(Value word, int number, int bits) {
+  const int place = 23 - bits, shift = place - 4 * number;
+  return bitcast(((shift > 0 ? word << shift : word >> -shift) & (15U << place)) | ((127U + bits) << 23),
+                 Type::F32);
+}
 
 // Weights for neighbouring inputs, of which the first is `first`.
 struct Run {
@@ -74,6 +80,15 @@ struct Decoder {
   Table scales, code;
 };
 
+// `terms` gives one for each row of `sums`. The domain's first two axes are the weight's rows.
+void sum_rows(const Domain& all, const Array& sums, const Function& terms) {
+  const auto result = [&](int64_t row) {
+    return row < sums.size(0) ? sums.select(0, row).unflatten(0, all.shape[0], all.shape[1]) : Array();
+  };
+  all.reduce(axes_from(2) & (only_axis(all.shape.size()) - 1), {result(0), result(1), result(2), result(3)},
+             terms, {Fold::Sum, Type::F32, static_cast<uint8_t>(sums.size(0))});
+}
+
 void multiply_in_place(const Array& sums, const Array& input, const PackedMatrix& weight) {
   const auto count = static_cast<uint8_t>(input.size(0));
   Domain all(weight.words);
@@ -88,10 +103,46 @@ void multiply_in_place(const Array& sums, const Array& input, const PackedMatrix
     }
     return totals;
   };
-  const auto result = [&](int64_t row) {
-    return row < count ? sums.select(0, row).unflatten(0, all.shape[0], all.shape[1]) : Array();
+  sum_rows(all, sums, terms);
+}
+
+// A thread takes all that a row has of a tile, and neighbouring threads take neighbouring rows. So they read
+// the same inputs, and each reads whole vectors.
+void multiply_by_tiles(const Array& sums, const Array& input, const PackedMatrix& weight) {
+  const Array& words = weight.words;
+  const auto count = static_cast<uint8_t>(input.size(0)), per_lane = static_cast<uint8_t>(words.size(4));
+  const bool has_one_group = weight.group >= weight.depth_strides[2];
+  Domain all(words.launcher(), {words.size(0), words.size(1), words.size(2)});
+  const auto terms = [=, start = all.leading_offset(words, 3), row = all.position({words.size(1), 1, 0}),
+                      first = all.position({0, 0, weight.depth_strides[2]}), tiles = all.table(words),
+                      pairs = all.table(weight.scales), x = all.table(input), depth = all.word(weight.depth),
+                      rows = all.word(weight.rows),
+                      group_bits = all.word(std::countr_zero(static_cast<uint64_t>(weight.group)))] {
+    const Values packed = tiles.buffer().load_vector(tiles.at(start), 4 * per_lane);
+    Values totals(count, constant(Type::F32, 0));
+    Value scale, zero;
+    for (int word = 0; word < per_lane; ++word) {
+      if (word == 0 || !has_one_group) {
+        const Value pair = (((first + 32 * word) >> group_bits) * rows + row) * 2;
+        scale = pairs.load(pair), zero = pairs.load(pair + 1);
+      }
+      for (int run = 0; run < 4; ++run) {
+        // Neighbouring nibbles share a shift, where 16-bit inputs leave four bits to spare.
+        const int bits = run % 2 == 0 && size_of(x.buffer().dtype) == 2 ? 8 : 4;
+        const Value shift = fma(scale, -8 - (1 << bits), zero);
+        Values weights;
+        for (int i = 0; i < 8; ++i)
+          weights.push_back(
+              fma(raised_nibble(packed[i / 2 * per_lane + word], run + i % 2 * 4, bits), scale, shift));
+        for (uint32_t n = 0; n < count; ++n) {
+          const Values inputs = x.buffer().load_vector(x.at(depth * n + first + (32 * word + 8 * run)), 8);
+          for (int i = 0; i < 8; ++i) totals[n] = fma(weights[i], inputs[i], totals[n]);
+        }
+      }
+    }
+    return totals;
   };
-  all.reduce(kDepthAxes, {result(0), result(1), result(2), result(3)}, terms, {Fold::Sum, Type::F32, count});
+  sum_rows(all, sums, Function::looping(terms, int64_t{8} * per_lane));
 }
 
 void multiply_by_strips(const Array& sums, const Array& input, const PackedMatrix& weight) {
@@ -154,8 +205,10 @@ void packed_linear(const Output& out, const Array& input, const PackedMatrix& we
   if (x.size(0) > kFewRows && weight.depth > 0) {
     multiply_by_strips(sums, x, weight);
   } else {
+    const bool has_tiles = weight.format == Packing::Int4Tiles && weight.words.offset % 16 == 0;
     for (int64_t row = 0; row < x.size(0); row += kRowsAtOnce)
-      multiply_in_place(sums.slice(0, row, row + kRowsAtOnce), x.slice(0, row, row + kRowsAtOnce), weight);
+      (has_tiles ? multiply_by_tiles : multiply_in_place)(sums.slice(0, row, row + kRowsAtOnce),
+                                                          x.slice(0, row, row + kRowsAtOnce), weight);
   }
   if (is_plain) return;
   Domain each(out);

@@ -33,7 +33,7 @@ struct Epilogue {
   Array row_scales, column_scales, bias;
 };
 
-// input @ weight.T, with the weights rounded to the input's dtype.
+// input @ weight.T. Codes are rounded to the input's dtype, and int4 weights may be.
 void packed_linear(const Output& out, const Array& input, const PackedMatrix& weight,
                    const Epilogue& epilogue = {});
 

@@ -246,9 +246,12 @@ def test_a_product_reads_only_stored_elements_and_ignores_an_addend_of_weight_ze
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, *DTYPES])
 def test_a_product_whose_elements_crowd_one_row(dtype):
-    count = 70_000
+    count, features = 70_000, 4 if dtype.itemsize < 8 else 2
     offsets, columns = torch.tensor([0, 2, count - 1, count - 1, count]), torch.arange(count)
-    values, right = (columns % 3 - 1).to(dtype), (torch.arange(2 * count).view(count, 2) % 6 // 4).to(dtype)
+    values, right = (
+        (columns % 3 - 1).to(dtype),
+        (torch.arange(features * count).view(count, -1) % (3 * features) > 2 * features).to(dtype),
+    )
     a = torch.sparse_csr_tensor(offsets, columns, values, [4, count])
     expected = (a.to_dense().to(torch.complex128) @ right.to(torch.complex128)).real.to(dtype)
     assert_same(a.to(DEVICE) @ right.to(DEVICE), expected, rtol=0, atol=0)

@@ -19,6 +19,12 @@ void matmul(const Output& out, const Array& left, const Array& right, const Scal
 // A product for each group. A factor of two axes is cut along one at the int32 `ends`: along its free axis if
 // the other factor has a matrix for each group, and else along the depth.
 void grouped_matmul(const Output& out, const Array& left, const Array& right, const Array& ends);
+// CSR, but a row's columns may be in any order, and repeat. Those and the values are contiguous.
+struct CompressedRows {
+  Array offsets, columns, values;
+};
+// `out` is contiguous, and `right` has at least one row.
+void sparse_matmul(const Output& out, const CompressedRows& left, const Array& right);
 void cross(const Output& out, const Array& first, const Array& second, int64_t axis);
 
 struct Convolution {

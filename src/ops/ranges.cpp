@@ -5,13 +5,6 @@
 namespace anygpu::ops {
 namespace {
 
-// A piece of level 1 has kPiece items, and one of a higher level that many pieces of the level below.
-constexpr uint32_t kPieceBits = 8, kPiece = 1 << kPieceBits, kMostLevels = 3;
-static_assert(int64_t{2} * kPiece * kMostLevels + kShortRange <= kMostTrips);
-static_assert(kShortRange << (kPieceBits * kMostLevels) > UINT32_MAX);
-
-Value span_of(Value level) { return u32(1) << (level * kPieceBits); }
-
 void absorb_items(const Sequence& sequence, Variables& state, Value begin, Value end) {
   loop(begin, end, 1, [&](Value i) { state = sequence.absorb(state, i); });
 }
@@ -19,9 +12,9 @@ void absorb_items(const Sequence& sequence, Variables& state, Value begin, Value
 }  // namespace
 
 Value Pieces::locate(Value level, Value first_item) const {
-  Value piece = first_item >> (level * kPieceBits);
-  for (uint32_t below = 1; below < kMostLevels; ++below)
-    piece = piece + select(level > below, items_ >> (below * kPieceBits), 0);
+  Value piece = first_item >> (level * bits_);
+  for (uint32_t below = 1; below < most_levels(); ++below)
+    piece = piece + select(level > below, items_ >> (below * bits_), 0);
   return (piece * lanes_ + lane_) * words_;
 }
 
@@ -58,15 +51,17 @@ void Pieces::fold_piece(const Sequence& sequence, OutputTable states, Value leve
 }
 
 Values Pieces::fold(const Sequence& sequence, const Values& start, Value begin, Value end) const {
+  const uint32_t piece_items = 1U << bits_;
   Variables state(start);
   if (!states_.exists()) return absorb_items(sequence, state, begin, end), state;
-  Variable next(select(end - begin <= kShortRange, end, (begin + (kPiece - 1)) & ~(kPiece - 1)));
+  Variable next(
+      select(end - begin <= short_range(bits_), end, (begin + (piece_items - 1)) & ~(piece_items - 1)));
   absorb_items(sequence, state, begin, next);
   repeat([&] {
-    break_unless(end - next >= kPiece);
+    break_unless(end - next >= piece_items);
     Value level = u32(1);
-    for (uint32_t higher = 2; higher <= kMostLevels; ++higher) {
-      const uint32_t span = 1U << (higher * kPieceBits);
+    for (uint32_t higher = 2; higher <= most_levels(); ++higher) {
+      const uint32_t span = 1U << (higher * bits_);
       level = select(levels_ >= higher && (next & (span - 1)) == 0 && end - next >= span, higher, level);
     }
     state = sequence.merge(state, load(level, next, start));
@@ -78,9 +73,9 @@ Values Pieces::fold(const Sequence& sequence, const Values& start, Value begin, 
 
 void Pieces::fold_pieces(Domain& each, const Layout& layout, const MakeFunction& make) {
   const Dims lanes = without_axes(each.shape, only_axis(layout.axis));
+  bits_ = layout.bits;
   int64_t levels = 0, count = 0;
-  while (layout.longest >> (levels * kPieceBits) > kShortRange)
-    count += layout.items >> (++levels * kPieceBits);
+  while (layout.longest >> (levels * bits_) > short_range(bits_)) count += layout.items >> (++levels * bits_);
   if (levels == 0) return;
   const Array states = empty(each.launcher, {count * product(lanes) * layout.words}, DType::U32);
   Dims strides = row_major_strides(lanes);
@@ -91,11 +86,11 @@ void Pieces::fold_pieces(Domain& each, const Layout& layout, const MakeFunction&
   items_ = each.word(layout.items);
   for (int64_t level = 1; level <= levels; ++level) {
     Domain pieces = each;
-    pieces.shape[layout.axis] = layout.items >> (level * kPieceBits);
+    pieces.shape[layout.axis] = layout.items >> (level * bits_);
     const OutputTable written = pieces.output_table(states);
     const Input own_level = pieces.word(level), piece = pieces.coordinate(layout.axis);
     states_ = written;
-    pieces.map({}, Function::looping(make(*this, written, own_level, piece), kPiece));
+    pieces.map({}, Function::looping(make(*this, written, own_level, piece), int64_t{1} << bits_));
   }
   states_ = each.table(states);
   levels_ = each.word(levels);
@@ -107,11 +102,11 @@ Value Edges::owner(Value i) const {
   return bitcast(select(passed == count_, 0, passed), Type::I32) - 1;
 }
 
-Value Edges::is_in_long_range(Value begin, Value end) const {
+Value Edges::is_in_long_range(Value begin, Value end, uint32_t piece_bits) const {
   const Value range = owner(begin);
   const auto is_long = [&] {
     const Value first = at(bitcast(range, Type::U32)), last = at(bitcast(range + 1, Type::U32));
-    return last >= convert(end, Type::I64) && last - first > kShortRange;
+    return last >= convert(end, Type::I64) && last - first > short_range(piece_bits);
   };
   return choose(range >= 0, is_long, [] { return constant(Type::Bool, 0); });
 }

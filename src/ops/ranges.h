@@ -7,12 +7,13 @@
 // inside long ranges, and then the pieces of those pieces.
 namespace anygpu::ops {
 
-// A range of up to this many items is folded one item after another, as on the CPU.
-constexpr int64_t kShortRange = 1024;
+// A range of up to four pieces is folded one item after another, as on the CPU.
+constexpr uint8_t kUsualPieceBits = 8;
+constexpr int64_t short_range(uint32_t piece_bits = kUsualPieceBits) { return int64_t{4} << piece_bits; }
 
 // What a fold takes on average, for ranges that share `items`.
 inline int64_t trips_per_range(int64_t items, int64_t ranges) {
-  return std::min(ceil_div(items, std::max<int64_t>(ranges, 1)), 2 * kShortRange);
+  return std::min(ceil_div(items, std::max<int64_t>(ranges, 1)), 2 * short_range());
 }
 
 // One lane's items, inside a kernel, as any struct with these methods gives them.
@@ -38,6 +39,8 @@ class Pieces {
   // `items` lie along `axis`, and lanes along the others. `longest` bounds a range, and `words` a state.
   struct Layout {
     int64_t axis, items, longest, words;
+    // A piece of level 1 has 2^bits items, and one of a higher level that many pieces of the level below.
+    uint8_t bits = kUsualPieceBits;
   };
 
   // Folds the pieces. So far `each` must have only operands that stand still along the axis.
@@ -56,12 +59,14 @@ class Pieces {
 
   void fold_pieces(Domain& each, const Layout& layout, const MakeFunction& make);
   void fold_piece(const Sequence& sequence, OutputTable states, Value level, Value piece) const;
+  Value span_of(Value level) const { return u32(1) << (level * bits_); }
+  uint32_t most_levels() const { return 30 / bits_; }
   Value locate(Value level, Value first_item) const;
   Values load(Value level, Value first_item, const Values& model) const;
 
   Table states_;
   Input lane_, lanes_, items_, levels_;
-  uint8_t words_ = 0;
+  uint8_t words_ = 0, bits_ = kUsualPieceBits;
 };
 
 // Ranges that lie between ascending edges.
@@ -76,7 +81,7 @@ class Edges {
 
   // The range that holds item `i`, or -1.
   Value owner(Value i) const;
-  Value is_in_long_range(Value begin, Value end) const;
+  Value is_in_long_range(Value begin, Value end, uint32_t piece_bits = kUsualPieceBits) const;
   // A range's first item and its end. It is empty, and `check` fails, unless it lies within `size`.
   std::pair<Value, Value> checked(Value range, Value size, Check check) const;
 

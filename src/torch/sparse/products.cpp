@@ -1,11 +1,11 @@
-#include "ops/reductions.h"
+#include "ops/products.h"
 #include "torch/sparse/sparse.h"
 
 // Products of a sparse and a dense matrix. A row of the result is a weighted bag of the dense matrix's rows.
 namespace anygpu::backend::sparse {
 namespace {
 
-// CSR, but a row's columns may be in any order, and repeat.
+// See ops::CompressedRows.
 struct RowMajor {
   Tensor offsets, columns, values;
 };
@@ -18,7 +18,8 @@ RowMajor by_rows(T rows, T columns, T values, int64_t row_count, bool is_sorted)
 
 RowMajor by_rows(T matrix) {
   if (matrix.layout() == at::kSparseCsr && matrix._nnz() > 0) {
-    check_indices(matrix);
+    // The product checks the indices as it meets them.
+    if (matrix.crow_indices().numel() != matrix.size(0) + 1 || matrix.numel() == 0) check_indices(matrix);
     return {matrix.crow_indices(), matrix.col_indices(), matrix.values()};
   }
   const Tensor coo = as_coo(matrix), indices = coo._indices();
@@ -30,10 +31,9 @@ Tensor product(const RowMajor& left, T right, ScalarType dtype) {
   const Tensor columns = left.columns.contiguous(), factors = plain(left.values).contiguous(),
                // Neighbouring threads read neighbouring features, and most rows are read often.
       rows = plain(columns.numel() > right.size(0) ? right.contiguous() : right),
-               counts = empty({left.offsets.numel() - 1}, columns.options()),
-               out = empty({counts.numel(), right.size(1)}, right.options().dtype(dtype));
-  return computed(out, ops::embedding_bag, counts, {},
-                  {ops::Pooling::Sum, rows, columns, factors, left.offsets, -1});
+               out = empty({left.offsets.numel() - 1, right.size(1)}, right.options().dtype(dtype));
+  if (right.numel() == 0) return out.zero_();
+  return computed(out, ops::sparse_matmul, {left.offsets, columns, factors}, rows);
 }
 
 void expect_factors(T sparse, T dense, int64_t rank) {

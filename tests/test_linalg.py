@@ -463,7 +463,8 @@ def test_a_kalman_update_in_a_browser(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("batch", "rows", "columns"), [(1, 600, 21), (1, 2100, 9), (1, 4200, 5), (600, 20, 20)]
+    ("batch", "rows", "columns"),
+    [(1, 600, 21), (1, 2100, 9), (1, 4200, 5), (600, 20, 20), (300, 8, 7), (300, 3, 3)],
 )
 def test_tall_panels_and_large_batches(batch, rows, columns):
     matrices = noise(Sampler(f"panels {rows}"), torch.float32, batch, rows, columns).float()

@@ -13,6 +13,24 @@ void eliminate(const OutputMatrix& a, Value row, Value step, Value end) {
   loop(step + 1, end, 1, [&](Value j) { a.store(row, j, a(row, j) - multiplier * a(step, j)); });
 }
 
+// Exchanges row `step` with the one before `end` that is largest in that column, and returns its number.
+Value bring_largest(std::vector<Values>& rows, uint32_t step, Value end) {
+  Value best = u32(step), largest = taxicab(rows[step][step]);
+  for (uint32_t i = step + 1; i < rows.size(); ++i) {
+    const Value size = taxicab(rows[i][step]), wins = i < end && less(largest, size);
+    best = select(wins, i, best);
+    largest = select(wins, size, largest);
+  }
+  const Values displaced = rows[step];
+  for (uint32_t i = step + 1; i < rows.size(); ++i) {
+    for (size_t j = 0; j < rows.size(); ++j) {
+      rows[step][j] = select(best == i, rows[i][j], rows[step][j]);
+      rows[i][j] = select(best == i, displaced[j], rows[i][j]);
+    }
+  }
+  return best;
+}
+
 struct Elimination {
   // A thread for each matrix.
   void factor_small() const {
@@ -33,6 +51,35 @@ struct Elimination {
       return Value(failure);
     };
     each.map({info}, Function::looping(factor, matrices.size(1) * matrices.size(2) * pivots.size(1) / 2));
+  }
+
+  // The same in registers, for a matrix that is no larger than `side`.
+  void factor_tiny(uint8_t side) const {
+    Domain each(info);
+    const auto factor = [a = OutputMatrix(each, matrices), chosen = OutputMatrix(each, pivots),
+                         rows = each.word(matrices.size(1)), columns = each.word(matrices.size(2)),
+                         searches = each.flag(exchanges_rows), side] {
+      std::vector<Values> held(side);
+      for (uint32_t n = 0; n < side * side; ++n)
+        held[n / side].push_back(a(min(u32(n / side), rows - 1), min(u32(n % side), columns - 1)));
+      Value failure = constant(Type::I32, 0);
+      for (uint32_t step = 0; step < side; ++step) {
+        const Value is_real = step < min(rows, columns);
+        const Value best = bring_largest(held, step, select(is_real && searches, rows, 0));
+        when(is_real, [&] { chosen.store(u32(step), 0, as_stored(best + 1)); });
+        failure = first_failure(failure, is_real && is_zero(held[step][step]), u32(step));
+        for (uint32_t i = step + 1; i < side; ++i) {
+          Value& multiplier = held[i][step];
+          multiplier = select(is_zero(held[step][step]), multiplier, divide(multiplier, held[step][step]));
+          for (uint32_t j = step + 1; j < side; ++j) held[i][j] = held[i][j] - multiplier * held[step][j];
+        }
+      }
+      for (uint32_t n = 0; n < side * side; ++n)
+        when(n / side < rows && n % side < columns,
+             [&] { a.store(u32(n / side), u32(n % side), held[n / side][n % side]); });
+      return failure;
+    };
+    each.map({info}, Function::looping(factor, int64_t{side} * side));
   }
 
   // Chooses a pivot and brings it up. Whole rows are exchanged at once, so no block has any to catch up on.
@@ -57,12 +104,12 @@ struct Elimination {
   // How many rows and columns of a panel from row `first` a thread of one group can hold. No columns if it
   // cannot.
   std::pair<int64_t, int64_t> held_panel(int64_t first) const {
-    const int64_t words = matrices.launcher().target().tuning.plain_sums * 4 / size_of(matrices.dtype);
-    const int64_t needed = ceil_div(matrices.size(1) - first, kThreads), rows = needed <= 2   ? 2
-                                                                                : needed <= 8 ? 8
-                                                                                              : 16;
+    const Tuning& tuning = matrices.launcher().target().tuning;
+    const int64_t words = std::max(tuning.plain_sums, tuning.matrix_sums) * 4 / size_of(matrices.dtype);
+    const uint64_t needed = ceil_div(matrices.size(1) - first, kThreads);
+    const auto rows = static_cast<int64_t>(std::clamp<uint64_t>(std::bit_ceil(needed), 2, 16));
     const int64_t columns = std::min(words / rows, kLeaf);
-    return {rows, exchanges_rows && needed <= rows && columns >= 4 ? columns : 0};
+    return {rows, exchanges_rows && std::cmp_less_equal(needed, rows) && columns >= 4 ? columns : 0};
   }
 
   // A group for each matrix. A row stays with its thread and only changes its number. Its columns rotate, so
@@ -200,7 +247,12 @@ Array follow_rows(const Array& pivots, int64_t rows, bool backwards) {
 
 void lu_factor(const Output& matrices, const Output& pivots, const Output& info, bool exchanges_rows) {
   const Elimination elimination = {matrices, pivots, info, exchanges_rows};
-  if (std::max(matrices.size(1), matrices.size(2)) <= kLeaf) return elimination.factor_small();
+  const int64_t side = std::max(matrices.size(1), matrices.size(2)), padded = side <= 4 ? 4 : 8;
+  // Its kernel is slow to compile, which only a large batch repays.
+  if (side <= padded && pivots.count() > 0 && matrices.size(0) >= kThreads && matrices.dtype == DType::F32 &&
+      padded * padded <= matrices.launcher().target().tuning.plain_sums)
+    return elimination.factor_tiny(padded);
+  if (side <= kLeaf) return elimination.factor_small();
   fill(info);
   elimination.factor_columns(0, pivots.size(1));
   elimination.update(0, pivots.size(1), matrices.size(2));

@@ -74,16 +74,19 @@ void reflect_both_sides(const Array& matrices, const Array& vector, const Array&
   all.reduce(only_axis(1), {w},
              [a = all.element(matrices), v = unit_at(all, vector.unsqueeze(2), 1)] { return conj(a) * v(); },
              {Fold::Sum, matrices.type()});
-  Rows row(w, only_axis(1));
-  const Input image = row.element(w), tau = row.element(scale);
-  const auto v = unit_at(row, vector, 1);
-  const auto [dot] = row.fold<1>([=] { return conj(image) * v(); }, {Fold::Sum, matrices.type()});
-  row.run({w}, [=] { return tau * fma(conj(tau) * real(dot) * -0.5, v(), image); });
-  Domain each(matrices);
-  each.map({matrices}, [a = each.element(matrices), v_down = unit_at(each, vector.unsqueeze(2), 1),
-                        v_across = unit_at(each, vector.unsqueeze(1), 2),
-                        w_down = each.element(w.unsqueeze(2)), w_across = each.element(w.unsqueeze(1))] {
-    return a - (v_down() * conj(w_across) + w_down * conj(v_across()));
+  // Every column finds the same dot product, which is cheaper than a launch for it.
+  Rows column(matrices, only_axis(1));
+  const Input a = column.element(matrices), down = column.element(w.unsqueeze(2)),
+              across = column.element(w.unsqueeze(1)), tau = column.element(scale.unsqueeze(2));
+  const auto v_down = unit_at(column, vector.unsqueeze(2), 1),
+             v_across = unit_at(column, vector.unsqueeze(1), 2);
+  const auto [dot] = column.fold<1>([=] { return conj(down) * v_down(); }, {Fold::Sum, matrices.type()});
+  column.run({matrices}, [=] {
+    const auto corrected = [&](Value image, Value v) {
+      return tau * fma(conj(tau) * real(dot) * -0.5, v, image);
+    };
+    return a -
+           (v_down() * conj(corrected(across, v_across())) + corrected(down, v_down()) * conj(v_across()));
   });
 }
 

@@ -10,6 +10,8 @@
 namespace anygpu::ops {
 namespace {
 
+constexpr uint32_t kTermsAtOnce = 8;
+
 // A power of two that is `units` times the precision, and `more` bits, below 1.
 Value minute(Value model, int units, int more) {
   return like(model, std::ldexp(1.0, -units * (Format(model).fraction_bits + 1) - more));
@@ -39,8 +41,14 @@ struct Secular {
   Value at(const Pole& origin, Value offset) const {
     const Value inverse = inverse_of(coupling);
     Variable sum(like(offset, 1));
-    loop(count,
-         [&](Value i) { sum = sum + divide(weights(i), distance(origin, pole(i), inverse) - offset); });
+    // There are few threads, so several terms wait for memory and for their division together.
+    loop(0, count, kTermsAtOnce, [&](Value first) {
+      for (uint32_t n = 0; n < kTermsAtOnce; ++n) {
+        const Value i = min(first + n, count - 1),
+                    term = divide(weights(i), distance(origin, pole(i), inverse) - offset);
+        sum = select(first + n < count, sum + term, sum);
+      }
+    });
     return sum;
   }
   Pole pole(Value rank) const { return {poles(rank), rank}; }

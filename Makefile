@@ -21,7 +21,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch npm test-npm sanitize other-gpus cross-compile wheel conformance benchmark lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch npm test-npm sanitize other-gpus cross-compile wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -117,6 +117,12 @@ conformance: build
 
 benchmark: build
 	"$(BIN)/python" benchmarks/run.py
+
+benchmark-web: build npm
+	rm -rf build/benchmark-web && cp -r benchmarks/web build/benchmark-web
+	npm install --prefix build/benchmark-web --no-audit --no-fund --ignore-scripts build/npm/anygpu.tgz @jax-js/jax onnxruntime-web webgpu
+	"$(BIN)/python" benchmarks/web/encoder.py build/benchmark-web $(ARGS)
+	LD_LIBRARY_PATH="$(PREFIX)/lib" VK_ADD_DRIVER_FILES="$(PREFIX)/share/vulkan/icd.d" node build/benchmark-web/run.mjs $(ARGS)
 
 lint: build
 	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)

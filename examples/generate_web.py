@@ -28,7 +28,7 @@ def main(directory: Path) -> None:
 
     chunks = [(torch.zeros(1, length, dtype=torch.int64, device="anygpu"),) for length in CHUNKS]
     feed(*chunks[-1])  # makes the cache's tensors, which all lengths share
-    cache.reset()  # type: ignore[no-untyped-call]
+    cache.reset()
     torch_anygpu.export_web(feed, chunks, directory)
     AutoTokenizer.from_pretrained(NAME).backend_tokenizer.save(str(directory / "tokenizer.json"))
     shutil.copytree(Path(__file__).with_name("generation"), directory, dirs_exist_ok=True)

@@ -33,7 +33,8 @@ def test_a_stock_model_takes_its_mask_by_name(page, tmp_path, name):
     with page.showing(tmp_path):
         page.run(LOAD)
         code = """
-            const outputs = await model.run({attention_mask: new Int32Array(mask), input_ids: new Int32Array(ids)});
+            const outputs = await model.run({attention_mask: new Int32Array(mask),
+              input_ids: new Int32Array(ids)});
             return [...outputs[key]]"""
         actual = page.run(code, mask=mask.flatten().tolist(), ids=TOKENS.flatten().tolist(), key=key)
         close(torch.tensor(actual).view(expected.shape), expected)
@@ -124,7 +125,8 @@ def test_packed_weights_stay_packed_and_load_from_a_url(page, tmp_path):
     with page.showing(tmp_path):
         code = """
             window.load = (await import('./code/model.js')).load;
-            const seen = [], model = await load({url: 'model', onProgress: (progress) => seen.push(progress)});
+            const seen = [], model = await load({url: 'model', onProgress: (progress) =>
+              seen.push(progress)});
             return [seen.at(-1), (await model.run(new Float32Array(x))).map((values) => [...values])];"""
         progress, actual = page.run(code, x=x.flatten().tolist())
         with pytest.raises(PageError, match=r"no export at .*code/manifest.json. Give load the URL"):
@@ -177,7 +179,7 @@ def test_the_generation_example_gives_the_cpus_tokens(page, run_python, tmp_path
     with page.showing(tmp_path):
         page.wait_for("!document.querySelector('#status').textContent.startsWith('Loading')")
         assert page.text("#status") == "Ready"
-        code = "const form = document.forms[0]; form.prompt.value = text; form.count.value = 8; form.requestSubmit()"
+        code = "const [f] = document.forms; f.prompt.value = text; f.count.value = 8; f.requestSubmit()"
         page.run(code, text=prompt)
         page.wait_for("!document.querySelector('button').disabled")
         page.screenshot("generation", 400)

@@ -38,7 +38,7 @@ def test_a_capture_runs_nothing_and_a_replay_reads_todays_inputs():
 def test_a_replay_touches_no_tensor_that_was_made_later():
     x = torch.ones(5000, device=DEVICE)
     graph, result = captured(lambda: (x.cumsum(0) * 2).cumsum(0)[:3].clone())
-    del x
+    x = None
     later = [torch.full((5000,), 7.0, device=DEVICE) for _ in range(20)]
     torch.anygpu.empty_cache()
     graph.replay()

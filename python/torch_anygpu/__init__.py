@@ -13,10 +13,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from typing import Any
 
 __all__ = ["ParityError", "enable", "export_web", "verify"]
 
@@ -85,7 +82,7 @@ def export_web(
 ) -> None:
     """Write a static folder in which `fn`, a function or a module, runs on WebGPU.
 
-    `example_inputs` is a tuple of tensors, a dict of keyword arguments, or a list of either, one for each shape.
+    `example_inputs` is a tuple of tensors, a dict of keyword arguments, or a list of either, one a shape.
     For several functions over the same weights and state, both arguments are dicts by the functions' names.
 
     `fn` may run backward and an optimizer's step. It is called three times, and the tensors that it

@@ -35,6 +35,7 @@ class Graph:
     """The counterpart of `torch.cuda.CUDAGraph`."""
 
     def __init__(self, keep_graph: bool = False) -> None:
+        self._pool: Pool | None
         self.reset()
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
@@ -61,7 +62,7 @@ class Graph:
 
     def reset(self) -> None:
         self._native: Any = torch.classes.anygpu.Graph()
-        self._pool: Pool | None = None
+        self._pool = None
         self._cleanup = ExitStack()
 
     def pool(self) -> Pool:

@@ -39,7 +39,7 @@ def export(functions: Any, inputs: Any, directory: str | os.PathLike[str]) -> No
 
 
 def _as_if_captured() -> contextlib.AbstractContextManager[object]:
-    """Transformers looks at masks on the host, to skip them, unless it knows that the call will be replayed."""
+    """Transformers looks at masks on the host, to skip them, unless it knows that a replay follows."""
     module = sys.modules.get("transformers.utils.import_utils")
     if module is None:
         return contextlib.nullcontext()

@@ -84,7 +84,7 @@ def examples(given: Any) -> Sequence[Example]:
         raise ValueError("a function's examples may differ in shape only")
     if len({tuple(t.numel() for t in x.tensors) for x in found}) < len(found):
         raise ValueError(
-            "JavaScript picks a function's shape by the lengths of its inputs, and two examples have the same. "
+            "JavaScript picks a function's shape by its inputs' lengths, and two examples have the same. "
             "Export them under two names."
         )
     return found

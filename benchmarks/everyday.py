@@ -177,4 +177,30 @@ def linalg(device: str, side: int) -> Iterator[Workload]:
     yield Workload("inv of 4096 8 x 8", torch.linalg.inv, [small.to(device)])
 
 
-EVERYDAY_GROUPS = order, index, conv, layers, sparse, linalg
+def llm(device: str, side: int) -> Iterator[Workload]:
+    outputs = 8 * share(1792, side)
+    weight, pairs = (x.bfloat16() for x in noise(device, (outputs, 4096), (32, outputs, 2)))
+    tiles = (
+        torch._convert_weight_to_int4pack(integers(device, 256, outputs, 2048).byte(), 8)
+        if device != "cpu"
+        else None
+    )
+    for rows in (1, 4, 16, 512):
+        inputs = [x.bfloat16() for x in noise(device, (rows, 4096))]
+        yield Workload(f"linear, {rows} rows", lambda x: F.linear(x, weight), inputs, 3e-2)
+        if tiles is not None:
+            yield Workload(
+                f"int4, {rows} rows",
+                partial(torch._weight_int4pack_mm, mat2=tiles, qGroupSize=128, qScaleAndZeros=pairs),
+                inputs,
+                3e-2,
+            )
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    for features, dtype in (*((n, torch.bfloat16) for n in (64, 128, 256)), (128, torch.float32)):
+        heads = noise(device, *[(2, share(16, side), share(2048, side), features)] * 3)
+        yield both_ways(
+            f"attention, {features} features, {dtype}", attend, [x.to(dtype) for x in heads], calls=5
+        )
+
+
+EVERYDAY_GROUPS = order, index, conv, layers, sparse, linalg, llm

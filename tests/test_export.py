@@ -189,6 +189,29 @@ def test_the_dropout_of_attention_does_not_repeat(page, tmp_path):
 
 
 @pytest.mark.slow
+def test_sorts_transforms_and_thin_convolutions_in_wgsl(page, tmp_path):
+    def work(x, kernel):
+        signal, image = x.view(-1, 120), x.view(2, 4, 25, 30).detach().requires_grad_()
+        kernel = kernel.detach().requires_grad_()
+        blurred = functional.conv2d(image, kernel, padding=1, groups=4)
+        return (
+            *x.sort(stable=True),
+            x.topk(9).values,
+            torch.view_as_real(torch.fft.rfft(signal, norm="ortho")),
+            torch.stack(signal[:40].unbind(), 1),
+            blurred,
+            *torch.autograd.grad(blurred, (image, kernel), image.detach() / 64),
+        )
+
+    inputs = torch.randn(6000), torch.randn(4, 1, 3, 3)
+    export(work, inputs, tmp_path)
+    with page.showing(tmp_path):
+        page.run(LOAD)
+        for actual, expected in zip(call(page, *inputs), work(*inputs), strict=True):
+            close(actual, expected)
+
+
+@pytest.mark.slow
 def test_narrow_types_uploads_and_odd_outputs(page, tmp_path):
     def function(half, flags, small, total):
         total[1:4] += torch.tensor([1, 2, 3], dtype=torch.uint8, device=half.device)

@@ -3,6 +3,7 @@
 import argparse
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ CHUNKS = 16, 4, 1
 @torch.no_grad()
 def main(directory: Path) -> None:
     torch_anygpu.enable()
-    model = AutoModelForCausalLM.from_pretrained(NAME, device_map="anygpu")
+    model: Any = AutoModelForCausalLM.from_pretrained(NAME)
+    model.to("anygpu")
     cache = StaticCache(model.config, max_cache_len=CONTEXT)
 
     def feed(tokens: Tensor) -> dict[str, Tensor]:

@@ -31,7 +31,7 @@ def test_the_built_in_pow_is_reported(page, tmp_path):
     source = suite["kernels"][step["kernel"]]
     suite["kernels"][step["kernel"]] = source[: source.index("fn main")] + (
         "fn main(@builtin(local_invocation_index) i: u32) { _ = p[0];"
-        "if (i < 36) { b0[i] = bitcast<u32>(pow(bitcast<f32>(b1[i]), bitcast<f32>(b2[i]))); } }"
+        "if (i < 9) { b0[i] = bitcast<vec4u>(pow(bitcast<vec4f>(b1[i]), bitcast<vec4f>(b2[i]))); } }"
     )
     suite["checks"][1]["name"] += " <b>"
     (tmp_path / "checks.json").write_text(json.dumps(suite))

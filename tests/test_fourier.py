@@ -40,3 +40,10 @@ def test_short_time_transforms_take_few_launches():
 
     audio = Sampler("audio").tensor([2, 4000], torch.float32)
     check(there_and_back, audio, torch.hann_window(400), strides=False, **summed(torch.float32, 1600))
+
+
+@pytest.mark.parametrize("transform", [torch.fft.fft, torch.fft.ifft])
+def test_a_sum_of_negative_zeros_stays_negative(transform):
+    signal = torch.complex(torch.randn(6), torch.full((6,), -0.0))
+    total = transform(signal.to(DEVICE)).cpu()[0]
+    assert total.imag == 0 and total.imag.signbit()

@@ -89,7 +89,11 @@ class Lines {
       Values inputs;
       for (uint32_t r = 0; r < radix; ++r) {
         const Value x = load(item / gap, item % gap + r * gap);
-        inputs.push_back(r == 0 || done == 1 ? x : turned(x, root(item % done * (r * gap / done))));
+        // Turning by a root of 1 would lose the sign of a zero.
+        const auto twiddled = [&] {
+          return select(item % done == 0, x, turned(x, root(item % done * (r * gap / done))));
+        };
+        inputs.push_back(r == 0 || done == 1 ? x : twiddled());
       }
       return small_transform(inputs);
     };
@@ -150,7 +154,8 @@ std::vector<uint32_t> radices(int64_t points) {
   return points == 1 ? found : std::vector<uint32_t>();
 }
 
-// A backward transform is the conjugate of the forward one of the conjugates.
+// A backward transform is the forward one with real and imaginary parts exchanged, before and after.
+// Conjugates would do too, but turn the signs of zeros.
 void transform(Launcher& launcher, const Fourier& fourier) {
   Launch launch(launcher, "fourier");
   Streams streams = {{&fourier.input, launch.bind(fourier.input, false)},
@@ -185,7 +190,7 @@ void transform(Launcher& launcher, const Fourier& fourier) {
       for (uint32_t i = 0; i < 2; ++i) starts.store(2 * thread_id() + i, offsets[i]);
     });
     barrier();
-    const auto directed = [&](Value z) { return select(forward != 0, z, conj(z)); };
+    const auto directed = [&](Value z) { return select(forward != 0, z, complex(imag(z), real(z))); };
     // The line and the place in it.
     const auto locate = [&](Value item, uint32_t length, bool across) {
       return across ? Quotient{item % count, item / count} : Quotient{item / length, item % length};

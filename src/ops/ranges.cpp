@@ -13,7 +13,7 @@ void absorb_items(const Sequence& sequence, Variables& state, Value begin, Value
 
 Value Pieces::locate(Value level, Value first_item) const {
   Value piece = first_item >> (level * bits_);
-  for (uint32_t below = 1; below < most_levels(); ++below)
+  for (uint32_t below = 1; below < most_levels(bits_); ++below)
     piece = piece + select(level > below, items_ >> (below * bits_), 0);
   return (piece * lanes_ + lane_) * words_;
 }
@@ -60,7 +60,7 @@ Values Pieces::fold(const Sequence& sequence, const Values& start, Value begin, 
   repeat([&] {
     break_unless(end - next >= piece_items);
     Value level = u32(1);
-    for (uint32_t higher = 2; higher <= most_levels(); ++higher) {
+    for (uint32_t higher = 2; higher <= most_levels(bits_); ++higher) {
       const uint32_t span = 1U << (higher * bits_);
       level = select(levels_ >= higher && (next & (span - 1)) == 0 && end - next >= span, higher, level);
     }

@@ -11,6 +11,14 @@ namespace anygpu::ops {
 constexpr uint8_t kUsualPieceBits = 8;
 constexpr int64_t short_range(uint32_t piece_bits = kUsualPieceBits) { return int64_t{4} << piece_bits; }
 
+constexpr uint32_t most_levels(uint32_t piece_bits) { return 30 / piece_bits; }
+// Whether a thread's trips stay few enough, and the levels reach over any range.
+constexpr bool suits_pieces(uint32_t bits) {
+  return (int64_t{2} << bits) * most_levels(bits) + short_range(bits) <= kMostTrips &&
+         short_range(bits) << (bits * most_levels(bits)) > UINT32_MAX;
+}
+static_assert(suits_pieces(kUsualPieceBits));
+
 // What a fold takes on average, for ranges that share `items`.
 inline int64_t trips_per_range(int64_t items, int64_t ranges) {
   return std::min(ceil_div(items, std::max<int64_t>(ranges, 1)), 2 * short_range());
@@ -60,7 +68,6 @@ class Pieces {
   void fold_pieces(Domain& each, const Layout& layout, const MakeFunction& make);
   void fold_piece(const Sequence& sequence, OutputTable states, Value level, Value piece) const;
   Value span_of(Value level) const { return u32(1) << (level * bits_); }
-  uint32_t most_levels() const { return 30 / bits_; }
   Value locate(Value level, Value first_item) const;
   Values load(Value level, Value first_item, const Values& model) const;
 

@@ -7,6 +7,7 @@ namespace {
 
 // Short pieces keep the few rows that hold most of a graph's edges from outlasting the others.
 constexpr uint8_t kPieceBits = 5;
+static_assert(suits_pieces(kPieceBits));
 
 // `width` neighbouring features of the rows that the stored elements pick.
 struct WeightedRows {

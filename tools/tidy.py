@@ -21,6 +21,14 @@ def uses_aten(entry: dict[str, str]) -> bool:
     return "-DANYGPU_BUILDING" in entry["command"]
 
 
+def apart(entry: dict[str, str]) -> list[dict[str, str]]:
+    """Some checks skip included files, so those that the build joins are taken singly, where that is cheap."""
+    if uses_aten(entry) or Path(entry["file"]).parent.name != "Unity":
+        return [entry]
+    joined = re.findall(r'#include "(.+)"', Path(entry["file"]).read_text())
+    return [entry | {"file": file} for file in joined]
+
+
 def precompile(entry: dict[str, str], header: Path) -> None:
     """clang cannot read GCC's precompiled header, and parsing ATen would be half of each file's time."""
     options = ["-w", "-c", "-x", "c++-header", "-fpch-instantiate-templates"]
@@ -41,7 +49,7 @@ def tidy(entry: dict[str, str], header: Path) -> bool:
 
 def main() -> None:
     entries = json.loads(Path(sys.argv[1], "compile_commands.json").read_text())
-    entries = [entry for entry in entries if "cmake_pch" not in entry["file"]]
+    entries = [one for entry in entries if "cmake_pch" not in entry["file"] for one in apart(entry)]
     header = Path(sys.argv[1], "tidy.pch")
     precompile(next(entry for entry in entries if uses_aten(entry)), header)
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.metadata import Distribution, distributions
 from typing import Any
 
-SUPPORTED = "torch>=2.11,<2.15"
+SUPPORTED = "torch>=2.11,<2.17"
 OTHERS = ["numpy", "safetensors>=0.7", "tqdm"]
 
 

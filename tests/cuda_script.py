@@ -139,7 +139,8 @@ def shifted(x):
 @habit
 def compilers():
     x = torch.ones(2).cuda()
-    assert torch.jit.script(shifted)(x).tolist() == [2, 2]
+    if hasattr(torch.jit, "script"):  # until PyTorch 2.15
+        assert torch.jit.script(shifted)(x).tolist() == [2, 2]
 
     @torch.compile(fullgraph=True)
     def step(x):

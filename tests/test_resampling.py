@@ -223,8 +223,17 @@ def test_places_that_floats_resolve_coarsely(name):
 @pytest.mark.parametrize(("inputs", "outputs"), [(345, 270), (1100, 2001), (2500, 1703)])
 def test_places_round_as_on_the_cpu_beside_powers_of_two(mode, inputs, outputs):
     """Only there does it matter whether the product is rounded before the half is taken off."""
+    resize = partial(F.interpolate, size=(outputs, 2), mode=mode)
     x = Sampler(mode).values(4 * inputs, torch.float32).view(1, 2, inputs, 2)
-    check_both_ways(partial(F.interpolate, size=(outputs, 2), mode=mode), x, rtol=0, atol=8e-6)
+    check_both_ways(resize, x, rtol=0, atol=8e-6)
+    check(resize, x.repeat(1, 2, 1, 1).contiguous(memory_format=torch.channels_last), rtol=0, atol=8e-6)
+
+
+def test_a_cubic_filter_of_volumes_is_the_cpus_or_refused_as_there():
+    volume, grid = torch.randn(2, 3, 4, 5, 6), torch.rand(2, 3, 2, 4, 3) * 2.4 - 1.2
+    for padding in range(3):
+        sample = with_gradients(lambda x, at, padding=padding: torch.grid_sampler(x, at, 2, padding, False))
+        check(sample, volume, grid, strides=False, rtol=1e-4, atol=1e-4)
 
 
 ROWS = {

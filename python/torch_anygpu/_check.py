@@ -37,7 +37,7 @@ def _describe(x: Tensor, at: int | None) -> str:
 
 
 def _failure(case: Case, device: torch.device) -> dict[str, Any] | None:
-    results = [x.cpu() for x in case.results(*(x.to(device, copy=True) for x in case.inputs))]
+    results = case.results_on(device)
     for number, (actual, expected) in enumerate(zip(results, case.expected(), strict=True)):
         forms = [f"{x.dtype} {list(x.shape)}" for x in (expected, actual)]
         if forms[0] != forms[1]:

@@ -60,6 +60,10 @@ inline Value outer(Value /*x*/, Value a, Value b, Value alpha) { return alpha * 
 inline Value bitwise_and(Value a, Value b) { return a & b; }
 inline Value bitwise_or(Value a, Value b) { return a | b; }
 inline Value bitwise_xor(Value a, Value b) { return a ^ b; }
+// That of -0 is pi too.
+inline Value angle_by_sign(Value z) {
+  return angle(is_complex(z.type()) ? z : select(is_zero(z), copysign(like(z, 1), z), z));
+}
 inline Value polar(Value length, Value angle) { return complex(length * cos(angle), length * sin(angle)); }
 
 template <Value (*divide)(Value, Value)>

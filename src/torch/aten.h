@@ -8,4 +8,5 @@
 #include <ATen/OpMathType.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/Resize.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>

@@ -72,7 +72,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (*handle == nullptr) *handle = new Event{queue, {}};
     Event& event = *static_cast<Event*>(*handle);
     TORCH_CHECK(&event.queue == &queue, "an event cannot be recorded on two devices");
-    queue.record(event.mark, flag == c10::EventFlag::BACKEND_DEFAULT);
+    constexpr int kTimed = 1;  // its name differs between versions, and later ones set other bits beside it
+    queue.record(event.mark, (static_cast<int>(flag) & kTimed) != 0);
   }
 
   void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override {

@@ -47,10 +47,14 @@ class Case:
         outputs = (x.detach().resolve_conj() for x in tree_leaves(self.function(*inputs)))
         return [torch.view_as_real(x) if x.is_complex() else x for x in outputs]
 
-    def expected(self) -> list[Tensor]:
+    def results_on(self, device: torch.device) -> list[Tensor]:
         # Gaps keep the CPU on its scalar path, which rules where its paths differ.
-        copies = (torch.stack([x, x], -1)[..., 0] if self.is_pointwise else x.clone() for x in self.inputs)
-        return self.results(*copies)
+        if self.is_pointwise and device.type == "cpu":
+            return self.results(*(torch.stack([x, x], -1)[..., 0] for x in self.inputs))
+        return [x.cpu() for x in self.results(*(x.to(device, copy=True) for x in self.inputs))]
+
+    def expected(self) -> list[Tensor]:
+        return self.results_on(torch.device("cpu"))
 
     def gradient(self) -> "Case":
         """The check of the gradients of a weighted sum of the first result."""

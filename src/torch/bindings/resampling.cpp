@@ -1,4 +1,5 @@
 #include <ATen/Version.h>
+#include <ATen/ops/upsample_linear1d_cpu_dispatch.h>
 
 #include <ATen/native/GridSamplerUtils.h>
 #include <ATen/native/UpSample.h>
@@ -22,7 +23,8 @@ struct Settings {
   c10::SmallVector<std::optional<double>, 3> scales;
 };
 
-// The CPU has two kernels for the nearest input, which differ slightly. This one is like the gradients.
+// The CPU has two kernels for nearest and linear filters, which differ slightly. This one is like the
+// gradients.
 bool suits_channels_kernel(T input, T output) {
   if (input.dim() == 3) return false;
   if (input.dim() == 4 && output.size(2) + output.size(3) <= 128) return true;
@@ -38,6 +40,21 @@ bool cpu_has_fma() {
 #else
   return true;
 #endif
+}
+
+// Its general kernel for linear filters has one in some builds only, so it is tried where that shows.
+bool cpu_fuses_linear_places() {
+  static const bool kFuses = [] {
+    constexpr int64_t kInputs = 345, kOutputs = 270, kAbove = 256, kOutput = 200;
+    const c10::impl::ExcludeDispatchKeyGuard unobserved(c10::python_ks);
+    std::array<float, kInputs> impulse = {};
+    impulse[kAbove] = 1;
+    const Tensor weights = at::cpu::upsample_linear1d(
+        at::from_blob(impulse.data(), {1, 1, kInputs}, at::kFloat), kOutputs, false);
+    const float place = std::fma(float{kInputs} / kOutputs, kOutput + 0.5F, -0.5F);
+    return weights.const_data_ptr<float>()[kOutput] == place - (kAbove - 1);
+  }();
+  return kFuses;
 }
 
 Resizing resizing_of(T input, T output, Filter filter, const Settings& settings, size_t axis,
@@ -59,7 +76,9 @@ Resizing resizing_of(T input, T output, Filter filter, const Settings& settings,
     resizing.repeats = outputs / inputs;
   // Below 2^23 places, rounding gives the same.
   resizing.rounds = !is_gradient && input.dim() == 3;
-  resizing.fuses = cpu_has_fma();
+  const bool is_general_linear =
+      filter == Filter::Linear && !is_gradient && !suits_channels_kernel(input, output);
+  resizing.fuses = is_general_linear ? cpu_fuses_linear_places() : cpu_has_fma();
   return resizing;
 }
 
@@ -127,12 +146,19 @@ void add_padding(const std::string& name) {
   });
 }
 
+void check_volumes(T input, T grid, [[maybe_unused]] int64_t interpolation) {
+#if TORCH_VERSION_MINOR < 15
+  native::check_grid_sampler_3d(input, grid, interpolation);  // which refuses the cubic filter
+#else
+  native::check_grid_sampler_3d(input, grid);
+#endif
+}
+
 // With the sizes of the result.
 std::pair<GridSampling, at::DimVector> plan(T input, T grid, int64_t interpolation, int64_t padding,
                                             bool aligned) {
   native::check_grid_sampler_common(input, grid);
-  input.dim() == 5 ? native::check_grid_sampler_3d(input, grid, interpolation)
-                   : native::check_grid_sampler_2d(input, grid);
+  input.dim() == 5 ? check_volumes(input, grid, interpolation) : native::check_grid_sampler_2d(input, grid);
   expect_dtype(kFloat, input);
   expect_valid(grid.dtype() == input.dtype() && interpolation >= 0 && interpolation < 3 && padding >= 0 &&
                padding < 3);

@@ -89,7 +89,8 @@ ANYGPU_OPERATORS {
   implement("abs.out", [](T self, Tensor& out) -> Tensor& {
     return self.is_complex() ? complex_to_real<math::abs>(self, out) : native::abs_out(self, out);
   });
-  implement_stub(native::angle_stub, stub<math::angle, kFloating>);
+  implement_stub(native::angle_stub, stub < TORCH_VERSION_MINOR < 16 ? math::angle : ops::angle_by_sign,
+                 kFloating >);
   implement("angle", native::angle);
   implement("angle.out", [](T self, Tensor& out) -> Tensor& {
     return self.is_complex() ? complex_to_real<math::angle>(self, out) : native::angle_out(self, out);

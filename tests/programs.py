@@ -201,5 +201,7 @@ if __name__ == "__main__":
     torch_anygpu.enable()
     torch.set_num_threads(1)
     for seed in range(*map(int, sys.argv[1:])):
-        print(seed, digest(seed))
+        # The second run makes plans, and the third follows them.
+        (only,) = {digest(seed) for _ in range(3)}
+        print(seed, only)
     print(torch.anygpu.stats(), file=sys.stderr)

@@ -1,6 +1,6 @@
 #include "kernels/contract.h"
 
-#include "kernels/skeletons.h"
+#include "kernels/signature.h"
 #include "kernels/tiles.h"
 #include "lang/group.h"
 
@@ -135,8 +135,17 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
   reduce(launcher, sum);
 }
 
-bool is_a_reduction(const Contraction& contraction, const MatrixAxes& axes) {
-  return !contraction.ragged && (std::min(axes.row_count, axes.column_count) == 1 || axes.depth_count == 0);
+int64_t count_along(const Contraction& contraction, AxisSet axes) {
+  int64_t count = 1;
+  for (size_t axis = 0; axis < contraction.shape.size(); ++axis)
+    count *= has_axis(axes, axis) ? contraction.shape[axis] : 1;
+  return count;
+}
+
+bool is_a_reduction(const Contraction& contraction) {
+  const auto count = [&](AxisSet axes) { return count_along(contraction, axes); };
+  return !contraction.ragged &&
+         (count(contraction.rows) == 1 || count(contraction.columns) == 1 || count(contraction.depth) == 0);
 }
 
 // Tiles are written along their columns.
@@ -155,7 +164,7 @@ void orient(Contraction& contraction, MatrixAxes& axes) {
 bool takes_epilogue(const Target& target, const Contraction& contraction) {
   MatrixAxes axes(contraction);
   if (contraction.ragged || axes.depth_count == 0 || axes.depth_count > INT32_MAX) return false;
-  if (!is_a_reduction(contraction, axes)) {
+  if (!is_a_reduction(contraction)) {
     const Dims& strides = contraction.output.strides;
     if (strides[axes.rows[0]] < strides[axes.columns[0]]) std::swap(axes.row_count, axes.column_count);
     return plan_for(target, axes, contraction.left.view.dtype).splits == 1;
@@ -166,13 +175,16 @@ bool takes_epilogue(const Target& target, const Contraction& contraction) {
   return axes.depth.size() == 1 && runs_along_depth(contraction.left) && runs_along_depth(contraction.right);
 }
 
-void contract(Launcher& launcher, Contraction contraction) {
-  if (product(without_axes(contraction.shape, contraction.depth)) == 0 || launcher.defer(contraction)) return;
-  MatrixAxes axes(contraction);
-  if (is_a_reduction(contraction, axes))
-    return contract_by_reduction(launcher, contraction, axes.row_count > axes.column_count);
-  orient(contraction, axes);
-  multiply(launcher, contraction, axes);
+void contract(Launcher& launcher, const Contraction& contraction) {
+  if (count_along(contraction, ~contraction.depth) == 0 || launcher.defer(contraction)) return;
+  if (is_a_reduction(contraction))
+    return contract_by_reduction(launcher, contraction, count_along(contraction, contraction.rows) > 1);
+  planned(launcher, Signature("contract", contraction), [&](Launcher& to) {
+    Contraction oriented = contraction;
+    MatrixAxes axes(oriented);
+    orient(oriented, axes);
+    multiply(to, oriented, axes);
+  });
 }
 
 }  // namespace anygpu::kernels

@@ -40,6 +40,6 @@ struct Contraction {
 // Whether more work in its `finish` leaves the order of every sum as it is.
 bool takes_epilogue(const Target& target, const Contraction& contraction);
 
-void contract(Launcher& launcher, Contraction contraction);
+void contract(Launcher& launcher, const Contraction& contraction);
 
 }  // namespace anygpu::kernels

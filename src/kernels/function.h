@@ -88,6 +88,7 @@ class Function {
     take(reinterpret_cast<uintptr_t>(address_));
     captures_.identify(take);
   }
+  bool is_composite() const { return composite_ != nullptr; }
   void specialize(Launch& launch) const;
   size_t length() const { return composite_ != nullptr ? composite_->length() : 1; }
 

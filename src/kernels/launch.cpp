@@ -34,8 +34,7 @@ Divisor Launch::divisor(int64_t size) {
 }
 
 Bound Launch::bind(const View& view, bool writes) {
-  if (view.storage->owner != &launcher_)
-    throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
+  expect_owner(launcher_.owner(), *view.storage);
   const uint64_t size = size_of(specialize(view.dtype));
   if (view.end > view.begin) uses_.push_back({view.storage, view.begin * size, view.end * size, writes});
   const uint32_t binding = param(static_cast<int64_t>(view.storage->address)).slot;

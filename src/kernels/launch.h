@@ -37,6 +37,8 @@ struct Use {
   const Storage* storage;
   uint64_t begin, end;  // bytes
   bool writes;
+
+  bool operator==(const Use&) const = default;
 };
 
 // A storage, and the first of the two parameters that hold its address.
@@ -51,12 +53,18 @@ struct Expression;
 struct Reduction;
 struct RowProgram;
 struct Contraction;
+class Signature;
+
+// Sends an operation's launches to the launcher that it is given. False if they might differ another time.
+using Planner = std::function<bool(Launcher&)>;
 
 // Where skeletons send their launches.
 class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual const Target& target() const = 0;
+  // Of the storages that its launches may use.
+  virtual const Launcher& owner() const { return *this; }
   // Memory for the launches that are made while the pointer lives.
   virtual std::shared_ptr<Storage> scratch(uint64_t bytes) = 0;
   virtual void launch(const Launch& launch) = 0;
@@ -68,7 +76,14 @@ class Launcher {
   virtual bool defer(const Reduction&) { return false; }
   virtual bool defer(const RowProgram&) { return false; }
   virtual bool defer(const Contraction&) { return false; }
+  // The launcher may instead repeat what a planner did for the same signature.
+  virtual void plan(const Signature&, const Planner& planner) { planner(*this); }
 };
+
+inline void expect_owner(const Launcher& owner, const Storage& storage) {
+  if (storage.owner != &owner)
+    throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
+}
 
 // Collects one launch's parameters and the key of its kernel. The body is traced only when the key is new,
 // so every C++ value that the body depends on must pass through `specialize`.

@@ -1,5 +1,4 @@
-#include "kernels/skeletons.h"
-
+#include "kernels/signature.h"
 #include "kernels/walk.h"
 #include "lang/group.h"
 #include "math/bits.h"
@@ -173,10 +172,7 @@ uint32_t tile_bytes(const Map& map, size_t axis, uint32_t columns, uint32_t rows
   return bytes;
 }
 
-}  // namespace
-
-void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
-  if (product(shape) == 0 || launcher.defer(shape, outputs, expression)) return;
+void launch_map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
   Map map(launcher, shape, outputs, expression);
   // Functions that address memory themselves are long, and gain nothing from vectors.
   const bool is_lengthy = expression.function.is_lengthy() ||
@@ -193,8 +189,7 @@ void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expr
   }
 }
 
-void map_groups(Launcher& launcher, const Dims& shape, const Expression& expression) {
-  if (product(shape) == 0) return;
+void launch_groups(Launcher& launcher, const Dims& shape, const Expression& expression) {
   const Views none;
   Map map(launcher, shape, none, expression, "map by groups");
   const Walk walk(map.launch, map.layout, map.streams, {});
@@ -203,6 +198,20 @@ void map_groups(Launcher& launcher, const Dims& shape, const Expression& express
     const Chunk place = walk.locate(group, origins(map.streams));
     map.function.call(map.operands.arguments(walk.load({place}, map.operands.range())[0]));
   });
+}
+
+}  // namespace
+
+void map(Launcher& launcher, const Dims& shape, const Views& outputs, const Expression& expression) {
+  if (product(shape) == 0 || launcher.defer(shape, outputs, expression)) return;
+  planned(launcher, Signature("map", shape, outputs, expression),
+          [&](Launcher& to) { launch_map(to, shape, outputs, expression); });
+}
+
+void map_groups(Launcher& launcher, const Dims& shape, const Expression& expression) {
+  if (product(shape) == 0) return;
+  planned(launcher, Signature("map by groups", shape, expression),
+          [&](Launcher& to) { launch_groups(to, shape, expression); });
 }
 
 }  // namespace anygpu::kernels

@@ -1,6 +1,5 @@
-#include "kernels/skeletons.h"
-
 #include "kernels/fold.h"
+#include "kernels/signature.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -135,7 +134,7 @@ bool follows_model(const Target& target, const Reduction& reduction) {
 
 void reduce(Launcher& launcher, const Reduction& reduction) {
   if (product(without_axes(reduction.shape, reduction.axes)) == 0 || launcher.defer(reduction)) return;
-  reduce_from(launcher, reduction, true);
+  planned(launcher, Signature("reduce", reduction), [&](Launcher& to) { reduce_from(to, reduction, true); });
 }
 
 }  // namespace anygpu::kernels

@@ -1,6 +1,5 @@
-
 #include "kernels/fold.h"
-#include "kernels/skeletons.h"
+#include "kernels/signature.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -79,22 +78,7 @@ struct Order {
   FoldAxes axes;
 };
 
-}  // namespace
-
-bool is_one_launch(const Target& target, const RowProgram& program) {
-  const Order order(target, program);
-  if (!order.is_one_launch()) return false;
-  Streams own = streams_of(program.operands, program);
-  const int64_t line =
-      FoldAxes(program.shape, order.axes, Order::with_statistics(own, program)).folded.sizes[0];
-  return line == order.axes.folded.sizes[0] || (order.is_aligned() && line % order.width == 0);
-}
-
-void run_rows(Launcher& launcher, const RowProgram& program) {
-  if (product(without_axes(program.shape, program.axes)) == 0 || launcher.defer(program)) return;
-  const Order order(launcher.target(), program);
-  if (!order.is_one_launch()) return run_apart(launcher, program, order.axes.kept_order);
-
+void run_together(Launcher& launcher, const RowProgram& program, const Order& order) {
   Launch launch(launcher, "rows");
   Streams streams;
   const BoundOperands operands(launch, program.operands, streams);
@@ -140,6 +124,24 @@ void run_rows(Launcher& launcher, const RowProgram& program) {
       kept.push_back(results[statistic.result]);
     when(place.exists && place.lane == 0, [&] { fold.kept().store(place.kept, statistics, {kept}); });
   });
+}
+
+}  // namespace
+
+bool is_one_launch(const Target& target, const RowProgram& program) {
+  const Order order(target, program);
+  if (!order.is_one_launch()) return false;
+  Streams own = streams_of(program.operands, program);
+  const int64_t line =
+      FoldAxes(program.shape, order.axes, Order::with_statistics(own, program)).folded.sizes[0];
+  return line == order.axes.folded.sizes[0] || (order.is_aligned() && line % order.width == 0);
+}
+
+void run_rows(Launcher& launcher, const RowProgram& program) {
+  if (product(without_axes(program.shape, program.axes)) == 0 || launcher.defer(program)) return;
+  const Order order(launcher.target(), program);
+  if (!order.is_one_launch()) return run_apart(launcher, program, order.axes.kept_order);
+  planned(launcher, Signature("rows", program), [&](Launcher& to) { run_together(to, program, order); });
 }
 
 }  // namespace anygpu::kernels

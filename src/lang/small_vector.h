@@ -32,8 +32,14 @@ class SmallVector {
     return *this;
   }
 
-  T& push_back(const T& item) { return append(item); }
-  T& push_back(T&& item) { return append(std::move(item)); }
+  T& push_back(const T& item) { return emplace_back(item); }
+  T& push_back(T&& item) { return emplace_back(std::move(item)); }
+  template <class... Parts>
+  T& emplace_back(Parts&&... parts) {
+    if (size_ == capacity_) [[unlikely]]
+      return grow_with(T{std::forward<Parts>(parts)...});
+    return *new (data_ + size_++) T{std::forward<Parts>(parts)...};
+  }
 
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
@@ -47,6 +53,7 @@ class SmallVector {
   const T& operator[](size_t i) const { return data_[i]; }
   // Only for items with no destructor.
   void remove(const T& item) { size_ = std::remove(begin(), end(), item) - begin(); }
+  void remove_if(const auto& is_unwanted) { size_ = std::remove_if(begin(), end(), is_unwanted) - begin(); }
   T& back() { return data_[size_ - 1]; }
   const T& back() const { return data_[size_ - 1]; }
   bool operator==(const SmallVector& other) const { return std::ranges::equal(*this, other); }
@@ -57,13 +64,6 @@ class SmallVector {
 
   T* room() { return reinterpret_cast<T*>(room_.data()); }
   bool is_inline() const { return static_cast<const void*>(data_) == room_.data(); }
-
-  template <class Item>
-  T& append(Item&& item) {
-    if (size_ == capacity_) [[unlikely]]
-      return grow_with(T(std::forward<Item>(item)));
-    return *std::construct_at(data_ + size_++, std::forward<Item>(item));
-  }
 
   [[gnu::noinline]] T& grow_with(T item) {
     const uint32_t size = size_;

@@ -7,13 +7,14 @@ namespace {
 
 constexpr size_t kRow = 1, kColumn = 2, kDepth = 3;
 
+size_t axis_for(char role) { return role == 'r' ? kRow : role == 'c' ? kColumn : role == 'd' ? kDepth : 0; }
+
 // A view's strides, placed among (batch, row, column, depth). `roles` names its axes by their initials.
-View placed(View view, std::string_view roles) {
-  Dims strides(4, 0);
+View placed(const View& view, std::string_view roles) {
+  View result = {view.storage, view.dtype, view.offset, Dims(4, 0), view.begin, view.end};
   for (size_t axis = 0; axis < roles.size(); ++axis)
-    strides[std::string_view("brcd").find(roles[axis])] = view.strides[axis];
-  view.strides = strides;
-  return view;
+    result.strides[axis_for(roles[axis])] = view.strides[axis];
+  return result;
 }
 
 Expression finish_of(const Scaling& scaling, std::string_view roles) {

@@ -2,6 +2,11 @@
 
 namespace anygpu::queue {
 
+bool Refinement::is_identity() const {
+  int axis = 0;
+  return std::ranges::all_of(parts, [&](const Part& part) { return part.axis == axis++; });
+}
+
 Dims Refinement::strides(const Dims& coarse) const {
   Dims fine;
   for (const auto [axis, step] : parts) fine.push_back(axis < 0 ? 0 : coarse[axis] * step);
@@ -16,10 +21,11 @@ kernels::AxisSet Refinement::axes(kernels::AxisSet coarse) const {
 
 kernels::AxisList moving_axes(const Dims& shape, const Dims& strides) {
   kernels::AxisList axes;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] > 1 && strides[axis] != 0) axes.push_back(static_cast<int>(axis));
+  for (int axis = static_cast<int>(shape.size()); axis-- > 0;) {
+    if (shape[axis] > 1 && strides[axis] != 0) axes.push_back(axis);
   }
-  std::ranges::sort(axes, {}, [&](int axis) { return strides[axis]; });
+  const auto stride = [&](int axis) { return strides[axis]; };
+  if (!std::ranges::is_sorted(axes, {}, stride)) std::ranges::sort(axes, {}, stride);
   return axes;
 }
 

@@ -16,6 +16,7 @@ struct Refinement {
   // The next finer axis takes `step` places of `axis` at a time. With axis -1 the operation does not have it.
   void add(int axis, int64_t step) { parts.push_back({axis, step}); }
 
+  bool is_identity() const;
   Dims strides(const Dims& coarse) const;
   kernels::AxisSet axes(kernels::AxisSet coarse) const;
 

@@ -124,7 +124,7 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
       !std::ranges::all_of(outputs, [&](const View& output) { return is_injective(shape, output.strides); }))
     return false;
   const size_t code = rehearse(outputs, expression);
-  Pending& group = window_.emplace_back(shape, kernels::Link{outputs, expression, current_caller()});
+  Pending& group = window_.emplace_back(shape, outputs, expression, current_caller());
   group.order = ++order_;
   // One that can report a fault must run even if nothing keeps its result.
   const bool may_fault = std::ranges::count(expression.operands, Operand::Kind::Fault, &Operand::kind) > 0;
@@ -328,8 +328,18 @@ void Fusion::run_oldest() {
   const auto is_needed = [](const Storage* storage) {
     return !block_of(storage).fusion.is_freed || block_of(storage).fusion.users.size() > 1;
   };
+  // A chain that is refused a kernel now may get one later.
+  const auto run = [&](kernels::Launcher& launcher) {
+    bool is_refused = false;
+    group.run(launcher, is_needed, [&](const kernels::Chain& chain) {
+      fused = may_fuse(chain);
+      is_refused = !fused;
+      return fused;
+    });
+    return !is_refused;
+  };
   try {
-    group.run(launcher_, is_needed, [&](const kernels::Chain& chain) { return fused = may_fuse(chain); });
+    launcher_.plan(group.signature(is_needed), std::cref(run));
   } catch (const std::exception&) {
     failures_.spoil(group.uses(), std::current_exception());
   }

@@ -4,7 +4,7 @@ namespace anygpu::queue {
 
 Graph::~Graph() {
   try {
-    stream_.wait(last_replay_);      // it may hold the last reference to a kernel
+    stream_.wait(last_replay_);      // the host may write to its pinned memory next
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a lost device runs nothing
   }
   for (Block* block : blocks_) allocator_.release(block);

@@ -51,8 +51,10 @@ void Group::for_each_view(Self& self, const Visit& visit) {
   for (auto& output : self.reduction_->outputs) visit(output, true);
 }
 
-Group::Group(const Dims& shape, Link&& link) : shape_(shape) {
-  links_.push_back(std::move(link));
+Group::Group(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression,
+             kernels::Caller caller)
+    : shape_(shape) {
+  links_.emplace_back(outputs, expression, caller);
   list_uses();
 }
 
@@ -71,7 +73,7 @@ Group::Group(const kernels::RowProgram& rows, kernels::Caller caller)
 Group::Group(const kernels::Contraction& product, kernels::Caller caller)
     : shape_(kernels::without_axes(product.shape, product.depth)),
       product_(std::make_unique<kernels::Contraction>(product)) {
-  links_.push_back({{product.output}, product.finish, caller, true});
+  links_.emplace_back(kernels::Views{product.output}, product.finish, caller, true);
   list_uses();
 }
 
@@ -80,15 +82,16 @@ bool Group::is_spoilt_by(const Group& other) const {
                       other.conflicts_with(use_of(product_->right.view, false)));
 }
 
+void Group::add_use(const Use& use) {
+  const auto same = std::ranges::find_if(uses_, [&](const Use& known) {
+    return known.storage == use.storage && known.begin == use.begin && known.end == use.end;
+  });
+  (same == uses_.end() ? uses_.push_back(use) : *same).writes |= use.writes;
+}
+
 void Group::list_uses() {
-  uses_ = {};
   const auto add = [&](const View& view, bool writes) {
-    if (!is_real(view)) return;
-    const Use use = use_of(view, writes);
-    const auto same = std::ranges::find_if(uses_, [&](const Use& known) {
-      return known.storage == use.storage && known.begin == use.begin && known.end == use.end;
-    });
-    (same == uses_.end() ? uses_.push_back(use) : *same).writes |= writes;
+    if (is_real(view)) add_use(use_of(view, writes));
   };
   for_each_view(*this, add);
   if (product_) add(product_->left.view, false), add(product_->right.view, false);
@@ -187,6 +190,7 @@ bool Group::splice(Group& earlier, const lang::Target& target) {
 }
 
 void Group::refine(const Dims& shape, const Refinement& refinement) {
+  if (!product_ && shape == shape_ && refinement.is_identity()) return;
   for_each_view(*this, [&](View& view, bool) { view.strides = refinement.strides(view.strides); });
   shape_ = shape;
   if (rows_) rows_->shape = shape, rows_->axes = refinement.axes(rows_->axes);
@@ -217,7 +221,7 @@ void Group::prepend(Group& earlier, const Alignment& alignment) {
   links_ = std::move(earlier.links_);
   if (earlier.product_) product_ = std::move(earlier.product_);
   std::ranges::move(earlier.temporaries_, std::back_inserter(temporaries_));
-  list_uses();
+  for (const Use& use : std::exchange(uses_, earlier.uses_)) add_use(use);
 }
 
 bool Group::reads_from_memory(const Storage* storage) const {
@@ -246,7 +250,7 @@ bool Group::release(const Storage* storage, uint64_t bytes) {
   for_each_view(*this, [&](View& view, bool) {
     if (view.storage == storage) view.storage = &temporary;
   });
-  list_uses();
+  uses_.remove_if([&](const Use& use) { return use.storage == storage; });
   return true;
 }
 
@@ -361,9 +365,7 @@ std::optional<Group::Scratches> Group::temporary_memory(kernels::Launcher& launc
 }
 
 void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) const {
-  Group apart = rows_        ? Group(*rows_, {})
-                : reduction_ ? Group(*reduction_, {})
-                             : Group(shape_, Link(links_[0]));
+  Group apart = rows_ ? Group(*rows_, {}) : reduction_ ? Group(*reduction_, {}) : Group(shape_, {}, {}, {});
   apart.links_ = links_;
   for_each_view(apart, [&](View& view, bool) {
     for (size_t i = 0; i < memory.size(); ++i) {
@@ -379,6 +381,17 @@ void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) cons
   }
   if (reduction_) kernels::reduce(launcher, *apart.reduction_);
   if (rows_) kernels::run_rows(launcher, *apart.rows_);
+}
+
+kernels::Signature Group::signature(const std::function<bool(const Storage*)>& is_needed) const {
+  kernels::Signature signature("group", shape_, reduction_, rows_, product_, links_.size());
+  for (const Link& link : links_) signature.add(link.outputs, link.expression, link.is_handed_a_sum);
+  for (const Storage* storage : signature.storages()) {
+    const bool is_temporary = storage->owner == nullptr;
+    signature.add(is_temporary ? ~static_cast<const Temporary*>(storage)->bytes
+                               : uint64_t{is_needed(storage)});
+  }
+  return signature;
 }
 
 uint64_t Group::digest(uint64_t before) const {

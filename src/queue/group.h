@@ -1,12 +1,12 @@
 #pragma once
 
 #include "kernels/chain.h"
-#include "kernels/contract.h"
-#include "kernels/skeletons.h"
+#include "kernels/signature.h"
 #include "queue/alignment.h"
 
 namespace anygpu::queue {
 
+using kernels::mixed;
 using kernels::Storage;
 using kernels::Use;
 using kernels::View;
@@ -15,16 +15,13 @@ inline bool conflict(const Use& a, const Use& b) {
   return a.storage == b.storage && (a.writes || b.writes) && a.begin < b.end && b.begin < a.end;
 }
 
-inline uint64_t mixed(uint64_t digest, uint64_t word) {
-  return (digest ^ (digest >> 32) ^ word) * 0x9E3779B97F4A7C15;
-}
-
 // Pending operations that one kernel can run: maps over one shape, perhaps after a contraction, or else
 // before a reduction or a row program, which is then the group's tail. Wherever two of them touch the same
 // memory and one writes it, they do so at the same place of the shape.
 class Group {
  public:
-  Group(const Dims& shape, kernels::Link&& link);
+  Group(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression,
+        kernels::Caller caller);
   Group(const kernels::Reduction& reduction, kernels::Caller caller);
   Group(const kernels::RowProgram& rows, kernels::Caller caller);
   Group(const kernels::Contraction& product, kernels::Caller caller);
@@ -47,6 +44,7 @@ class Group {
   // operations run as one kernel; if it refuses, they run one by one, unless memory is too short for that.
   void run(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
            const std::function<bool(const kernels::Chain&)>& may_fuse) const;
+  kernels::Signature signature(const std::function<bool(const Storage*)>& is_needed) const;
   // The same for groups whose links have the same functions.
   uint64_t digest(uint64_t before = 0) const;
   std::string label() const;
@@ -65,6 +63,7 @@ class Group {
   bool has_tail() const { return reduction_ || rows_; }
   // Whether `other` writes what this group's contraction reads.
   bool is_spoilt_by(const Group& other) const;
+  void add_use(const Use& use);
   void list_uses();
   // Whether it needs any of what the storage held before the group.
   bool reads_from_memory(const Storage* storage) const;

@@ -47,6 +47,8 @@ KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void
       dump_directory_(setting("ANYGPU_DUMP")) {}
 
 LaunchRecord KernelCache::record_of(const kernels::Launch& launch, bool runs) {
+  if (4 * launch.parameters().size() > Device::kMostParameterBytes)
+    throw lang::Unsupported("the operation has too many axes and operands");
   auto known = kernels_.find(launch.key());
   if (known == kernels_.end() || known->second->has_failed) {
     if (kernels_.size() >= capacity_) evict();
@@ -72,13 +74,17 @@ void KernelCache::compile(Kernel& kernel, const kernels::Launch& launch) {
   ++compiles_;
 }
 
-// A quarter at a time, since it waits for the GPU.
+// A quarter at a time, since it waits for the GPU. A kernel that a record holds may yet be launched.
 void KernelCache::evict() {
   finish_();
   std::vector<uint64_t> uses;
-  for (const auto& [key, kernel] : kernels_) uses.push_back(kernel->last_use);
+  for (const auto& [key, kernel] : kernels_) {
+    if (kernel.use_count() == 1) uses.push_back(kernel->last_use);
+  }
   std::ranges::sort(uses);
-  std::erase_if(kernels_, [&](const auto& entry) { return entry.second->last_use <= uses[uses.size() / 4]; });
+  std::erase_if(kernels_, [&](const auto& entry) {
+    return entry.second.use_count() == 1 && entry.second->last_use <= uses[uses.size() / 4];
+  });
 }
 
 }  // namespace anygpu::queue

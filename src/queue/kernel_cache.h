@@ -16,7 +16,7 @@ struct Kernel {
   FuturePipeline pipeline;  // once it is to run
   mutable const Pipeline* compiled = nullptr;
   mutable bool has_failed = false;
-  uint64_t last_use = 0;
+  mutable uint64_t last_use = 0;
 };
 
 // A launch with its kernel found. It can be kept, and run or exported for as long as its storages live.
@@ -37,6 +37,8 @@ class KernelCache {
 
   // Traces the kernel if it is new, and if it `runs`, sets the compiler going.
   LaunchRecord record_of(const kernels::Launch& launch, bool runs);
+  // Counts as a use of a kernel that a record has kept. False if it did not compile.
+  bool reuse(const Kernel& kernel) { return kernel.last_use = ++clock_, !kernel.has_failed; }
   int64_t compiles() const { return compiles_; }
 
  private:

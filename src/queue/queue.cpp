@@ -9,8 +9,9 @@ Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
       // An export may meet any GPU, and spare groups cost a small one less than idle cores cost a large one.
       web_target_{.cores = 128, .inline_parameters = target_.inline_parameters, .floats = target_.floats},
       stream_(*device_, failures_),
-      kernels_(*device_, false, [this] { finish(); }),
+      kernels_(*device_, false, [this] { finish(), plans_.clear(); }),
       web_kernels_(*device_, true, [this] { finish(); }),
+      plans_(*this, kernels_, [this](LaunchRecord& record) { issue(record); }),
       allocator_(*device_, stream_, *this, [this] { flush(), finish(); }),
       transfers_(stream_, allocator_),
       fusion_(
@@ -44,21 +45,19 @@ void Queue::note_write(const Storage* storage) {
   if (recorder_ && is_bystander()) recorder_->written_elsewhere(block_of(storage));
 }
 
-LaunchRecord Queue::record_of(const kernels::Launch& launch) {
-  if (4 * launch.parameters().size() > Device::kMostParameterBytes)
-    throw lang::Unsupported("the operation has too many axes and operands");
-  return (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches());
-}
-
-// What makes way could evict the kernel, so it goes first.
 void Queue::launch(const kernels::Launch& launch) {
   const Lock lock(mutex_);
-  make_way(launch.uses());
-  LaunchRecord record = record_of(launch);
+  LaunchRecord record = (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches());
   issue(record);
 }
 
+void Queue::plan(const kernels::Signature& signature, const kernels::Planner& planner) {
+  const Lock lock(mutex_);
+  signature.is_complete() && !is_recording() ? plans_.run(signature, planner) : void(planner(*this));
+}
+
 void Queue::issue(LaunchRecord& record) {
+  make_way(record.uses);
   if (is_capturing()) return capture_->add(record);
   if (is_recording()) recorder_->launched(record, web_target_.max_groups);
   if (!runs_launches()) return;

@@ -3,6 +3,7 @@
 #include "queue/faults.h"
 #include "queue/fusion.h"
 #include "queue/graph.h"
+#include "queue/plans.h"
 #include "queue/profiler.h"
 #include "queue/recorder.h"
 #include "queue/transfers.h"
@@ -44,6 +45,7 @@ class Queue final : public kernels::Launcher {
   bool defer(const kernels::Reduction& reduction) override;
   bool defer(const kernels::RowProgram& rows) override;
   bool defer(const kernels::Contraction& product) override;
+  void plan(const kernels::Signature& signature, const kernels::Planner& planner) override;
   // Operations made during `action` wait for fusion together, as one call's do.
   void as_one_call(const std::function<void()>& action);
   kernels::Operand fault(const std::string& message, bool is_index) override;
@@ -101,7 +103,6 @@ class Queue final : public kernels::Launcher {
   void finish() { stream_.wait(stream_.latest()); }
   void make_way(std::span<const Use> uses);
   void raise_failure_of(std::span<const Use> uses);
-  LaunchRecord record_of(const kernels::Launch& launch);
   void issue(LaunchRecord& record);
   void note_write(const Storage* storage);
   void record_upload(const Block& to, uint64_t offset, std::string_view contents);
@@ -116,6 +117,7 @@ class Queue final : public kernels::Launcher {
   Failures failures_;
   Stream stream_;
   KernelCache kernels_, web_kernels_;
+  Plans plans_;
   Allocator allocator_;
   Transfers transfers_;
   Fusion fusion_;

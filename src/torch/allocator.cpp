@@ -192,8 +192,10 @@ c10::Allocator& pinned_allocator() {
 }
 
 Place locate(const void* pointer, c10::DeviceIndex device) {
-  queue::Queue& queue = vulkan::open(device);
-  if (pointer == nullptr) return {queue, queue.nothing(), 0};
+  if (pointer == nullptr || vulkan::in_bad_fork()) {
+    queue::Queue& queue = vulkan::open(device);  // which raises after a fork
+    return {queue, queue.nothing(), 0};
+  }
   const queue::Block& block = *slots().find(pointer);
   return {owner(block), block, std::bit_cast<uint64_t>(pointer) & ((uint64_t{1} << kSlotShift) - 1)};
 }

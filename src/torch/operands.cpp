@@ -4,6 +4,7 @@
 #include <c10/core/DynamicCast.h>
 
 #include "ops/reductions.h"
+#include "torch/recall.h"
 
 namespace anygpu::backend {
 namespace {
@@ -45,29 +46,21 @@ Operand host_scalar(const at::TensorBase& tensor, ScalarType as) {
 
 bool is_host_scalar(const at::TensorBase& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
 
-void check_device(c10::Device device) {
-  TORCH_CHECK(device.is_privateuseone(),
+[[noreturn]] void refuse_device(c10::Device device) {
+  TORCH_CHECK(false,
               "Expected all tensors to be on the same device, but found at least two devices, anygpu and ",
               device, "!");
 }
 
-// All but its strides.
-View raw_view(const at::TensorBase& tensor, DType dtype, bool writes) {
-  check_device(tensor.device());
-  const c10::Storage& storage = tensor.storage();
-  const Place place = locate(writes ? storage.mutable_data() : storage.data(), tensor.device().index());
-  const int64_t size = size_of(dtype), first = tensor.storage_offset();
-  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t span = 1;
-  for (size_t axis = 0; axis < sizes.size(); ++axis) span += (sizes[axis] - 1) * strides[axis];
-  if (tensor.numel() == 0) span = 0;
-  // Device addresses have no bounds checks.
-  TORCH_CHECK(span == 0 || (first + span) * size <= static_cast<int64_t>(storage.nbytes()),
-              "the tensor reaches beyond its storage");
-  expect((place.offset & (size - 1)) == 0 && sizes.size() <= 64,
-         "a tensor is misaligned, or has over 64 axes");
-  const int64_t offset = (static_cast<int64_t>(place.offset) >> std::countr_zero(size_of(dtype))) + first;
-  return {&place.block, dtype, offset, {}, offset, offset + span};
+void check_device(c10::Device device) {
+  if (!device.is_privateuseone()) refuse_device(device);
+}
+
+// Nothing for the current device, which spares most allocations a guard.
+std::optional<c10::Device> device_to_enter(const at::TensorOptions& options) {
+  const c10::Device device = options.device();
+  check_device(device);
+  return device.index() == current_device() ? std::nullopt : std::optional(device);
 }
 
 DType resolved_dtype(const at::TensorBase& tensor) {
@@ -98,15 +91,13 @@ queue::Queue& queue_of(const at::TensorBase& tensor) {
 }
 
 Tensor empty(IntArrayRef sizes, const at::TensorOptions& options) {
-  check_device(options.device());
-  const c10::DeviceGuard guard(options.device());
+  const c10::OptionalDeviceGuard guard(device_to_enter(options));
   return at::detail::empty_generic(sizes, &device_allocator(), kKeys, options.dtype().toScalarType(),
                                    options.memory_format_opt());
 }
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options) {
-  check_device(options.device());
-  const c10::DeviceGuard guard(options.device());
+  const c10::OptionalDeviceGuard guard(device_to_enter(options));
   return at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kKeys,
                                            options.dtype().toScalarType());
 }
@@ -130,6 +121,24 @@ at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim) {
     if (keepdim || !has_axis(axes, axis)) shape.push_back(has_axis(axes, axis) ? 1 : self.size(axis));
   }
   return shape;
+}
+
+View raw_view(const at::TensorBase& tensor, DType dtype, bool writes) {
+  check_device(tensor.device());
+  const c10::Storage& storage = tensor.storage();
+  const Place place = locate(writes ? storage.mutable_data() : storage.data(), tensor.device().index());
+  const int64_t size = size_of(dtype), first = tensor.storage_offset();
+  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t span = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) span += (sizes[axis] - 1) * strides[axis];
+  if (tensor.numel() == 0) span = 0;
+  // Device addresses have no bounds checks.
+  TORCH_CHECK(span == 0 || (first + span) * size <= static_cast<int64_t>(storage.nbytes()),
+              "the tensor reaches beyond its storage");
+  expect((place.offset & (size - 1)) == 0 && sizes.size() <= 64,
+         "a tensor is misaligned, or has over 64 axes");
+  const int64_t offset = (static_cast<int64_t>(place.offset) >> std::countr_zero(size_of(dtype))) + first;
+  return {&place.block, dtype, offset, {}, offset, offset + span};
 }
 
 Array raw_array(const at::TensorBase& tensor, DType dtype, bool writes) {
@@ -171,8 +180,9 @@ View Iteration::view(int operand) const {
 
 Operand Iteration::input(int index, ScalarType as) const {
   const at::TensorBase& tensor = iter.input_base(index);
-  return is_host_scalar(tensor) ? host_scalar(tensor, as)
-                                : Operand::element(view(iter.noutputs() + index), to_dtype(as));
+  return is_host_scalar(tensor)
+             ? host_scalar(tensor, as)
+             : Operand{Operand::Kind::Element, to_dtype(as), {}, view(iter.noutputs() + index)};
 }
 
 Operands Iteration::inputs() const {
@@ -187,38 +197,39 @@ Views Iteration::outputs() const {
   return views;
 }
 
-void Iteration::store(Function function, Operands operands) const {
-  map(queue_of(iter.output_base()), shape, outputs(), {std::move(function), std::move(operands)});
+void Iteration::store(const Expression& expression) const {
+  const Views results = outputs();
+  PointwiseCall::hear(shape, results, expression);
+  map(queue_of(iter.output_base()), shape, results, expression);
 }
 
-void Iteration::run(Function function, Operands operands) const {
+void Iteration::run(const Expression& expression) const {
   const DType common = to_dtype(iter.common_dtype());
-  const bool is_narrow = common != storage_type(value_type(common));
-  if (!is_narrow || iter.dtype() == iter.common_dtype() || iter.dtype() == at::kBool ||
+  if (iter.dtype() == iter.common_dtype() || common == ops::math_dtype(common) || iter.dtype() == at::kBool ||
       iter.dtype() == at::kComplexHalf)
-    return store(std::move(function), std::move(operands));
+    return store(expression);
   queue::Queue& queue = queue_of(iter.output_base());
   const Scratch rounded(queue, common, product(shape), row_major_strides(shape));
-  map(queue, shape, {rounded.view}, {std::move(function), std::move(operands)});
-  store({}, {Operand::element(rounded.view)});
+  map(queue, shape, {rounded.view}, expression);
+  store({{}, {Operand::element(rounded.view)}});
 }
 
-void pointwise(const at::TensorIteratorBase& iter, Types types, Function function,
+void pointwise(const at::TensorIteratorBase& iter, Types types, const Function& function,
                std::initializer_list<Operand> extra) {
   expect_dtype(types, iter.common_dtype());
   const Iteration iteration(iter);
-  Operands operands = iteration.inputs();
-  for (const Operand& operand : extra) operands.push_back(operand);
-  iteration.run(std::move(function), std::move(operands));
+  Expression expression = {function, iteration.inputs()};
+  for (const Operand& operand : extra) expression.operands.push_back(operand);
+  iteration.run(expression);
 }
 
-Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function,
+Tensor map_floats(const Tensor& out, at::TensorList inputs, const Function& function,
                   std::initializer_list<Operand> extra) {
   at::TensorIteratorConfig config;
   config.add_output(out);
   for (const Tensor& input : inputs) config.add_const_input(input);
   const at::TensorIterator iter = config.build();
-  pointwise(iter, kFloat, std::move(function), extra);
+  pointwise(iter, kFloat, function, extra);
   return iter.output();
 }
 

@@ -93,6 +93,8 @@ at::DimVector reduced_shape(const Tensor& self, AxisSet axes, bool keepdim);
 
 // The tensor's memory, ignoring its lazy conjugation and negation, with elements of `dtype`.
 Array raw_array(const at::TensorBase& tensor, DType dtype, bool writes);
+// The same as a view, but without its strides.
+View raw_view(const at::TensorBase& tensor, DType dtype, bool writes);
 inline Array bits_of(const at::TensorBase& tensor, bool writes) {
   return raw_array(tensor, ops::bits_dtype(tensor.itemsize()), writes);
 }
@@ -118,19 +120,19 @@ struct Iteration {
   Operands inputs() const;
   Views outputs() const;
   // Stores the function's results, cast to the outputs' dtypes.
-  void store(Function function, Operands operands) const;
+  void store(const Expression& expression) const;
   // The same, but results are first rounded to the common dtype, as on the CPU.
-  void run(Function function, Operands operands) const;
+  void run(const Expression& expression) const;
 
   const at::TensorIteratorBase& iter;
   Dims shape;
 };
 
 // Applies `function` to the inputs, in their common dtype, and then to `extra`.
-void pointwise(const at::TensorIteratorBase& iter, Types types, Function function,
+void pointwise(const at::TensorIteratorBase& iter, Types types, const Function& function,
                std::initializer_list<Operand> extra = {});
 // The same, with no meta function, for tensors that share one floating dtype. `out` may be undefined.
-Tensor map_floats(const Tensor& out, at::TensorList inputs, Function function,
+Tensor map_floats(const Tensor& out, at::TensorList inputs, const Function& function,
                   std::initializer_list<Operand> extra = {});
 
 }  // namespace anygpu::backend

@@ -11,7 +11,7 @@ template <class Kernel>
 struct WithProxies final : Kernel {
   void set_output_raw_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides,
                               at::TensorOptions options ANYGPU_NAMES_PARAMETER) override {
-    Outputs{Outputs::Form::Out, {written[index]}}.prepare(0, sizes, strides, options);
+    Outputs{Outputs::Form::Out, {&written[index]}}.prepare(0, sizes, strides, options);
   }
 
   void set_output_strided(int64_t index, IntArrayRef sizes, IntArrayRef strides,

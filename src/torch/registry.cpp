@@ -143,11 +143,11 @@ std::string out_name(const std::string& functional) {
 
 void Outputs::prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides,
                       const at::TensorOptions& options) {
-  Tensor& tensor = tensors[index];
   if (form == Form::Functional) {
-    tensor = strides.empty() ? empty(sizes, options) : empty_strided(sizes, strides, options);
+    made[index] = strides.empty() ? empty(sizes, options) : empty_strided(sizes, strides, options);
     return;
   }
+  const Tensor& tensor = *given[index];
   if (form == Form::InPlace) {
     TORCH_CHECK(options.dtype() == tensor.dtype(), "Bad in-place call: input tensor dtype ", tensor.dtype(),
                 " and output tensor dtype ", options.dtype(), " should match");

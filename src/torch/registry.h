@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/operands.h"
+#include "torch/recall.h"
 
 // Registers kernels for ATen's operators. A kernel that throws lang::Unsupported hands its call to the CPU.
 namespace anygpu::backend {
@@ -29,14 +29,17 @@ std::string in_place_name(std::string functional);
 std::string out_name(const std::string& functional);
 
 // The wrappers depend on the signature alone, which keeps the build quick.
-template <class Result, class... Parameters>
+template <bool is_pointwise = false, class Result, class... Parameters>
 void implement(const std::string& name, Result (*kernel)(Parameters...),
                torch::Library& library = aten_library()) {
   library.impl(name.c_str(), [kernel, op = aten_operator(name)](Parameters... arguments) -> Result {
     const queue::OperatorScope scope(op.operator_name().name.c_str());
     const uint64_t began = queue::write_clock.load(std::memory_order_relaxed);
     try {
-      return with_torch_errors([&]() -> Result { return kernel(arguments...); });
+      return with_torch_errors([&]() -> Result {
+        if constexpr (is_pointwise) return recalled(kernel, arguments...);
+        return kernel(arguments...);
+      });
     } catch (const lang::Unsupported& why) {
       return c10::impl::BoxedKernelWrapper<Result(Parameters...)>::call(
           fallback_since(began, why.what()), op, {}, std::forward<Parameters>(arguments)...);
@@ -88,8 +91,13 @@ struct Outputs {
 
   void prepare(int64_t index, IntArrayRef sizes, IntArrayRef strides, const at::TensorOptions& options);
 
+  const Tensor& operator[](int64_t index) const {
+    return form == Form::Functional ? made[index] : *given[index];
+  }
+
   Form form = Form::Functional;
-  std::array<Tensor, 2> tensors;
+  std::array<const Tensor*, 2> given = {};
+  std::array<Tensor, 2> made;
 };
 
 #if __has_include(<ATen/core/Dimname.h>)
@@ -116,7 +124,7 @@ struct Structured final : Meta {
   }
 
   const Tensor& maybe_get_output(int64_t index) override { return out(index); }
-  const Tensor& out(int64_t index = 0) const { return outputs.tensors[index]; }
+  const Tensor& out(int64_t index = 0) const { return outputs[index]; }
 
   Outputs outputs;
 };
@@ -152,23 +160,27 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
       op.meta(converted...);
       Kernel()(op, converted...);
     }(to_meta<Parameters>(arguments)...);
-    return std::move(op.outputs.tensors);
+    return std::move(op.outputs.made);
   }
+
+  // A meta function that builds a TensorIterator is that of a pointwise operator.
+  static constexpr bool kIsPointwise = std::is_base_of_v<at::TensorIteratorBase, Meta>;
 
   template <class First, class... Rest>
   static void add_in_place(const std::string& name) {
     if constexpr (std::is_same_v<First, const Tensor&>) {
-      implement(name, [](Tensor& self, In<Rest>... arguments) -> Tensor& {
-        return run({Form::InPlace, {self}}, self, arguments...), self;
-      });
+      implement<kIsPointwise>(
+          name, +[](Tensor& self, In<Rest>... arguments) -> Tensor& {
+            return run({Form::InPlace, {&self}}, self, arguments...), self;
+          });
     }
   }
 
   static void add(const std::string& name, std::integral_constant<int, 1>) {
-    implement(name,
-              [](In<Parameters>... arguments) -> Tensor { return std::move(run({}, arguments...)[0]); });
+    implement<kIsPointwise>(
+        name, +[](In<Parameters>... arguments) -> Tensor { return std::move(run({}, arguments...)[0]); });
     implement(out_name(name), [](In<Parameters>... arguments, Tensor& out) -> Tensor& {
-      return run({Form::Out, {out}}, arguments...), out;
+      return run({Form::Out, {&out}}, arguments...), out;
     });
     if (!in_place_name(name).empty()) add_in_place<Parameters...>(in_place_name(name));
   }
@@ -178,7 +190,7 @@ struct Forms<Meta, Kernel, Precomputed (Meta::*)(Parameters...)> {
       return std::tuple_cat(run({}, arguments...));
     });
     implement(out_name(name), [](In<Parameters>... arguments, Tensor& first, Tensor& second) {
-      run({Form::Out, {first, second}}, arguments...);
+      run({Form::Out, {&first, &second}}, arguments...);
       return std::tie(first, second);
     });
   }
@@ -205,9 +217,9 @@ void pointwise(Types types, Function function, std::optional<Function> rough = {
   structured<Meta>([](const at::TensorIteratorBase& iter, const auto&... arguments) {
     expect_dtype(kRow.first, iter.common_dtype());
     const Iteration iteration(iter);
-    Operands operands = iteration.inputs();
-    (append_argument(operands, iter.common_dtype(), arguments), ...);
-    iteration.run(is_16_bit_float(iter.common_dtype()) ? kRough : kRow.second, std::move(operands));
+    Expression expression = {is_16_bit_float(iter.common_dtype()) ? kRough : kRow.second, iteration.inputs()};
+    (append_argument(expression.operands, iter.common_dtype(), arguments), ...);
+    iteration.run(expression);
   });
 }
 

@@ -97,11 +97,38 @@ TEST(Queue, LongLoopsAreCutIntoBatches) {
   EXPECT_GE(batches(kernels::Function::looping(same, kernels::kMostTrips)), 4);
 }
 
+// Copies through scratch memory, and counts how often it had to say so.
+struct CopyTwice {
+  void operator()(const Array& to, const Array& from) {
+    const kernels::Signature signature(name, to.scratch.view, from.scratch.view);
+    open(0).plan(signature, [&](kernels::Launcher& launcher) {
+      const kernels::Scratch between(launcher, DType::I32, to.count, {1});
+      map(launcher, {to.count}, {between.view}, {{}, {Operand::element(from.scratch.view)}});
+      map(launcher, {to.count}, {to.scratch.view}, {copy, {Operand::element(between.view)}});
+      return ++plannings, is_settled;
+    });
+  }
+
+  const char* name;
+  bool is_settled;
+  int plannings = 0;
+  kernels::Function copy = kernels::Function::lengthy({});
+};
+
+TEST(Plans, WhatRecursIsPlannedTwiceUnlessItMayChange) {
+  for (CopyTwice copy : {CopyTwice{"settled", true}, CopyTwice{"unsettled", false}}) {
+    std::vector<Array> results;
+    for (int32_t i = 0; i < 5; ++i) copy(results.emplace_back(2), Array(std::vector{i, -i}));
+    for (int32_t i = 0; i < 5; ++i) EXPECT_EQ(results[i].read(), (std::vector{i, -i}));
+    EXPECT_EQ(copy.plannings, copy.is_settled ? 2 : 5);
+  }
+}
+
 // Finds each launch's kernel, and runs nothing.
 struct SmallCache final : kernels::Launcher {
   const lang::Target& target() const override { return plain; }
   std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return {}; }
-  void launch(const kernels::Launch& launch) override { cache.record_of(launch, true); }
+  void launch(const kernels::Launch& launch) override { latest = cache.record_of(launch, true); }
   Operand fault(const std::string&, bool) override { return {}; }
 
   int64_t compiles_for(uint8_t choice) {
@@ -112,6 +139,7 @@ struct SmallCache final : kernels::Launcher {
 
   lang::Target plain;
   int waits = 0;
+  std::optional<LaunchRecord> latest;
   KernelCache cache = {*new vulkan::Device(vulkan::adapter(0)), false, [this] { ++waits; }, 4};
 };
 
@@ -122,6 +150,15 @@ TEST(KernelCache, EvictsWhatWasUsedLongestAgo) {
     EXPECT_EQ(small.compiles_for(1), 0);
   }
   EXPECT_GT(small.waits, 0);
+  EXPECT_EQ(small.compiles_for(2), 1);
+}
+
+TEST(KernelCache, KeepsWhatARecordHolds) {
+  static SmallCache& small = *new SmallCache;
+  small.compiles_for(1);
+  const std::optional<LaunchRecord> held = small.latest;
+  for (int choice = 2; choice <= 12; ++choice) small.compiles_for(choice);
+  EXPECT_EQ(small.compiles_for(1), 0);
   EXPECT_EQ(small.compiles_for(2), 1);
 }
 

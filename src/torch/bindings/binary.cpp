@@ -22,10 +22,10 @@ Operands with_exact_scalar(const Iteration& iteration) {
               1, iter.input_base(1).numel() == 1 ? math_dtype(iter.common_dtype()) : iter.common_dtype())};
 }
 
-void scale(const Iter& iter, Types types, Function function) {
+void scale(const Iter& iter, Types types, const Function& function) {
   expect_dtype(types, iter.common_dtype());
   const Iteration iteration(iter);
-  iteration.run(std::move(function), with_exact_scalar(iteration));
+  iteration.run({function, with_exact_scalar(iteration)});
 }
 
 template <Value (*function)(Value, Value)>
@@ -37,7 +37,7 @@ void divide(const Iter& iter, bool exact_scalar) {
   const Iteration iteration(iter);
   Operands operands = iteration.inputs();
   const Check check = operands.check(queue_of(iter.output()).fault("ZeroDivisionError", false));
-  iteration.run(ops::unless_by_zero<function>(check), std::move(operands));
+  iteration.run({ops::unless_by_zero<function>(check), std::move(operands)});
 }
 
 void divide_rounding(const Iter& iter, std::optional<std::string_view> mode) {

@@ -27,7 +27,7 @@ void where(at::TensorIterator& iter) {
   const Iteration iteration(iter);
   const Operands operands = {iteration.input(0, at::kBool), iteration.input(1, iter.dtype()),
                              iteration.input(2, iter.dtype())};
-  iteration.store(lang::select, operands);
+  iteration.store({lang::select, operands});
 }
 
 Tensor& masked_fill(Tensor& self, T mask, const Operand& value) {

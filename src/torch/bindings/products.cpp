@@ -8,13 +8,17 @@
 namespace anygpu::backend::products {
 namespace {
 
+// A second reference to a tensor that only Python holds costs two turns at Python's lock.
+using Borrowed = c10::MaybeOwned<Tensor>;
+
 // A factor that the kernel can read while it writes `out`.
-Tensor readable(T factor, T out) {
-  return factor.is_conj() || factor.is_neg() || factor.is_alias_of(out) ? factor.clone() : factor;
+Borrowed readable(T factor, T out) {
+  return factor.is_conj() || factor.is_neg() || factor.is_alias_of(out) ? Borrowed::owned(factor.clone())
+                                                                        : Borrowed::borrowed(factor);
 }
 
 struct Addend {
-  Tensor tensor;
+  const Tensor* tensor = nullptr;
   Scalar beta = 0, alpha = 1;
 };
 
@@ -31,22 +35,22 @@ void multiply(T out, T left, T right, const Addend& addend = {}) {
   const ScalarType dtype = out.scalar_type();
   expect_dtype(kNumber, dtype);
   expect_valid(left.dtype() == dtype && right.dtype() == dtype &&
-               (!addend.tensor.defined() || addend.tensor.dtype() == dtype));
+               (addend.tensor == nullptr || addend.tensor->dtype() == dtype));
   at::assert_no_internal_overlap(out);
   const int64_t depth = skips_product(out, left.size(-1), addend.alpha) ? 0 : left.size(-1);
   const Scalar alpha = depth == 0 ? Scalar(1) : addend.alpha;
-  const Tensor a = readable(left, out), b = readable(right, out);
-  Tensor added;
+  const Borrowed a = readable(left, out), b = readable(right, out);
+  Borrowed added;
   ops::Scaling scaling;
   // With beta = 0 the addend is ignored, even if it holds NaN.
   if (addend.beta.toComplexDouble() != 0.0) {
-    expect_valid(at::is_expandable_to(addend.tensor.sizes(), out.sizes()));
-    added = addend.tensor.is_same(out) ? out : readable(addend.tensor, out);
-    scaling = {math_scalar(alpha, dtype), added, math_scalar(addend.beta, dtype)};
+    expect_valid(at::is_expandable_to(addend.tensor->sizes(), out.sizes()));
+    added = addend.tensor->is_same(out) ? Borrowed::borrowed(out) : readable(*addend.tensor, out);
+    scaling = {math_scalar(alpha, dtype), *added, math_scalar(addend.beta, dtype)};
   } else if (alpha.toComplexDouble() != 1.0) {
     scaling.alpha = math_scalar(alpha, dtype);
   }
-  Array first = a, second = b;
+  Array first = *a, second = *b;
   first.shape.back() = second.shape[out.dim() == 3 ? 1 : 0] = depth;
   ops::matmul(out, first, second, scaling);
 }
@@ -175,7 +179,7 @@ Tensor pair_distances_backward(T grad, T self, double order, T distance) {
 ANYGPU_OPERATORS {
   const auto plain = [](auto& op, T left, T right) { multiply(op.out(), left, right); };
   const auto added = [](auto& op, T self, T left, T right, S beta, S alpha) {
-    multiply(op.out(), left, right, {self, beta, alpha});
+    multiply(op.out(), left, right, {&self, beta, alpha});
   };
   structured<structured_mm>(plain);
   structured<structured_bmm>(plain);

@@ -114,7 +114,7 @@ ANYGPU_OPERATORS {
   });
   implement_stub(native::frexp_stub, [](Iter& iter) {
     const Iteration iteration(iter);
-    iteration.store(ops::frexp, {iteration.input(0, iter.input_dtype())});
+    iteration.store({ops::frexp, {iteration.input(0, iter.input_dtype())}});
   });
   implement("frexp.Tensor_out", native::frexp_out);
 }

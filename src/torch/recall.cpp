@@ -1,0 +1,129 @@
+#include "torch/recall.h"
+
+namespace anygpu::backend {
+namespace {
+
+constexpr size_t kMostCalls = 1 << 11;
+
+thread_local PointwiseCall* listener = nullptr;
+
+// Any other key, such as a lazy conjugation's, stands for state that a signature lacks.
+bool has_plain_keys(const Tensor& tensor) {
+  using enum c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain(
+      {CPU, PrivateUse1, ADInplaceOrView, AutogradCPU, AutocastCPU, AutocastPrivateUse1});
+  return (tensor.key_set().raw_repr() & ~kPlain.raw_repr()) == 0;
+}
+
+uint64_t writes_so_far() { return queue::write_clock.load(std::memory_order_relaxed); }
+
+}  // namespace
+
+struct PointwiseCall::Known {
+  std::vector<uint64_t> signature;
+  at::DimVector sizes, strides;  // of the result
+  at::TensorOptions options;
+  Dims shape;
+  Views outputs;
+  Expression expression;
+  // For each operand, the number of its storage in the signature.
+  SmallVector<uint32_t, 4> storages;
+};
+
+std::unordered_map<uint64_t, PointwiseCall::Known>& PointwiseCall::all_known() {
+  static thread_local std::unordered_map<uint64_t, Known> calls;
+  return calls;
+}
+
+void PointwiseCall::take(const Tensor& tensor, bool writes) {
+  is_plain_ = is_plain_ && tensor.defined() && has_plain_keys(tensor) && is_in(kAll, tensor.scalar_type()) &&
+              (tensor.is_privateuseone() || (tensor.dim() == 0 && !writes));
+  if (!is_plain_) return;
+  const ScalarType dtype = tensor.scalar_type();
+  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  signature_.add(static_cast<uint64_t>(dtype) << 16 | static_cast<uint8_t>(tensor.device().index()) << 8 |
+                     (tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 2 : 0) | (tensor.is_cpu() ? 1 : 0),
+                 sizes.size());
+  if (tensor.is_cpu()) return take_bytes(tensor.const_data_ptr(), tensor.itemsize());
+  signature_.add(raw_view(tensor, to_dtype(dtype), writes));
+  for (size_t axis = 0; axis < sizes.size(); ++axis) signature_.add(sizes[axis], strides[axis]);
+}
+
+void PointwiseCall::take(const Scalar& number) {
+  signature_.add(static_cast<uint64_t>(number.type()));
+  take_bytes(number.data_ptr(), number.isComplex() ? 16 : 8);
+}
+
+void PointwiseCall::take(std::string_view text) {
+  take(text.size());
+  take_bytes(text.data(), text.size());
+}
+
+void PointwiseCall::take_bytes(const void* bytes, size_t count) {
+  for (size_t i = 0; i < count; i += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, static_cast<const char*>(bytes) + i, std::min<size_t>(8, count - i));
+    signature_.add(word);
+  }
+}
+
+void PointwiseCall::look_up() {
+  if (is_plain_) {
+    signature_.add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
+    auto& calls = all_known();
+    const auto found = calls.find(signature_.digest());
+    if (found != calls.end() && std::ranges::equal(found->second.signature, signature_.words())) {
+      known_ = &found->second;
+      return;
+    }
+  }
+  outer_ = std::exchange(listener, this);
+  began_ = writes_so_far();
+}
+
+PointwiseCall::~PointwiseCall() {
+  if (!is_known()) listener = outer_;
+}
+
+void PointwiseCall::hear(const Dims& shape, const Views& outputs, const Expression& expression) {
+  if (listener != nullptr && listener->is_plain_ && ++listener->maps_ == 1)
+    listener->heard_.emplace(shape, outputs, expression);
+}
+
+void PointwiseCall::remember(const Tensor& result) {
+  if (!heard_ || maps_ != 1 || writes_so_far() != began_ + 1) return;
+  auto& [shape, outputs, expression] = *heard_;
+  if (outputs[0].storage != raw_view(result, outputs[0].dtype, false).storage) return;
+  const auto& given = signature_.storages();
+  SmallVector<uint32_t, 4> storages;
+  for (const Operand& operand : expression.operands) {
+    const auto found = std::ranges::find(given, operand.view.storage);
+    if (operand.view.storage != nullptr && found == given.end()) return;  // such as a thread's status word
+    storages.push_back(found - given.begin());
+  }
+  auto& calls = all_known();
+  if (calls.size() >= kMostCalls) calls.clear();
+  calls.insert_or_assign(signature_.digest(), Known{{signature_.words().begin(), signature_.words().end()},
+                                                    at::DimVector(result.sizes()),
+                                                    at::DimVector(result.strides()),
+                                                    result.options(),
+                                                    std::move(shape),
+                                                    std::move(outputs),
+                                                    std::move(expression),
+                                                    std::move(storages)});
+}
+
+Tensor PointwiseCall::repeat() const {
+  auto& [signature, sizes, strides, options, shape, outputs, expression, storages] = *known_;
+  const auto& given = signature_.storages();
+  Tensor result = is_in_place_ ? Tensor() : empty_strided(sizes, strides, options);
+  const Storage* written = is_in_place_ ? given[0] : &locate(result.storage().data(), 0).block;
+  outputs[0].storage = written;
+  for (size_t i = 0; i < storages.size(); ++i) {
+    if (storages[i] < given.size()) expression.operands[i].view.storage = given[storages[i]];
+  }
+  map(*written->owner, shape, outputs, expression);
+  return result;
+}
+
+}  // namespace anygpu::backend

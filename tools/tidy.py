@@ -22,7 +22,7 @@ def uses_aten(entry: dict[str, str]) -> bool:
 
 
 def apart(entry: dict[str, str]) -> list[dict[str, str]]:
-    """Some checks skip included files, so those that the build joins are taken singly, where that is cheap."""
+    """Some checks skip included files, so those that the build joins are taken singly where it is cheap."""
     if uses_aten(entry) or Path(entry["file"]).parent.name != "Unity":
         return [entry]
     joined = re.findall(r'#include "(.+)"', Path(entry["file"]).read_text())

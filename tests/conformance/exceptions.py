@@ -256,6 +256,19 @@ def can_take_out(entry, arguments):
     )
 
 
+def with_sound_out(entry, layout):
+    """The CPU's batch norm scrambles a permuted output, so its plain results are copied there instead."""
+    if layout is not placing.permuted or not matches(entry.full_name, "*native_batch_norm*"):
+        return entry.op
+
+    def function(first, *rest, out, **keywords):
+        if not first.is_cpu:
+            return entry.op(first, *rest, out=out, **keywords)
+        return [to.copy_(x) for to, x in zip(out, entry.op(first, *rest, **keywords), strict=True)]
+
+    return function
+
+
 def with_host_arguments(name, arguments, device):
     """PyTorch takes `tensor_split`'s indices from the CPU only."""
     first, rest, keywords = placing.moved(arguments, device)

@@ -73,7 +73,8 @@ def calls(entry, sample, layouts, differentiates, device="cpu"):
     if entry.supports_out and exceptions.can_take_out(entry, arguments):
         out = _outputs_like(entry, (first, rest, keywords), layouts[0], device)
         if out is not None:
-            yield Call(entry.full_name, "out", entry.op, (first, rest, keywords | {"out": out}))
+            function = exceptions.with_sound_out(entry, layouts[0])
+            yield Call(entry.full_name, "out", function, (first, rest, keywords | {"out": out}))
     yield from in_place(entry, sample, layouts[0])
 
 

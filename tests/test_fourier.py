@@ -47,3 +47,9 @@ def test_a_sum_of_negative_zeros_stays_negative(transform):
     signal = torch.complex(torch.randn(6), torch.full((6,), -0.0))
     total = transform(signal.to(DEVICE)).cpu()[0]
     assert total.imag == 0 and total.imag.signbit()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="the CPU may refuse it")
+@pytest.mark.parametrize("name", ["fft", "ifft2", "rfft2", "irfft2", "ihfft"])
+def test_an_empty_batch_of_transforms(name):
+    check(getattr(torch.fft, name), torch.ones(0, 3, 4))

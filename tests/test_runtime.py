@@ -117,7 +117,8 @@ def test_an_oversized_tensor_is_refused_and_work_goes_on():
 
 
 def test_events_order_and_time_work():
-    start, end, plain = anygpu.Event(enable_timing=True), anygpu.Event(enable_timing=True), anygpu.Event()
+    start, end = anygpu.Event(enable_timing=True), anygpu.Event(enable_timing=True, blocking=True)
+    plain = anygpu.Event()
     start.record()
     with anygpu.stream(anygpu.Stream()):
         assert anygpu.current_stream() != anygpu.default_stream()

@@ -120,6 +120,7 @@ void transform_lines(const Array& out, const Array& input, bool forward, double 
 }  // namespace
 
 void fft(const Output& out, const Array& input, const Dims& axes, bool forward, double scale) {
+  if (out.count() == 0) return;
   Array from = input;
   for (const int64_t axis : axes) {
     const bool is_last = axis == axes.back();
@@ -130,6 +131,7 @@ void fft(const Output& out, const Array& input, const Dims& axes, bool forward, 
 }
 
 void inverse_real_fft(const Output& out, const Array& half, int64_t axis, double scale) {
+  if (out.count() == 0) return;
   const Array signal = out.move_axis(axis, -1), known = half.move_axis(axis, -1);
   const int64_t length = signal.size(-1), count = length / 2 + 1;
   if (length % 2 == 0 && fits(signal, known, length / 2))

@@ -32,9 +32,9 @@ def _refuse_steps_on_the_host(optimizer: torch.optim.Optimizer, *_: Any) -> None
 
 
 class Graph:
-    """The counterpart of `torch.cuda.CUDAGraph`."""
+    """The counterpart of `torch.cuda.CUDAGraph`. It needs neither argument."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._pool: Pool | None
         self.reset()
 

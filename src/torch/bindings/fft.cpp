@@ -34,15 +34,21 @@ ScalarType result_dtype(ScalarType input, ScalarType exact) {
   return at::isComplexType(exact) ? at::kComplexHalf : at::kHalf;
 }
 
+// Before PyTorch 2.16, the CPU may refuse an empty batch.
+bool has_lines(T self, IntArrayRef dims) {
+  const auto has_points = [&](int64_t dim) { return self.size(dim) > 0; };
+  return self.numel() > 0 || (TORCH_VERSION_MINOR >= 16 && std::ranges::all_of(dims, has_points));
+}
+
 Tensor complex_to_complex(T self, IntArrayRef dims, int64_t normalization, bool forward) {
-  expect_valid(is_in(kComplex, self.scalar_type()) && self.numel() > 0);
+  expect_valid(is_in(kComplex, self.scalar_type()) && has_lines(self, dims));
   if (dims.empty()) return self.clone();
   return computed(laid_out(self, self.sizes(), dims, false, self.scalar_type()), ops::fft, self,
                   to_dims(dims), forward, scale_of(self.sizes(), dims, normalization));
 }
 
 Tensor real_to_complex(T self, IntArrayRef dims, int64_t normalization, bool onesided) {
-  expect_valid(is_in(kFloat, self.scalar_type()) && self.numel() > 0 && !dims.empty());
+  expect_valid(is_in(kFloat, self.scalar_type()) && has_lines(self, dims) && !dims.empty());
   const ScalarType exact = c10::toComplexType(math_dtype(self.scalar_type()));
   at::DimVector sizes(self.sizes());
   if (onesided) sizes[dims.back()] = sizes[dims.back()] / 2 + 1;
@@ -53,7 +59,7 @@ Tensor real_to_complex(T self, IntArrayRef dims, int64_t normalization, bool one
 }
 
 Tensor complex_to_real(T self, IntArrayRef dims, int64_t normalization, int64_t length) {
-  expect_valid(is_in(kComplex, self.scalar_type()) && self.numel() > 0 && !dims.empty() && length > 0 &&
+  expect_valid(is_in(kComplex, self.scalar_type()) && has_lines(self, dims) && !dims.empty() && length > 0 &&
                self.size(dims.back()) > length / 2);
   const int64_t last = dims.back();
   const Tensor half = complex_to_complex(self.to(math_dtype(self.scalar_type())),

@@ -38,7 +38,7 @@ class SmallVector {
   T& emplace_back(Parts&&... parts) {
     if (size_ == capacity_) [[unlikely]]
       return grow_with(T{std::forward<Parts>(parts)...});
-    return *new (data_ + size_++) T{std::forward<Parts>(parts)...};
+    return *new (static_cast<void*>(data_ + size_++)) T{std::forward<Parts>(parts)...};
   }
 
   size_t size() const { return size_; }

@@ -136,10 +136,7 @@ void multiply(Launcher& launcher, const Contraction& contraction, const MatrixAx
 }
 
 int64_t count_along(const Contraction& contraction, AxisSet axes) {
-  int64_t count = 1;
-  for (size_t axis = 0; axis < contraction.shape.size(); ++axis)
-    count *= has_axis(axes, axis) ? contraction.shape[axis] : 1;
-  return count;
+  return product(without_axes(contraction.shape, ~axes));
 }
 
 bool is_a_reduction(const Contraction& contraction) {

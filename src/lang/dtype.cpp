@@ -1,6 +1,6 @@
 #include "lang/dtype.h"
 
-#include "lang/control.h"
+#include "lang/opaque.h"
 #include "lang/trace.h"
 
 namespace anygpu::lang {
@@ -115,9 +115,7 @@ Value encode_pair(DType dtype, Value first, Value second) {
   if (!narrows_natively(dtype)) return encode(dtype, first)[0] | (encode(dtype, second)[0] << 16);
   const NodeId word = emit(dtype == DType::F16 ? Op::ToHalves : Op::ToBfloats, Type::U32,
                            typed(first, Type::F32).node(), typed(second, Type::F32).node());
-  // NVIDIA's compiler drops a conversion to 16 bits and back. It cannot know that a launch's first group has
-  // a number below 2^31.
-  return Value(Type::U32, word) | (parameter(0) >> 31);
+  return opaque({Type::U32, word});
 }
 
 Values encode(DType dtype, Value x) {

@@ -1,4 +1,5 @@
 
+#include "lang/opaque.h"
 #include "lang/trace.h"
 #include "math/bits.h"
 
@@ -29,9 +30,9 @@ Value cast(Value x, Type type) {
   if (type == Type::Bool) return !is_zero(x);
   if (is_complex(type)) return complex(cast(real(x), real_type(type)), cast(imag(x), real_type(type)));
   if (is_complex(x.type())) return cast(real(x), type);
-  if (!is_float(x.type())) return convert(x, type);
-  if (is_integer(type)) return truncate(x, type);
-  return type == Type::F64 ? widen(x) : narrow(x);
+  if (!is_float(x.type())) return is_float(type) ? opaque(convert(x, type)) : convert(x, type);
+  if (is_integer(type)) return opaque(truncate(x, type));
+  return opaque(type == Type::F64 ? widen(x) : narrow(x));
 }
 
 Value cast(Value x, DType dtype) {

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ COMPLEX = [torch.complex64, torch.complex128]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX]
 SPECIALS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, math.inf, -math.inf, math.nan]
 UNFRIENDLY = ["equal", "huge", "tiny", "cancelling", "tied", "sparse"]
+DTYPE_REFUSAL = re.compile("not (yet )?implemented|support|can't be cast|dtype")
 
 # More rounds and other seeds, for hunting: ANYGPU_TEST_ROUNDS=20 ANYGPU_TEST_SEED=7 pytest
 ROUNDS = int(os.environ.get("ANYGPU_TEST_ROUNDS", "1"))
@@ -144,20 +146,28 @@ def significant_strides(tensor):
     ]
 
 
-def check(operation, *arguments, strides=True, **tolerance):
-    """The device must give the CPU's results, strides and errors, and leave every storage as the CPU does."""
+def twins(arguments):
+    """The arguments on the CPU, and on the device."""
+    return (tree_map_only(torch.Tensor, lambda t, d=d: twin(t, d), arguments) for d in ("cpu", DEVICE))
+
+
+def check_error(operation, *arguments):
+    """The CPU must raise, and the device the same kind of error, by its next synchronisation."""
     context = ", ".join(map(describe, tree_flatten(arguments)[0]))
-    on_cpu, on_device = (
-        tree_map_only(torch.Tensor, lambda t, d=d: twin(t, d), arguments) for d in ("cpu", DEVICE)
-    )
-    try:
-        expected = operation(*on_cpu)
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
-        with pytest.raises(type(error)) as raised:
-            operation(*on_device)
-            torch.anygpu.synchronize()
-        assert "ANYGPU_STRICT" not in str(raised.value), context
-        return
+    on_cpu, on_device = twins(arguments)
+    with pytest.raises((RuntimeError, IndexError, TypeError, ValueError)) as expected:
+        operation(*on_cpu)
+    with pytest.raises(expected.type) as raised:
+        operation(*on_device)
+        torch.anygpu.synchronize()
+    assert "ANYGPU_STRICT" not in str(raised.value), context
+
+
+def check(operation, *arguments, strides=True, **tolerance):
+    """The device must give the CPU's results and strides, and leave every storage as the CPU does."""
+    context = ", ".join(map(describe, tree_flatten(arguments)[0]))
+    on_cpu, on_device = twins(arguments)
+    expected = operation(*on_cpu)
     actual = operation(*on_device)
     assert_same(actual, expected, context, **tolerance)
     for got, want in zip(tree_flatten(actual)[0], tree_flatten(expected)[0], strict=True):
@@ -165,6 +175,28 @@ def check(operation, *arguments, strides=True, **tolerance):
             assert significant_strides(got) == significant_strides(want), context
     storages = (tree_map_only(torch.Tensor, whole, side) for side in (on_device, on_cpu))
     assert_same(*storages, f"storages of {context}", **tolerance)
+
+
+@pytest.fixture
+def check_dtypes():
+    """A `check` for calls in drawn dtypes, which is `check_error` where the CPU refuses those.
+
+    Any other error fails, and so does a test that has compared no values.
+    """
+    compared = []
+
+    def check_or_refuse(operation, *arguments, **options):
+        try:
+            operation(*next(twins(arguments)))
+        except (RuntimeError, TypeError) as error:
+            if not DTYPE_REFUSAL.search(str(error)):
+                raise
+            check_error(operation, *arguments)
+        else:
+            compared.append(check(operation, *arguments, **options))
+
+    yield check_or_refuse
+    assert compared, "the CPU refused every call"
 
 
 def widened(tensor):

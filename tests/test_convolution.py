@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, ROUNDS, Sampler, assert_same, check, summed, with_gradients
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check, check_error, summed, with_gradients
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -60,8 +60,8 @@ def test_complex_and_bad_arguments():
         strides=False,
         **summed(torch.float32, 400),
     )
-    check(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 5, 5))
-    check(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 1, 1).double())
+    check_error(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 5, 5))
+    check_error(F.conv2d, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 1, 1).double())
 
 
 def whole_numbers(sampler, shape):

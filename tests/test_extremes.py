@@ -13,6 +13,7 @@ from parity import (
     Sampler,
     assert_same,
     check,
+    check_error,
     check_rounding,
     check_sum,
     with_gradients,
@@ -360,12 +361,12 @@ def test_gradients_of_another_dtype_are_refused():
     x, labels, one, rows = torch.ones(3, 4), torch.arange(3), torch.ones(()), torch.ones(3, 1)
     image, image_labels, columns = x[..., None, None], labels[:, None, None], torch.ones(4)
     for wide, plain in ((one.double(), one), (one, one.double())):
-        check(aten.nll_loss_backward, wide, x, labels, None, 1, -100, plain)
-        check(aten.nll_loss2d_backward, wide, image, image_labels, None, 1, -100, plain)
+        check_error(aten.nll_loss_backward, wide, x, labels, None, 1, -100, plain)
+        check_error(aten.nll_loss2d_backward, wide, image, image_labels, None, 1, -100, plain)
     wanted = [True, False, False]
-    check(aten.native_layer_norm_backward, x, x, [4], rows.double(), rows.double(), None, None, wanted)
-    check(aten.native_group_norm_backward, x, x, rows, rows, columns.double(), 3, 4, 1, 1, wanted)
-    check(
+    check_error(aten.native_layer_norm_backward, x, x, [4], rows.double(), rows.double(), None, None, wanted)
+    check_error(aten.native_group_norm_backward, x, x, rows, rows, columns.double(), 3, 4, 1, 1, wanted)
+    check_error(
         aten.native_batch_norm_backward,
         x,
         x,

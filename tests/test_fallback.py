@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import DEVICE, Sampler, check, with_gradients
+from parity import DEVICE, Sampler, check, check_error, with_gradients
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:anygpu has no kernel"),
@@ -70,7 +70,7 @@ def test_strides_offsets_and_aliasing_reach_the_cpu():
 
 
 def test_overlap_and_mixed_devices_are_errors():
-    check(lambda x: ops.twice(x[1:], out=x[:-1]), torch.arange(9.0))
+    check_error(lambda x: ops.twice(x[1:], out=x[:-1]), torch.arange(9.0))
     with pytest.raises(RuntimeError, match="same device"):
         ops.remember(torch.ones(3, device=DEVICE), torch.ones(3))
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from parity import DEVICE, DTYPES, ROUNDS, Sampler, check, whole, with_gradients
+from parity import DEVICE, DTYPES, ROUNDS, Sampler, check, check_error, whole, with_gradients
 
 
 def indices(sampler, shape, lowest, size):
@@ -72,7 +72,7 @@ def test_an_index_out_of_range_touches_nothing_and_is_reported(bad):
 def test_rows_that_move_as_vectors(dtype):
     table, index = Sampler("rows").values(7 * 3 * 48, dtype).view(7, 3, 48), torch.tensor([[6, 0], [2, -1]])
     check(lambda x, i: (x[i], x[:, i % 3], x[1:, :, 16:][i % 6], x[..., 1:17][i]), table, index)
-    check(lambda x, i: x[i + 1], table, index)
+    check_error(lambda x, i: x[i + 1], table, index)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float64])

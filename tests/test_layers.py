@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, DTYPES, ROUNDS, Sampler, assert_same, check, summed, with_gradients
+from parity import DEVICE, DTYPES, ROUNDS, Sampler, assert_same, check, check_error, summed, with_gradients
 from torch import nn
 
 TOLERANCE = summed(torch.float32, 400)
@@ -105,7 +105,9 @@ def test_sorting_is_stable(dtype):
     for _ in range(2 * ROUNDS):
         x = sampler.tensor(sampler.shape(), dtype, specials=True)
         dim, descending = sampler.randrange(max(x.dim(), 1)), sampler.random() < 0.5
-        check(partial(torch.sort, dim=dim, descending=descending, stable=True), x)
+        (check_error if dtype.is_complex else check)(
+            partial(torch.sort, dim=dim, descending=descending, stable=True), x
+        )
 
 
 def test_what_text_generation_needs():

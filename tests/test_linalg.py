@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from parity import DEVICE, ROUNDS, Sampler, assert_same, check, twin, widened, with_gradients
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check, check_error, twin, widened, with_gradients
 from torch import linalg
 
 # Each width and each kind once, unless more rounds are asked for: the driver takes long to compile them.
@@ -317,37 +317,41 @@ def test_gradients(name):
         check(run, matrices, strides=False, rtol=1e-8, atol=1e-8)
 
 
-FUNCTIONS = [
+OF_SQUARES = [
     linalg.cholesky,
     linalg.inv,
     linalg.det,
     linalg.slogdet,
-    linalg.lu,
-    linalg.lu_factor,
     linalg.ldl_factor,
-    linalg.qr,
     linalg.eigh,
-    linalg.svd,
-    linalg.pinv,
-    torch.geqrf,
     torch.cholesky_inverse,
     lambda x: linalg.solve(x, x),
-    lambda x: linalg.lstsq(x, x),
     lambda x: linalg.solve_triangular(x, x, upper=True),
     lambda x: torch.cholesky_solve(x, x),
 ]
+OF_ANY_MATRIX = [
+    linalg.lu,
+    linalg.lu_factor,
+    linalg.qr,
+    linalg.svd,
+    linalg.pinv,
+    torch.geqrf,
+    lambda x: linalg.lstsq(x, x),
+]
+FUNCTIONS = OF_SQUARES + OF_ANY_MATRIX
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (2, 0, 0), (3, 0), (0, 3), (2, 0, 20, 20), (4,)])
 def test_empty_and_misshapen_matrices(shape):
     for function in FUNCTIONS:
-        check(function, torch.ones(shape))
+        fits = len(shape) > 1 and (shape[-1] == shape[-2] or function in OF_ANY_MATRIX)
+        (check if fits else check_error)(function, torch.ones(shape))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int32], ids=str)
 def test_other_dtypes_get_the_cpus_error(dtype):
     for function in FUNCTIONS:
-        check(function, torch.eye(3).to(dtype))
+        check_error(function, torch.eye(3).to(dtype))
 
 
 @pytest.mark.parametrize("side", [3, 40])

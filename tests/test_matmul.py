@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from parity import DEVICE, DTYPES, ROUNDS, Sampler, check, summed, whole, with_gradients
+from parity import DEVICE, DTYPES, ROUNDS, Sampler, check, check_error, summed, whole, with_gradients
 
 SIZES = [0, 1, 1, 3, 8, 20, 33, 64]
 
@@ -18,7 +18,7 @@ def small_integers(sampler, shape, dtype, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_sizes_and_layouts(dtype):
-    sampler = Sampler(str(dtype))
+    sampler, judge = Sampler(str(dtype)), check_error if dtype == torch.bool else check
     for _ in range(ROUNDS * (4 if dtype == torch.float32 else 1)):
         batch, rows, columns, depth = sampler.randint(1, 3), *sampler.choices(SIZES, k=3)
         a, b = (
@@ -28,14 +28,14 @@ def test_random_sizes_and_layouts(dtype):
         out = small_integers(sampler, [batch, rows, columns], dtype, writable=True)
         if dtype == torch.bool and 0 in (rows, columns, depth):
             continue
-        check(lambda a, b, out: torch.bmm(a, b, out=out), a, b, out)
-        check(
+        judge(lambda a, b, out: torch.bmm(a, b, out=out), a, b, out)
+        judge(
             lambda c, a, b: torch.addmm(c, a[0], b[0], beta=2, alpha=3),
             small_integers(sampler, [columns], dtype),
             a,
             b,
         )
-        check(torch.mv, a[0], small_integers(sampler, [depth], dtype))
+        judge(torch.mv, a[0], small_integers(sampler, [depth], dtype))
 
 
 # Each size of tile, their ragged edges, and a split depth.

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from parity import DEVICE, ROUNDS, Sampler, assert_same, check, twin
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check_error, twin
 
 # One row, a full and a partial set of those that share a word, and enough for strips.
 ROWS = [1, 4, 7, 19]
@@ -114,7 +114,9 @@ def test_empty_products():
 
 
 def test_parts_that_do_not_fit_are_errors():
-    check(torch._weight_int8pack_mm, torch.ones(2, 8), torch.ones(4, 12, dtype=torch.int8), torch.ones(4))
+    check_error(
+        torch._weight_int8pack_mm, torch.ones(2, 8), torch.ones(4, 12, dtype=torch.int8), torch.ones(4)
+    )
     x, ones = torch.ones(2, 64, device=DEVICE), torch.ones(16, device=DEVICE)
     packed = torch.zeros(8, 32, dtype=torch.uint8, device=DEVICE)
     tiles = torch._convert_weight_to_int4pack(packed, 2)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import check
+from parity import check, check_error
 
 F = torch.nn.functional
 
@@ -83,7 +83,6 @@ def test_a_recurring_call_heeds_what_its_result_depends_on():
         (lambda x: x * half.double(), whole),
         (lambda x: x * torch.tensor(0.1, dtype=torch.double), whole.float()),
         (lambda x: x.add(x, alpha=2), whole),
-        (lambda x: x.add(x, alpha=2.5), whole),
         (lambda x: x.clamp(min=3), whole),
         (lambda x: x.clamp(max=3), whole),
         (lambda x: x.div(-4, rounding_mode="floor"), whole.float()),
@@ -92,16 +91,21 @@ def test_a_recurring_call_heeds_what_its_result_depends_on():
         (lambda x: x.view(6, 1) + 1, whole),
         (lambda x: x.view(2, 3).t() + 1, whole),
         (lambda x: x[:3].add_(x[3:]), whole),
-        (lambda x: x[:3].add_(x[1:4]), whole),
         (lambda x, y: x[:3].add_(y[1:4]), whole, whole.clone()),
         (lambda x: x * x.conj(), whole * 1j + 1),
         (lambda x: x * x, whole * 1j + 1),
         (torch.floor_divide, whole, whole),
+    ]
+    refused = [
+        (lambda x: x.add(x, alpha=2.5), whole),
+        (lambda x: x[:3].add_(x[1:4]), whole),
         (torch.floor_divide, whole, zero.long()),
     ]
     for _ in range(3):
         for call, *arguments in calls:
             check(call, *arguments)
+        for call, *arguments in refused:
+            check_error(call, *arguments)
 
 
 def test_a_recurring_call_follows_the_default_dtype():

@@ -1,7 +1,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DTYPES, FLOATS, ROUNDS, SPECIALS, Sampler, assert_same, check, with_gradients
+from parity import (
+    DTYPES,
+    FLOATS,
+    ROUNDS,
+    SPECIALS,
+    Sampler,
+    assert_same,
+    check,
+    check_error,
+    whole,
+    with_gradients,
+)
 
 UNARY = [
     "abs",
@@ -92,6 +103,7 @@ BINARY = [
     "xlogy",
 ]
 TERNARY = ["addcmul", "addcdiv", "clamp", "lerp"]
+DIVISIONS = ["floor_divide", "fmod", "remainder"]
 ARITY = {name: count + 1 for count, names in enumerate([UNARY, BINARY, TERNARY]) for name in names}
 ACTIVATIONS = [
     "celu",
@@ -130,7 +142,7 @@ def through_float32(operation, dtype):
 
 
 @pytest.mark.parametrize("name", ARITY)
-def test_random_dtypes_layouts_and_forms(name):
+def test_random_dtypes_layouts_and_forms(name, check_dtypes):
     sampler, operation = Sampler(name), getattr(torch, name)
     for dtype in [torch.float32, *sampler.choices(DTYPES, k=4 * ROUNDS)]:
         shape = sampler.shape()
@@ -139,6 +151,8 @@ def test_random_dtypes_layouts_and_forms(name):
             sampler.tensor(sampler.broadcastable(shape), dtype, specials=True) for _ in range(ARITY[name] - 1)
         ]
         first = sampler.tensor(shape, dtype, specials=True, writable=form == "in place")
+        if name in DIVISIONS:
+            avoid_integer_zeros(others[0])
         if dtype in (torch.float16, torch.bfloat16) and name in (
             "floor_divide",
             "logit",
@@ -147,16 +161,24 @@ def test_random_dtypes_layouts_and_forms(name):
             "logaddexp",
             "logaddexp2",
         ):
-            check(through_float32(operation, dtype), first, *others)
+            check_dtypes(through_float32(operation, dtype), first, *others)
         elif form == "in place" and hasattr(first, name + "_"):
-            check(lambda x, *rest: getattr(x, name + "_")(*rest), first, *others)
+            check_dtypes(lambda x, *rest: getattr(x, name + "_")(*rest), first, *others)
         elif form == "out":
             out = sampler.tensor(shape, sampler.choice([dtype, dtype, torch.float32]), writable=True)
-            check(
+            check_dtypes(
                 lambda out, *inputs: operation(*inputs, out=out), out, first, *others, **tolerance_of(dtype)
             )
         else:
-            check(operation, first, *others)
+            check_dtypes(operation, first, *others)
+    # The CPU may have refused all of those.
+    dtype = torch.int16 if name.startswith(("bitwise", "gcd", "lcm")) else torch.float32
+    check_dtypes(operation, *(sampler.tensor([5, 7], dtype, specials=True) for _ in range(ARITY[name])))
+
+
+def avoid_integer_zeros(divisor):
+    if not (divisor.is_floating_point() or divisor.is_complex()):
+        whole(divisor).masked_fill_(whole(divisor) == 0, 3)
 
 
 def tolerance_of(dtype):
@@ -166,7 +188,7 @@ def tolerance_of(dtype):
 
 
 @pytest.mark.parametrize("name", ["add", "mul", "div", "eq", "lt", "maximum", "pow", "remainder"])
-def test_mixed_dtypes_and_scalars(name):
+def test_mixed_dtypes_and_scalars(name, check_dtypes):
     sampler, operation = Sampler(name), getattr(torch, name)
     for _ in range(6 * ROUNDS):
         shape = sampler.shape()
@@ -174,11 +196,13 @@ def test_mixed_dtypes_and_scalars(name):
         if name == "pow":
             first = first.abs() if first.dtype != torch.bool else first
             second = second.real.clamp(0, 3) if second.dtype != torch.bool else second
-        check(operation, first, second)
+        if name in DIVISIONS:
+            avoid_integer_zeros(second)
+        check_dtypes(operation, first, second)
         number = sampler.choice([2, 3, 0.5, 0.1, -1.0, True])
-        check(lambda x, number=number: operation(x, torch.tensor(number)), first)
+        check_dtypes(lambda x, number=number: operation(x, torch.tensor(number)), first)
         if name != "maximum":
-            check(operation, first, number)
+            check_dtypes(operation, first, number)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -231,6 +255,14 @@ def test_integers_are_exact_over_their_whole_range(name, dtype):
     generator, limits = torch.Generator().manual_seed(0), torch.iinfo(dtype)
     a, b = torch.randint(limits.min, limits.max, (2, 2000), dtype=dtype, generator=generator)
     check(getattr(torch, name), a, (b >> torch.arange(2000, dtype=dtype) % (limits.bits - 4)) | 2)
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_an_integer_division_by_zero_is_an_error(name):
+    for dtype in torch.uint8, torch.int64:
+        check_error(
+            getattr(torch, name), torch.tensor([4, 5], dtype=dtype), torch.tensor([2, 0], dtype=dtype)
+        )
 
 
 def test_shifts_by_every_count():

@@ -1,9 +1,21 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, DTYPES, FLOATS, ROUNDS, Sampler, assert_same, check, summed, with_gradients
+from parity import (
+    DEVICE,
+    DTYPES,
+    FLOATS,
+    ROUNDS,
+    Sampler,
+    assert_same,
+    check,
+    check_error,
+    summed,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
@@ -36,7 +48,7 @@ EXACT = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax"]
 
 
 @pytest.mark.parametrize("name", OVER_MANY_AXES + OVER_ONE_AXIS)
-def test_random_dtypes_layouts_and_axes(name):
+def test_random_dtypes_layouts_and_axes(name, check_dtypes):
     sampler, operation = Sampler(name), getattr(torch, name)
     for dtype in [torch.float32, *sampler.choices(DTYPES, k=7 * ROUNDS)]:
         if name == "nansum":
@@ -53,7 +65,13 @@ def test_random_dtypes_layouts_and_axes(name):
         tolerance = (
             {"rtol": 0, "atol": 0} if name in EXACT else summed(dtype, 4 * terms if "sum" in name else 16)
         )
-        check(lambda x, options=options: operation(x, **options), x, **tolerance)
+        folded = (
+            [shape[i] for i in axes[: 1 if name in OVER_ONE_AXIS else None]] if options and shape else shape
+        )
+        if name in EXACT and 0 in folded:
+            check_error(partial(operation, **options), x)
+        else:
+            check_dtypes(partial(operation, **options), x, **tolerance)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "amax", "cumsum"])

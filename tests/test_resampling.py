@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, ROUNDS, Sampler, assert_same, check, summed, with_gradients
+from parity import DEVICE, ROUNDS, Sampler, assert_same, check, check_error, summed, with_gradients
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -107,8 +107,12 @@ def test_interpolation_picks_the_cpus_places(name):
         else:
             extent = {"scale_factor": sampler.choices([0.6, 1, 1.05, 1.7, 2, 3], k=rank)}
         resize = partial(F.interpolate, **extent, **options)
+        if any(
+            size * scale < 1 for size, scale in zip(x.shape[2:], extent.get("scale_factor", ()), strict=False)
+        ):
+            check_error(resize, x)
         # Smoothing into a single column, the CPU wrongly repeats the first row.
-        if "antialias" not in options or resize(x).shape[-1] > 1:
+        elif "antialias" not in options or resize(x).shape[-1] > 1:
             check_both_ways(resize, x, rtol=1e-4, atol=1e-4)
 
 
@@ -233,7 +237,10 @@ def test_a_cubic_filter_of_volumes_is_the_cpus_or_refused_as_there():
     volume, grid = torch.randn(2, 3, 4, 5, 6), torch.rand(2, 3, 2, 4, 3) * 2.4 - 1.2
     for padding in range(3):
         sample = with_gradients(lambda x, at, padding=padding: torch.grid_sampler(x, at, 2, padding, False))
-        check(sample, volume, grid, strides=False, rtol=1e-4, atol=1e-4)
+        if torch.__version__ >= (2, 15):
+            check(sample, volume, grid, strides=False, rtol=1e-4, atol=1e-4)
+        else:
+            check_error(sample, volume, grid)
 
 
 ROWS = {

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import DEVICE, DTYPES, Sampler, check
+from parity import DEVICE, DTYPES, Sampler, check, check_error
 
 F = torch.nn.functional
 
@@ -51,12 +51,14 @@ def test_a_few_flat_indices_into_a_tensor_with_gaps(shape):
     sampler = Sampler("flat")
     x = sampler.tensor(shape, torch.float32, writable=True).permute(2, 0, 1)[::2]
     index, values = torch.tensor([-1, x.numel() - 1]), torch.tensor([1.0, 2.0])
-    for places in (index, index // 3, index + 1):
+    puts = [lambda x, i, v, adds=adds: x.put_(i, v, adds).sum() for adds in (False, True)]
+    for places in index, index // 3:
         check(torch.take, x, places)
-        for accumulate in (False, True):
-            check(
-                lambda x, i, v, a=accumulate: x.put_(i, v, a).sum(), x, places, values, rtol=1e-4, atol=1e-3
-            )
+        for put in puts:
+            check(put, x, places, values, rtol=1e-4, atol=1e-3)
+    check_error(torch.take, x, index + 1)
+    for put in puts:
+        check_error(put, x, index + 1, values)
 
 
 def test_64_bit_sums_carry():

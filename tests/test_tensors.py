@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from parity import DEVICE, DTYPES, FLOATS, ROUNDS, Sampler, assert_same, check, twin, whole
+from parity import DEVICE, DTYPES, FLOATS, ROUNDS, Sampler, assert_same, check, check_error, twin, whole
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -76,10 +76,10 @@ def test_conjugate_and_negative_views():
 
 def test_overlap_and_shape_errors_are_the_cpus():
     x = torch.arange(10.0)
-    check(lambda x: x[1:].copy_(x[:-1]), x)
-    check(lambda x: x[1:].add_(x[:-1]), x)
-    check(lambda x: x[:1].expand(5).copy_(x[5:]), x)
-    check(lambda x: x[:2].copy_(x.view(5, 2)), x)
+    check_error(lambda x: x[1:].copy_(x[:-1]), x)
+    check_error(lambda x: x[1:].add_(x[:-1]), x)
+    check_error(lambda x: x[:1].expand(5).copy_(x[5:]), x)
+    check_error(lambda x: x[:2].copy_(x.view(5, 2)), x)
     check(lambda x: x.copy_(x), x)
 
 

@@ -26,7 +26,7 @@ def install() -> None:
                 return eager
             from torch_anygpu._replay import Replaying
 
-            return Replaying(eager, *devices)
+            return Replaying(graph, *devices)
         return inductor(self, graph, inputs, **options)
 
     backend.__call__ = compile_graph  # type: ignore[assignment, method-assign]

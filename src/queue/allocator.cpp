@@ -57,20 +57,28 @@ Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
   try {
     return pool.allocate(bytes);
   } catch (const OutOfMemory&) {
+    if (drop_expendables()) return take(bytes, pool, may_trim);
     throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
                   mebibytes(std::min(limit_, device_.total_memory())));
   }
 }
 
-Block* Allocator::allocate(uint64_t bytes, Placement placement, std::shared_ptr<Pool> graph_pool) {
+bool Allocator::drop_expendables() {
+  bool has_freed = false;
+  for (const auto& [owner, give_way] : expendables_) has_freed |= give_way();
+  return has_freed;
+}
+
+Block* Allocator::allocate(uint64_t bytes, Placement placement, const std::shared_ptr<Pool>& graph_pool) {
   if (placement == Placement::Host) reclaim();
   Extent* extent = take(bytes, graph_pool ? *graph_pool : pool(placement), !graph_pool);
-  return new Block{{&owner_, extent->address}, extent, bytes, 0, 0, {}, {}, {.pool = std::move(graph_pool)}};
+  return new Block{{&owner_, extent->address}, extent, bytes, 0, 0, {}, {}, {.pool = graph_pool}};
 }
 
 void Allocator::recycle(Block* block, Placement placement) {
   auto& graphs = block->graphs;
-  if (graphs.pool && block->extent != nullptr) graphs.pool->recycle(std::exchange(block->extent, nullptr));
+  if (const std::shared_ptr<Pool> own = graphs.pool.lock(); own && block->extent != nullptr)
+    own->recycle(std::exchange(block->extent, nullptr));
   if (graphs.count > 0) {
     graphs.freed_from = placement;
     return;

@@ -11,7 +11,7 @@ class Allocator {
   Allocator(Device& device, Stream& stream, kernels::Launcher& owner, std::function<void()> finish);
 
   // Throws OutOfMemory, but only after giving all that it caches back to the driver.
-  Block* allocate(uint64_t bytes, Placement placement, std::shared_ptr<Pool> graph_pool = nullptr);
+  Block* allocate(uint64_t bytes, Placement placement, const std::shared_ptr<Pool>& graph_pool = nullptr);
   // The two halves of `free`: the figures, and the memory.
   void write_off(const Block& block, Placement placement) { pool(placement).write_off(*block.extent); }
   void recycle(Block* block, Placement placement);
@@ -20,10 +20,16 @@ class Allocator {
   void retire(Block* block);
 
   // A replay writes to what its capture freed, so captures have pools of their own. One lasts for as long as
-  // a graph or a block has it.
+  // a graph has it.
   std::shared_ptr<Pool> graph_pool(uint64_t number);
   // A graph is done with a block, which may have been freed meanwhile.
   void release(Block* block);
+
+  // Before an allocation fails, each `give_way` is asked to free its owner's memory, and says if it has.
+  void add_expendable(const void* owner, std::function<bool()> give_way) {
+    expendables_[owner] = std::move(give_way);
+  }
+  void remove_expendable(const void* owner) { expendables_.erase(owner); }
 
   std::byte* allocate_pinned(uint64_t bytes);
   void free_pinned(const std::byte* data) { retire(pinned_.extract(data).mapped()); }
@@ -39,6 +45,7 @@ class Allocator {
   Pool& pool(Placement placement) { return pools_[static_cast<size_t>(placement)]; }
   Pool new_pool(Placement placement);
   Extent* take(uint64_t bytes, Pool& pool, bool may_trim);
+  bool drop_expendables();
   void reclaim();
 
   Device& device_;
@@ -48,6 +55,7 @@ class Allocator {
   std::function<void()> finish_;
   std::array<Pool, 3> pools_;
   std::map<uint64_t, std::weak_ptr<Pool>> graph_pools_;
+  std::map<const void*, std::function<bool()>> expendables_;
   std::map<const std::byte*, Block*> pinned_;
   std::multimap<Serial, Block*> retired_;
   uint64_t retired_bytes_ = 0, limit_ = UINT64_MAX;

@@ -35,7 +35,7 @@ struct Block : Storage {
   } faults;
   struct {
     int count = 0;                        // that use it
-    std::shared_ptr<Pool> pool;           // if a capture allocated it
+    std::weak_ptr<Pool> pool;             // if a capture allocated it
     std::optional<Placement> freed_from;  // once only graphs have it
   } graphs;
   std::exception_ptr failure;  // of an operation that should have written it

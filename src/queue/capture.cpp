@@ -40,7 +40,7 @@ void Queue::refuse_in_capture(const std::string& what) const {
 void Queue::replay(Graph& graph) {
   const Lock lock(mutex_);
   flush();
-  graph.replay([&](LaunchRecord& record) { issue(record); });
+  graph.replay([&](LaunchRecord& record) { faults_.adopt(record), issue(record); });
 }
 
 void Queue::outside_capture(const std::function<void()>& action) {

@@ -79,6 +79,22 @@ std::vector<std::string> Faults::messages() const {
   return texts;
 }
 
+void Faults::adopt(LaunchRecord& record) {
+  for (auto& [slot, storage] : record.buffers) {
+    if (block_of(storage).faults.slot < 0) continue;
+    const Storage* const own = &status();
+    for (Use& use : record.uses) use.storage = use.storage == storage ? own : use.storage;
+    storage = own;
+    record.parameters[slot] = static_cast<uint32_t>(own->address);
+    record.parameters[slot + 1] = static_cast<uint32_t>(own->address >> 32);
+  }
+}
+
+Suspicion Faults::of_caller() const {
+  const auto slot = std::ranges::find(slots_, caller(), &Slot::caller);
+  return slot == slots_.end() ? Suspicion() : Suspicion{uint64_t{1} << (slot - slots_.begin()), latest_};
+}
+
 uint64_t Faults::open_slots(const Suspicion& suspicion) const {
   uint64_t open = 0;
   for (size_t i = 0; i < slots_.size() && suspicion.slots >> i != 0; ++i)

@@ -2,6 +2,7 @@
 
 #include "kernels/expression.h"
 #include "queue/block.h"
+#include "queue/kernel_cache.h"
 
 namespace anygpu::queue {
 
@@ -26,6 +27,8 @@ class Faults {
 
   // Where the caller's kernels report.
   const Block& status() { return *own_slot().status; }
+  // Makes a kept launch report there, whoever it was made for.
+  void adopt(LaunchRecord& record);
   // See Launcher::fault. Unless `may_forget`, every code so far keeps its message. One that `is_captured`
   // keeps it for good, since a graph may be replayed at any time.
   kernels::Operand operand(const std::string& message, bool is_index, bool may_forget, bool is_captured);
@@ -36,6 +39,8 @@ class Faults {
   void follow(std::span<const kernels::Use> uses);
   // Numbers the launches so far that can report.
   uint64_t latest() const { return latest_; }
+  // Stands for all that the caller has launched.
+  Suspicion of_caller() const;
   // Throws the caller's fault, or one that `read` may stem from. The launches up to `done` have finished.
   void raise(uint64_t done, const Suspicion& read = {});
 

@@ -17,8 +17,8 @@ constexpr size_t kMostGroups = 4096;
 // Each new group is compared with all that share a block with it.
 constexpr size_t kMostSharers = 256;
 
-// The first fused kernels are compiled on sight, and later ones only for chains that recur.
-constexpr int64_t kEagerKernels = 192;
+// The first chains are fused on sight, and later ones only if they recur.
+constexpr size_t kEagerChains = 192;
 constexpr int kRecurrences = 8;
 // A contraction's kernel is slow to compile, and has a copy of its epilogue for many sums of a thread.
 constexpr int kEpilogueRecurrences = 32;
@@ -47,14 +47,17 @@ bool is_pending(const Operand& operand) {
 
 }  // namespace
 
-Fusion::Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle,
-               std::function<int64_t()> compiles)
-    : launcher_(launcher),
-      failures_(failures),
-      recycle_(std::move(recycle)),
-      compiles_(std::move(compiles)),
-      enabled_(setting("ANYGPU_FUSION") == "unbounded" || is_on("ANYGPU_FUSION", true)),
-      is_bounded_(setting("ANYGPU_FUSION") != "unbounded") {}
+Fusion::Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle)
+    : launcher_(launcher), failures_(failures), recycle_(std::move(recycle)) {
+  forget();
+}
+
+void Fusion::forget() {
+  is_bounded_ = setting("ANYGPU_FUSION") != "unbounded";
+  enabled_ = !is_bounded_ || is_on("ANYGPU_FUSION", true);
+  fused_.clear();
+  sightings_.clear();
+}
 
 // Whatever a launch could refuse must be refused now, while the operator can still hand its call to the CPU.
 bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
@@ -323,8 +326,6 @@ void Fusion::run_oldest() {
   Pending& group = window_.front();
   running_ = &group;
   runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-  const int64_t before = compiles_();
-  bool fused = false;
   const auto is_needed = [](const Storage* storage) {
     return !block_of(storage).fusion.is_freed || block_of(storage).fusion.users.size() > 1;
   };
@@ -332,9 +333,8 @@ void Fusion::run_oldest() {
   const auto run = [&](kernels::Launcher& launcher) {
     bool is_refused = false;
     group.run(launcher, is_needed, [&](const kernels::Chain& chain) {
-      fused = may_fuse(chain);
-      is_refused = !fused;
-      return fused;
+      is_refused = !may_fuse(chain);
+      return !is_refused;
     });
     return !is_refused;
   };
@@ -345,7 +345,6 @@ void Fusion::run_oldest() {
   }
   running_ = nullptr;
   runner_.store({}, std::memory_order_relaxed);
-  if (fused) fused_kernels_ += compiles_() - before;
   SmallVector<Block*, 6> finished;
   for (const Use& use : group.uses()) {
     Block& block = block_of(use.storage);
@@ -362,7 +361,7 @@ bool Fusion::may_fuse(const kernels::Chain& chain) {
   if (!is_bounded_ || is_repeatable_ || fused_.contains(digest)) return true;
   if (fused_.size() >= kMostSightings) fused_.clear();
   if (sightings_.size() >= kMostSightings) sightings_.clear();
-  if (fused_kernels_ >= kEagerKernels && ++sightings_[digest] < kRecurrences) return false;
+  if (fused_.size() >= kEagerChains && ++sightings_[digest] < kRecurrences) return false;
   fused_.insert(digest);
   return true;
 }

@@ -28,8 +28,7 @@ struct Pending : Group {
 class Fusion {
  public:
   // `recycle` takes a freed block once nothing pending needs it.
-  Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle,
-         std::function<int64_t()> compiles);
+  Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle);
 
   // False if the caller must run the operation itself.
   bool defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression);
@@ -47,6 +46,9 @@ class Fusion {
 
   // While this is on, every chain is fused on sight, so that equal calls always get equal kernels.
   void set_repeatable(bool repeatable) { is_repeatable_ = repeatable; }
+
+  // From here on it fuses what it would in a new process.
+  void forget();
 
   // The group that is running, if any is.
   const Group* running() const { return running_; }
@@ -77,8 +79,7 @@ class Fusion {
   kernels::Launcher& launcher_;
   Failures& failures_;
   std::function<void(Block*)> recycle_;
-  std::function<int64_t()> compiles_;
-  bool enabled_, is_bounded_, is_repeatable_ = false;
+  bool enabled_ = true, is_bounded_ = true, is_repeatable_ = false;
   // Groups are too large for malloc's quick path.
   std::pmr::unsynchronized_pool_resource memory_{{.largest_required_pool_block = 2 * sizeof(Pending)}};
   std::pmr::list<Pending> window_{&memory_};
@@ -89,7 +90,6 @@ class Fusion {
   int batch_depth_ = 0;
   std::unordered_set<size_t> fused_;           // digests of the chains that have kernels
   std::unordered_map<size_t, int> sightings_;  // of those that have none yet
-  int64_t fused_kernels_ = 0;
 };
 
 }  // namespace anygpu::queue

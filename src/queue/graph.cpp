@@ -15,7 +15,9 @@ void Graph::add(LaunchRecord record) {
     Block* block = &block_of(storage);
     if (!blocks_.insert(block).second) continue;
     ++block->graphs.count;
-    if (block->graphs.pool != pool_) given_.push_back(block);
+    const std::shared_ptr<Pool> pool = block->graphs.pool.lock();
+    if (pool != pool_) given_.push_back(block), other_pools_.insert(pool);
+    if (block->extent != nullptr && block->is_on_host()) on_host_.push_back(block);
   }
   records_.push_back(std::move(record));
 }
@@ -23,6 +25,7 @@ void Graph::add(LaunchRecord record) {
 void Graph::replay(const std::function<void(LaunchRecord&)>& issue) {
   for (LaunchRecord& record : records_) issue(record);
   last_replay_ = stream_.latest();
+  for (Block* block : on_host_) block->last_use = last_replay_;
   stream_.submit();
 }
 

@@ -28,9 +28,11 @@ class Graph {
   Allocator& allocator_;
   Stream& stream_;
   std::shared_ptr<Pool> pool_;
+  std::set<std::shared_ptr<Pool>> other_pools_;  // of the graphs whose results it uses
   std::vector<LaunchRecord> records_;
   std::unordered_set<Block*> blocks_;
   std::vector<Block*> given_;  // those from other pools
+  std::vector<Block*> on_host_;
   std::vector<std::shared_ptr<Storage>> constants_;
   Serial last_replay_ = 0;
 };

@@ -25,7 +25,16 @@ void Gauge::add(int64_t amount) {
   (amount > 0 ? added : removed) += std::abs(amount);
 }
 
+Extent* Pool::give_idle_segment(uint64_t size, bool small) {
+  FreeExtents& extents = free_extents(small);
+  const auto idle = std::ranges::find_if(extents, [&](const Extent* extent) {
+    return is_whole_segment(extent) && extent->size >= size && extent->size <= 2 * size;
+  });
+  return idle == extents.end() ? nullptr : extents.extract(idle).value();
+}
+
 Extent* Pool::new_segment(uint64_t size, bool small) {
+  if (Extent* idle = trunk_ != nullptr ? trunk_->give_idle_segment(size, small) : nullptr) return idle;
   const std::shared_ptr<Memory> memory = source_(size);
   figures_->segments.add(1);
   figures_->reserved_bytes.add(static_cast<int64_t>(size));
@@ -93,7 +102,14 @@ void Pool::recycle(Extent* extent) {
   extents.insert(extent);
 }
 
+Pool Pool::branch() {
+  Pool branch(source_, figures_);
+  branch.trunk_ = this;
+  return branch;
+}
+
 void Pool::merge(Pool& branch) {
+  in_use_.add(branch.in_use_.current);
   for (size_t i = 0; i < free_.size(); ++i) free_[i].merge(branch.free_[i]);
 }
 

@@ -34,8 +34,9 @@ class Pool {
   explicit Pool(Source source, std::shared_ptr<MemoryFigures> figures = std::make_shared<MemoryFigures>())
       : source_(std::move(source)), figures_(std::move(figures)) {}
 
-  // An empty pool with the same source and figures, and taking its segments once none is in use.
-  Pool branch() const { return Pool(source_, figures_); }
+  // An empty pool with the same source and figures, which takes this one's idle segments before new ones.
+  Pool branch();
+  // Takes over all that a branch has. What is still in use is recycled here.
   void merge(Pool& branch);
 
   Extent* allocate(uint64_t bytes);
@@ -59,9 +60,11 @@ class Pool {
 
   FreeExtents& free_extents(bool small) { return free_[small ? 0 : 1]; }
   Extent* new_segment(uint64_t size, bool small);
+  Extent* give_idle_segment(uint64_t size, bool small);
   static void absorb_next(Extent* extent);
 
   Source source_;
+  Pool* trunk_ = nullptr;
   std::array<FreeExtents, 2> free_;
   std::shared_ptr<MemoryFigures> figures_;
   Gauge in_use_;  // the figures leave out what is pending, and users reset them

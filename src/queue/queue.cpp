@@ -14,9 +14,7 @@ Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
       plans_(*this, kernels_, [this](LaunchRecord& record) { issue(record); }),
       allocator_(*device_, stream_, *this, [this] { flush(), finish(); }),
       transfers_(stream_, allocator_),
-      fusion_(
-          *this, failures_, [this](Block* block) { allocator_.recycle(block, Placement::Device); },
-          [this] { return kernels_.compiles(); }),
+      fusion_(*this, failures_, [this](Block* block) { allocator_.recycle(block, Placement::Device); }),
       faults_([this] { return allocator_.allocate(Faults::kStatusBytes, Placement::Host); },
               [this] { flush(), finish(); }),
       nothing_(allocator_.allocate(Faults::kStatusBytes, Placement::Host)) {
@@ -117,8 +115,24 @@ void Queue::synchronize() {
   flush();
   const uint64_t launched = faults_.latest();
   stream_.wait(lock, stream_.latest());
+  raise_for({}, launched);
+}
+
+void Queue::raise_unheard() {
+  const Lock lock(mutex_);
+  raise_for({.slots = UINT64_MAX, .launch = UINT64_MAX}, 0);
+}
+
+void Queue::raise_for(const Suspicion& suspicion, uint64_t done) {
   if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
-  faults_.raise(launched);
+  faults_.raise(done, suspicion);
+}
+
+void Queue::forget_history() {
+  const Lock lock(mutex_);
+  flush();
+  fusion_.forget();
+  plans_.clear();
 }
 
 Counts Queue::counts() {
@@ -187,6 +201,11 @@ void Queue::download(void* to, const Block& from, uint64_t offset, uint64_t byte
   faults_.raise(launched, from.faults.suspicion);
 }
 
+void Queue::wait_for_copies(const void* host) {
+  Lock lock(mutex_);
+  if (const Block* pinned = allocator_.find_pinned(host, 1)) stream_.wait(lock, pinned->last_use);
+}
+
 void Queue::copy_by_kernel(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset,
                            uint64_t bytes) {
   const lang::DType unit = (to_offset | from_offset | bytes) % 4 == 0 ? lang::DType::U32 : lang::DType::U8;
@@ -206,6 +225,7 @@ void Queue::record(Event& event, bool timed) {
   flush();
   if (timed) event.timer = stream_.stamp(event.timer);
   event.serial = stream_.latest();
+  event.suspicion = faults_.of_caller();
   if (timed) stream_.submit();
 }
 
@@ -217,14 +237,15 @@ void Queue::release(const Event& event) {
 bool Queue::is_done(const Event& event) {
   const Lock lock(mutex_);
   stream_.submit(event.serial);
-  return stream_.is_done(event.serial);
+  if (!stream_.is_done(event.serial)) return false;
+  raise_for(event.suspicion, 0);
+  return true;
 }
 
 void Queue::wait(const Event& event) {
   Lock lock(mutex_);
   stream_.wait(lock, event.serial);
-  if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
-  faults_.raise(0);
+  raise_for(event.suspicion, 0);
 }
 
 double Queue::milliseconds_between(const Event& start, const Event& end) {

@@ -21,6 +21,7 @@ struct Counts {
 struct Event {
   Serial serial = 0;
   Timer timer = 0;
+  Suspicion suspicion;  // so that any thread that sees the event hears of its recorder's fault
 };
 
 // A part of the queue, for one expression or for as long as this lives.
@@ -51,6 +52,10 @@ class Queue final : public kernels::Launcher {
   kernels::Operand fault(const std::string& message, bool is_index) override;
   Locked<const Faults> faults() { return {Lock(mutex_), faults_}; }
   void synchronize();
+  // Throws the fault of any thread, if it has finished and nobody has heard of it.
+  void raise_unheard();
+  // From here on it fuses and plans as in a new process. It keeps its kernels.
+  void forget_history();
   // What is held back is launched first, so that it counts.
   Counts counts();
 
@@ -63,6 +68,8 @@ class Queue final : public kernels::Launcher {
   // See Transfers.
   void upload(const Block& to, uint64_t offset, const void* from, uint64_t bytes, bool blocking);
   void download(void* to, const Block& from, uint64_t offset, uint64_t bytes, bool blocking);
+  // Waits for those to and from this address, if it is pinned.
+  void wait_for_copies(const void* host);
 
   void record(Event& event, bool timed);
   void release(const Event& event);
@@ -103,6 +110,7 @@ class Queue final : public kernels::Launcher {
   void finish() { stream_.wait(stream_.latest()); }
   void make_way(std::span<const Use> uses);
   void raise_failure_of(std::span<const Use> uses);
+  void raise_for(const Suspicion& suspicion, uint64_t done);
   void issue(LaunchRecord& record);
   void note_write(const Storage* storage);
   void record_upload(const Block& to, uint64_t offset, std::string_view contents);

@@ -10,6 +10,9 @@ c10::Device device(c10::DeviceIndex index) {
   };
   static thread_local const Drain drain;
   vulkan::open(index);
+  [[maybe_unused]] static const int kReports = std::atexit([] {
+    if (vulkan::report_unheard_faults()) vulkan::exit_in_failure();
+  });
   return {backend::kDeviceType, index};
 }
 

@@ -1,17 +1,43 @@
+#include "torch/graphs.h"
+
+#include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/custom_class.h>
 
+#include "torch/captured_generators.h"
 #include "torch/operands.h"
 
-// The class behind `torch.anygpu.Graph`, and the generators of the capture that is under way.
+// The classes behind `torch.anygpu.Graph` and the replay of compiled functions.
 namespace anygpu::backend {
 namespace {
 
-// A captured draw lies at a fixed distance from where its generator stands when a replay begins.
-struct CapturedGenerator {
-  at::Generator host;
-  Tensor state;  // the seed and the offset at that time
-  uint64_t seed, first, advance;
+// Pageable memory that a capture has uploaded, as it was when the capture ended.
+class HostConstant {
+ public:
+  explicit HostConstant(const Tensor& host)
+      : storage_(host.storage().getWeakStorageImpl()),
+        first_(host.storage_offset() * host.itemsize()),
+        bytes_(at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize())) {}
+
+  void settle() { contents_ = read(storage_.lock()); }
+
+  bool has_changed() const {
+    const auto storage = storage_.lock();
+    return storage && read(storage) != contents_;
+  }
+
+ private:
+  std::string_view read(const c10::intrusive_ptr<c10::StorageImpl>& storage) const {
+    if (!storage || storage->nbytes() < first_ + bytes_) return {};
+    return {static_cast<const char*>(storage->data()) + first_, bytes_};
+  }
+
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  size_t first_, bytes_;
+  std::string contents_;
 };
+
+// Marks the thread that captures. Autograd hands it on to the threads of a backward pass, nested ones too.
+const auto kMark = c10::DebugInfoKind::PRODUCER_INFO;
 
 class Graph : public torch::CustomClassHolder {
  public:
@@ -23,52 +49,52 @@ class Graph : public torch::CustomClassHolder {
     TORCH_CHECK(!self->graph_, "this graph has been captured already; reset it, or make another");
     const c10::impl::VirtualGuardImpl guard(kDeviceType);
     const c10::Stream stream = guard.getStream({kDeviceType, current_device()});
-    // A backward pass runs on other threads, for the one that ran the forward pass and on its stream.
-    const auto is_captured = [stream, thread = queue::Faults::caller()] {
-      return queue::Faults::caller() == thread ||
+    const auto mark = std::make_shared<c10::DebugInfoBase>();
+    const auto is_captured = [stream, mark] {
+      return c10::ThreadLocalDebugInfo::get(kMark) == mark.get() ||
              (stream.id() != 0 &&
               c10::impl::VirtualGuardImpl(kDeviceType).getStream(stream.device()) == stream);
     };
     self->device_ = stream.device_index();
     self->queue().begin_capture(pool, is_captured);
+    c10::ThreadLocalDebugInfo::_push(kMark, mark);
+    self->generators_.begin_capture(self->device_);
+    self->constants_.clear();
     capturing(self->device_) = self;
   }
 
   void end() {
     TORCH_CHECK(capturing(device_).get() == this, "this graph is not being captured");
     capturing(device_).reset();
-    for (CapturedGenerator& generator : generators_) {
-      generator.advance = generator.host.get_offset() - generator.first;
-      generator.host.set_offset(generator.first);
-    }
-    graph_ = with_torch_errors([&] { return queue().end_capture(); });
+    const bool can_draw_again = generators_.end_capture();
+    std::shared_ptr<queue::Graph> graph = with_torch_errors([&] { return queue().end_capture(); });
+    c10::ThreadLocalDebugInfo::_pop(kMark);
+    TORCH_CHECK(can_draw_again,
+                "A generator cannot be seeded while a graph captures it. Its state may be set, "
+                "if the state from before is put back within the capture.");
+    for (HostConstant& constant : constants_) constant.settle();
+    graph_ = std::move(graph);
   }
 
   void replay() {
     TORCH_CHECK(graph_, "this graph has not been captured");
-    if (!generators_.empty()) queue().refuse_in_capture("the replay of one that draws random numbers");
+    TORCH_CHECK(std::ranges::none_of(constants_, &HostConstant::has_changed),
+                "A CPU tensor that this graph copies to the device has changed since the capture. Pin it, so "
+                "that each replay reads it again.");
     with_torch_errors([&] {
-      for (CapturedGenerator& generator : generators_) {
-        const std::scoped_lock lock(generator.host.mutex());
-        const std::array state = {generator.host.current_seed(), generator.host.get_offset()};
-        generator.host.set_offset(state[1] + generator.advance);
-        queue().upload(block_of(generator.state), 0, &state, sizeof state, false);
-      }
+      generators_.begin_replay();
       queue().replay(*graph_);
     });
   }
 
-  bool writes(const Tensor& tensor) { return queue().locked(*graph_)->writes(block_of(tensor)); }
-  bool has_lost_inputs() { return queue().locked(*graph_)->has_lost_inputs(); }
-
-  CapturedDraw draw(const at::Generator& host) {
-    const auto [seed, offset] = next_stream(host, device_);
-    auto known = std::ranges::find(generators_, host, &CapturedGenerator::host);
-    if (known == generators_.end()) known = generators_.insert(known, {host, new_state(), seed, offset, 0});
-    TORCH_CHECK(seed == known->seed && offset >= known->first,
-                "A generator cannot be seeded while a graph captures it.");
-    return {known->state, offset - known->first};
+  bool writes(const Tensor& tensor) {
+    return queue().locked(*graph_)->writes(locate(tensor.storage().data(), device_).block);
   }
+  void take_as_constant(const Tensor& host) { constants_.emplace_back(host); }
+
+  // These two need the queue's lock.
+  bool is_whole() const { return graph_ && !graph_->has_lost_inputs(); }
+  void drop_launches() { graph_.reset(); }
 
   static c10::intrusive_ptr<Graph>& capturing(c10::DeviceIndex device) {
     static auto* const graphs = new std::array<c10::intrusive_ptr<Graph>, vulkan::kMaxDevices>;
@@ -77,21 +103,52 @@ class Graph : public torch::CustomClassHolder {
 
  private:
   queue::Queue& queue() const { return vulkan::open(device_); }
-  const queue::Block& block_of(const Tensor& tensor) const {
-    return locate(tensor.storage().data(), device_).block;
-  }
-
-  // It is written before the launches of a replay, so it cannot be in memory that those reuse.
-  Tensor new_state() const {
-    Tensor state;
-    queue().outside_capture(
-        [&] { state = empty({2}, at::device(c10::Device(kDeviceType, device_)).dtype(at::kLong)); });
-    return state;
-  }
 
   c10::DeviceIndex device_ = 0;
   std::shared_ptr<queue::Graph> graph_;
-  std::vector<CapturedGenerator> generators_;
+  CapturedGenerators generators_;
+  std::vector<HostConstant> constants_;
+};
+
+// Graphs and tensors that only save time. Unless they are pinned, an allocation that would fail takes their
+// memory. That may happen on any thread and under the queue's lock, so it ends no object that Python knows.
+class Expendable : public torch::CustomClassHolder {
+ public:
+  Expendable(int64_t device, std::vector<c10::intrusive_ptr<Graph>> graphs,
+             const std::vector<Tensor>& tensors)
+      : queue_(vulkan::open(resolve(device))), graphs_(std::move(graphs)) {
+    for (const Tensor& tensor : tensors) storages_.push_back(tensor.storage());
+    queue_.allocator()->add_expendable(this, [this] { return give_way(); });
+  }
+  Expendable(const Expendable&) = delete;
+
+  ~Expendable() override {
+    if (!vulkan::in_bad_fork()) queue_.allocator()->remove_expendable(this);
+  }
+
+  // False if the memory is gone, or that of a tensor which the graphs were given.
+  bool pin() {
+    const auto locked = queue_.allocator();
+    return is_pinned_ = !has_given_way_ && std::ranges::all_of(graphs_, &Graph::is_whole);
+  }
+  void unpin() { is_pinned_ = false; }
+
+ private:
+  bool give_way() {
+    if (is_pinned_ || std::exchange(has_given_way_, true)) return false;
+    for (const auto& graph : graphs_) graph->drop_launches();
+    for (const c10::Storage& storage : storages_) {
+      storage.set_data_ptr_noswap({nullptr, storage.device()});
+      storage.set_nbytes(0);
+    }
+    return true;
+  }
+
+  queue::Queue& queue_;
+  std::vector<c10::intrusive_ptr<Graph>> graphs_;
+  std::vector<c10::Storage> storages_;
+  std::atomic<bool> is_pinned_ = true;
+  bool has_given_way_ = false;
 };
 
 TORCH_LIBRARY_FRAGMENT(anygpu, library) {
@@ -100,18 +157,22 @@ TORCH_LIBRARY_FRAGMENT(anygpu, library) {
       .def("begin", [](const c10::intrusive_ptr<Graph>& self, int64_t pool) { Graph::begin(self, pool); })
       .def("end", &Graph::end)
       .def("replay", &Graph::replay)
-      .def("writes", &Graph::writes)
-      .def("has_lost_inputs", &Graph::has_lost_inputs);
-  library.def("is_capturing", [] {
-    const queue::Queue* queue = vulkan::if_open(current_device());
-    return queue != nullptr && queue->is_capturing();
+      .def("writes", &Graph::writes);
+  library.class_<Expendable>("Expendable")
+      .def(torch::init<int64_t, std::vector<c10::intrusive_ptr<Graph>>, std::vector<Tensor>>())
+      .def("pin", &Expendable::pin)
+      .def("unpin", &Expendable::unpin);
+  library.def("is_capturing", [] { return CapturedGenerators::active(current_device()) != nullptr; });
+  library.def("runs_launches", [](int64_t device) {
+    const queue::Queue& queue = vulkan::open(resolve(device));
+    return !queue.is_capturing() && !queue.is_recording();
   });
 }
 
 }  // namespace
 
-CapturedDraw next_captured_draw(const at::Generator& generator, c10::DeviceIndex device) {
-  return Graph::capturing(device)->draw(generator);
+void captured_as_constant(const Tensor& host, c10::DeviceIndex device) {
+  Graph::capturing(device)->take_as_constant(host);
 }
 
 }  // namespace anygpu::backend

@@ -53,7 +53,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     queue::Queue& queue = vulkan::open(stream.device_index());
     queue::Event now;
     queue.record(now, false);
-    return queue.is_done(now);
+    return with_torch_errors([&] { return queue.is_done(now); });
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
@@ -88,7 +88,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   bool queryEvent(void* handle) const override {
     const auto* event = static_cast<Event*>(handle);
-    return event == nullptr || event->queue.is_done(event->mark);
+    return event == nullptr || with_torch_errors([&] { return event->queue.is_done(event->mark); });
   }
 
   void synchronizeEvent(void* handle) const override {

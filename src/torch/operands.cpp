@@ -199,8 +199,8 @@ Views Iteration::outputs() const {
 
 void Iteration::store(const Expression& expression) const {
   const Views results = outputs();
-  PointwiseCall::hear(shape, results, expression);
-  map(queue_of(iter.output_base()), shape, results, expression);
+  if (PointwiseCall::hear(shape, results, expression))
+    map(queue_of(iter.output_base()), shape, results, expression);
 }
 
 void Iteration::run(const Expression& expression) const {

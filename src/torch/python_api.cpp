@@ -1,5 +1,5 @@
 #include "queue/settings.h"
-#include "torch/runtime.h"
+#include "torch/recall.h"
 
 // What `torch.anygpu` needs beyond `torch.accelerator`, as operators, so that no Python header is involved.
 namespace anygpu::backend {
@@ -49,6 +49,14 @@ auto stop_profile(int64_t device) {
   return columns;
 }
 
+// Before Python ends. If it gives false, the process will fail once Python has cleaned up.
+bool finish() {
+  vulkan::drain();
+  if (!vulkan::report_unheard_faults()) return true;
+  std::atexit(vulkan::exit_in_failure);
+  return false;
+}
+
 TORCH_LIBRARY(anygpu, library) {
   library.def("device_count", [] { return int64_t{vulkan::device_count()}; });
   library.def("current_device", [] { return int64_t{current_device()}; });
@@ -73,7 +81,11 @@ TORCH_LIBRARY(anygpu, library) {
   library.def("stats", &stats);
   library.def("start_profile", [](int64_t device) { vulkan::open(resolve(device)).start_profile(); });
   library.def("stop_profile", &stop_profile);
-  library.def("drain", [] { vulkan::drain(); });
+  library.def("finish", &finish);
+  library.def("forget_history", [] {
+    for (queue::Queue* queue : vulkan::open_queues()) queue->forget_history();
+    PointwiseCall::forget_all();
+  });
 }
 
 }  // namespace

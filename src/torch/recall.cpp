@@ -1,11 +1,15 @@
 #include "torch/recall.h"
 
+#include "queue/settings.h"
+
 namespace anygpu::backend {
 namespace {
 
 constexpr size_t kMostCalls = 1 << 11;
 
 thread_local PointwiseCall* listener = nullptr;
+// It is in every signature, since each thread has a table of its own.
+std::atomic<uint64_t> era = 0;
 
 // Any other key, such as a lazy conjugation's, stands for state that a signature lacks.
 bool has_plain_keys(const Tensor& tensor) {
@@ -20,6 +24,18 @@ uint64_t writes_so_far() { return queue::write_clock.load(std::memory_order_rela
 }  // namespace
 
 struct PointwiseCall::Known {
+  // All but the memory.
+  auto identity() const {
+    Signature map("map", 0);
+    Expression anywhere = expression;
+    View output = outputs[0];
+    output.storage = nullptr;
+    for (Operand& operand : anywhere.operands) operand.view.storage = nullptr;
+    map.add(shape), map.add(Views{output}), map.add(anywhere);
+    return std::tuple(std::vector(map.words().begin(), map.words().end()), sizes, strides,
+                      options.dtype().id(), storages);
+  }
+
   std::vector<uint64_t> signature;
   at::DimVector sizes, strides;  // of the result
   at::TensorOptions options;
@@ -68,49 +84,67 @@ void PointwiseCall::take_bytes(const void* bytes, size_t count) {
 }
 
 void PointwiseCall::look_up() {
+  static const bool kChecksKeys = queue::is_on("ANYGPU_CHECK_KEYS");
   if (is_plain_) {
-    signature_.add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
+    signature_.add(era.load(std::memory_order_relaxed) << 8 |
+                   static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
     auto& calls = all_known();
     const auto found = calls.find(signature_.digest());
-    if (found != calls.end() && std::ranges::equal(found->second.signature, signature_.words())) {
+    if (found != calls.end() && std::ranges::equal(found->second.signature, signature_.words()))
       known_ = &found->second;
-      return;
-    }
   }
+  if (is_known() && !kChecksKeys) return;
+  is_listening_ = true;
   outer_ = std::exchange(listener, this);
   began_ = writes_so_far();
 }
 
 PointwiseCall::~PointwiseCall() {
-  if (!is_known()) listener = outer_;
+  if (is_listening_) listener = outer_;
 }
 
-void PointwiseCall::hear(const Dims& shape, const Views& outputs, const Expression& expression) {
-  if (listener != nullptr && listener->is_plain_ && ++listener->maps_ == 1)
-    listener->heard_.emplace(shape, outputs, expression);
+void PointwiseCall::forget_all() { ++era; }
+
+bool PointwiseCall::hear(const Dims& shape, const Views& outputs, const Expression& expression) {
+  if (listener == nullptr || !listener->is_plain_) return true;
+  if (++listener->maps_ == 1) listener->heard_.emplace(shape, outputs, expression);
+  return !listener->is_known();
 }
 
-void PointwiseCall::remember(const Tensor& result) {
-  if (!heard_ || maps_ != 1 || writes_so_far() != began_ + 1) return;
-  auto& [shape, outputs, expression] = *heard_;
-  if (outputs[0].storage != raw_view(result, outputs[0].dtype, false).storage) return;
+// What the call has done, if that was one map from its arguments to `result`.
+std::optional<PointwiseCall::Known> PointwiseCall::lesson(const Tensor& result) const {
+  if (!heard_ || maps_ != 1) return {};
+  const auto& [shape, outputs, expression] = *heard_;
+  if (outputs[0].storage != raw_view(result, outputs[0].dtype, false).storage) return {};
   const auto& given = signature_.storages();
   SmallVector<uint32_t, 4> storages;
   for (const Operand& operand : expression.operands) {
     const auto found = std::ranges::find(given, operand.view.storage);
-    if (operand.view.storage != nullptr && found == given.end()) return;  // such as a thread's status word
+    if (operand.view.storage != nullptr && found == given.end()) return {};  // such as a thread's status word
     storages.push_back(found - given.begin());
   }
+  return Known{{signature_.words().begin(), signature_.words().end()},
+               at::DimVector(result.sizes()),
+               at::DimVector(result.strides()),
+               result.options(),
+               shape,
+               outputs,
+               expression,
+               std::move(storages)};
+}
+
+void PointwiseCall::remember(const Tensor& result) {
+  std::optional<Known> learnt = writes_so_far() == began_ + 1 ? lesson(result) : std::nullopt;
+  if (!learnt) return;
   auto& calls = all_known();
   if (calls.size() >= kMostCalls) calls.clear();
-  calls.insert_or_assign(signature_.digest(), Known{{signature_.words().begin(), signature_.words().end()},
-                                                    at::DimVector(result.sizes()),
-                                                    at::DimVector(result.strides()),
-                                                    result.options(),
-                                                    std::move(shape),
-                                                    std::move(outputs),
-                                                    std::move(expression),
-                                                    std::move(storages)});
+  calls.insert_or_assign(signature_.digest(), std::move(*learnt));
+}
+
+void PointwiseCall::check(const Tensor& result) const {
+  const std::optional<Known> again = lesson(result);
+  if (!again || again->identity() != known_->identity())
+    throw std::logic_error("two different pointwise calls share a signature");
 }
 
 Tensor PointwiseCall::repeat() const {

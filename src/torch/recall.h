@@ -20,12 +20,17 @@ class PointwiseCall {
   ~PointwiseCall();
 
   bool is_known() const { return known_ != nullptr; }
+  // With ANYGPU_CHECK_KEYS=1 a known call's kernel runs too, but its map is only compared with the known one.
+  bool needs_check() const { return is_listening_; }
+  void check(const Tensor& result) const;
   // Returns the result, or nothing if the call is in place.
   Tensor repeat() const;
 
   // An unknown call hears of the maps that its kernel makes, and is remembered if one of them was all it did.
-  static void hear(const Dims& shape, const Views& outputs, const Expression& expression);
+  // False if the map is not to run.
+  static bool hear(const Dims& shape, const Views& outputs, const Expression& expression);
   void remember(const Tensor& result);
+  static void forget_all();
 
  private:
   struct Known;
@@ -44,9 +49,10 @@ class PointwiseCall {
   }
   void take_bytes(const void* bytes, size_t count);
   void look_up();
+  std::optional<Known> lesson(const Tensor& result) const;
 
   Signature signature_;
-  bool is_plain_ = true, is_in_place_ = false;
+  bool is_plain_ = true, is_in_place_ = false, is_listening_ = false;
   Known* known_ = nullptr;
   PointwiseCall* outer_ = nullptr;
   uint64_t began_ = 0;
@@ -62,6 +68,7 @@ Result recalled(Result (*kernel)(Parameters...), std::type_identity_t<Parameters
     call.remember(result);
     return result;
   }
+  if (call.needs_check()) call.check(kernel(arguments...));
   if constexpr (std::is_reference_v<Result>) {
     return call.repeat(), std::get<0>(std::tie(arguments...));
   } else {

@@ -1,4 +1,5 @@
 
+#include "torch/captured_generators.h"
 #include "torch/operands.h"
 
 // The operators behind `export_web`, and the generators of the recording that is under way.
@@ -6,7 +7,6 @@ namespace anygpu::backend {
 namespace {
 
 using Numbers = std::vector<int64_t>;
-using GeneratorState = std::array<uint64_t, 2>;  // seed, offset
 
 struct RecordedGenerator {
   at::Generator host;

@@ -161,6 +161,26 @@ void drain() noexcept {
   }
 }
 
+bool report_unheard_faults() noexcept {
+  bool has_any = false;
+  for (Queue* queue : open_queues()) {
+    try {
+      queue->raise_unheard();
+    } catch (const std::exception& error) {
+      std::cerr << "anygpu: error: an operation failed, and the program ended without reading its result: "
+                << error.what() << '\n';
+      has_any = true;
+    }
+  }
+  return has_any;
+}
+
+void exit_in_failure() noexcept {
+  std::cout.flush();
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);
+}
+
 bool in_bad_fork() noexcept { return forked; }
 
 }  // namespace anygpu::vulkan

@@ -21,6 +21,10 @@ queue::Queue* if_open(int index) noexcept;
 std::vector<queue::Queue*> open_queues();
 // Waits for all work, before the process exits. It raises no error, since nobody is left to handle one.
 void drain() noexcept;
+// After that, prints the faults that nobody has heard of, and says whether there were any.
+bool report_unheard_faults() noexcept;
+// Ends the process with a failing status. For a handler of `atexit`, which has no other way to change it.
+[[noreturn]] void exit_in_failure() noexcept;
 // Whether this process was forked from one that had opened a GPU. It must then leave all queues alone.
 bool in_bad_fork() noexcept;
 

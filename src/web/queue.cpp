@@ -16,13 +16,11 @@ constexpr int64_t kSliceWork = int64_t{1} << 30, kFewestGroups = 256;
 Queue::Queue(const lang::Target& target, uint64_t max_allocation)
     : target_(target),
       max_allocation_(max_allocation),
-      fusion_(
-          *this, failures_,
-          [](Block* block) {
-            host_recycle(block);
-            delete block;
-          },
-          [this] { return std::ssize(kernels_); }),
+      fusion_(*this, failures_,
+              [](Block* block) {
+                host_recycle(block);
+                delete block;
+              }),
       status_(allocate(4 * kStatusWords)) {}
 
 Block* Queue::allocate(uint64_t bytes) {

@@ -1,11 +1,10 @@
 """`torch.anygpu`: the counterpart of `torch.cuda`."""
 
-import atexit
 import sys
 
 import torch
 
-from . import amp
+from . import amp, ending
 from .devices import (
     current_device,
     device,
@@ -80,5 +79,4 @@ def _is_in_bad_fork() -> bool:
     return bool(torch.ops.anygpu.in_bad_fork())
 
 
-# A driver that is still running kernels can crash while its library is unloaded.
-atexit.register(torch.ops.anygpu.drain)
+ending.install()

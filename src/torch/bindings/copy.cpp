@@ -1,5 +1,6 @@
 
 #include "ops/elements.h"
+#include "torch/graphs.h"
 #include "torch/registry.h"
 
 namespace anygpu::backend::copy {
@@ -44,6 +45,36 @@ void upload(T to, T from, bool blocking) {
   copy_on_device(to, staged);
 }
 
+bool can_cast_on_device(T to, T from) {
+  const auto is_usable = [&](ScalarType dtype) {
+    return is_in(kAll | kWideUnsigned | kFloat8, dtype) &&
+           (c10::toRealValueType(dtype) != at::kDouble || queue_of(to).target().has(lang::kFloat64));
+  };
+  return is_usable(to.scalar_type()) && is_usable(from.scalar_type());
+}
+
+// Uploads the bytes between the first element and the last as they are, and leaves the rest to a kernel.
+void upload_and_convert(T to, T from, bool blocking) {
+  const Tensor staged = empty_strided(from.sizes(), from.strides(), from.options().device(to.device()));
+  staged._set_conj(from.is_conj());
+  staged._set_neg(from.is_neg());
+  const Place place = place_of(staged, true);
+  place.queue.upload(place.block, 0, from.const_data_ptr(), staged.storage().nbytes(), blocking);
+  copy_on_device(to, staged);
+}
+
+// Pinned memory is read in the stream's order: a copy may still be filling it, and a replay reads it again.
+void upload_in_order(T to, T from, bool blocking) {
+  queue::Queue& own = queue_of(to);
+  const bool is_pinned = own.allocator()->find_pinned(from.const_data_ptr(), 1) != nullptr;
+  if (is_pinned && same_bytes(to, from)) return upload(to, from, blocking);
+  const bool spares_a_wait = !blocking && from.is_non_overlapping_and_dense() && can_cast_on_device(to, from);
+  if (is_pinned && (spares_a_wait || own.is_capturing())) return upload_and_convert(to, from, blocking);
+  for (queue::Queue* queue : vulkan::open_queues()) queue->wait_for_copies(from.const_data_ptr());
+  if (own.is_capturing()) captured_as_constant(from, to.device().index());
+  upload(to, from, blocking);
+}
+
 void download(T to, T from, bool blocking) {
   if (same_bytes(to, from)) {
     const Place place = place_of(from, false);
@@ -74,7 +105,7 @@ Tensor copy_from(T from, T to, bool non_blocking) {
   if (to.device() == from.device()) {
     copy_on_device(to, from);
   } else if (from.is_cpu()) {
-    upload(to, from, !non_blocking);
+    upload_in_order(to, from, !non_blocking);
   } else if (to.is_cpu()) {
     download(to, from, !non_blocking);
   } else {

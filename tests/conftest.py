@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import subprocess
 import sys
@@ -25,10 +26,20 @@ if LAYERS.is_dir():
 
 import torch  # noqa: E402
 from browser import page  # noqa: E402, F401
+from parity import check_dtypes  # noqa: E402, F401
 
 import torch_anygpu  # noqa: E402
 
 torch_anygpu.enable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", metavar="SEED", help="run the tests in a random order")
+
+
+def pytest_collection_modifyitems(config, items):
+    if seed := config.getoption("shuffle"):
+        random.Random(seed).shuffle(items)
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +51,27 @@ def validation_layer_is_silent():
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    """What a test draws must not depend on which tests its worker ran before."""
+def as_in_a_new_program():
+    """What a test draws, fuses, plans and compiles must not depend on which tests its worker ran before."""
     torch.manual_seed(0)
+    torch.ops.anygpu.forget_history()
+    compiled = _frames_compiled()
+    yield
+    if _frames_compiled() != compiled:
+        torch.compiler.reset()
+    if torch.anygpu.is_initialized():
+        torch.anygpu.synchronize()  # a fault that the test has left unread is its own
+
+
+def _frames_compiled():
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
+
+
+@pytest.fixture
+def default_fusion(monkeypatch):
+    """For tests of when a chain is fused, in runs with ANYGPU_FUSION=unbounded."""
+    monkeypatch.delenv("ANYGPU_FUSION", raising=False)
+    torch.ops.anygpu.forget_history()
 
 
 @pytest.fixture

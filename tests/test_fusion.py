@@ -1,8 +1,9 @@
 """Fusion saves launches and memory traffic, and changes no bit."""
 
+import itertools
 import json
 import threading
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -11,19 +12,18 @@ from parity import DEVICE, FLOATS, ROUNDS
 F = torch.nn.functional
 
 
-def recur(work):
-    """A process that has many fused kernels makes more only for chains that it has seen."""
-    for _ in range(8):
-        _kept = work()
-        torch.anygpu.synchronize()
-
-
 def launched(work):
     """The operators of each launch, and the result."""
-    recur(work)
     with torch.anygpu.profile() as profile:
         result = work()
     return [launch.operators for launch in profile.launches], result
+
+
+def at_once(operations, x):
+    """The result of operations that must become one launch."""
+    launches, result = launched(lambda: reduce(lambda y, operation: operation(y), operations, x))
+    assert len(launches) == 1, launches
+    return result
 
 
 def one_by_one(operations, x):
@@ -36,9 +36,9 @@ def one_by_one(operations, x):
 def test_random_programs_agree_with_the_cpu_and_with_fusion_off(run_python):
     digests = [
         run_python("tests/programs.py", 0, 16 * ROUNDS, ANYGPU_FUSION=mode, GALLIVM_PERF="nopt").stdout
-        for mode in ("0", "unbounded")
+        for mode in ("0", "1", "unbounded")
     ]
-    assert digests[0] == digests[1]
+    assert digests[0] == digests[1] == digests[2]
     assert len(digests[0].splitlines()) == 16 * ROUNDS
 
 
@@ -80,26 +80,55 @@ def test_temporaries_take_no_memory_and_unused_results_no_launch():
 def test_every_step_is_rounded(dtype):
     x = torch.randn(4099).to(DEVICE, dtype)
     steps = [lambda x: x * 1.1, lambda x: x + 0.3, lambda x: x * x, torch.Tensor.float, lambda x: x - 1]
-    fused = x
-    for step in steps:
-        fused = step(fused)
-    assert torch.equal(fused, one_by_one(steps, x))
+    assert torch.equal(at_once(steps, x), one_by_one(steps, x))
+
+
+CAST_DTYPES = [torch.bool, torch.int32, torch.int64, *FLOATS, torch.complex64]
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.permutations(CAST_DTYPES, 2)), ids=str)
+def test_a_cast_and_its_inverse_both_happen(outer, inner):
+    numbers = [0, -0.0, -0.25, 1 + 2**-30, 2.75, 257, 2049, 2**24 + 1, -(2**24) - 3, 2**30 + 65]
+    x = torch.tensor(numbers, dtype=torch.float64)
+    if outer == torch.int64 and inner != torch.int32:
+        x = torch.cat([x.long(), torch.tensor([2**53 + 1, -(2**60) - 1])])
+    if torch.float16 in (outer, inner):
+        x = x[x.abs() < 60000]  # an infinity has no integer
+    x, steps = x.to(outer), [lambda x: x.to(inner), lambda x: x.to(outer)]
+    actual, expected = at_once(steps, x.to(DEVICE)).cpu(), steps[1](steps[0](x))
+    assert actual.view(torch.uint8).tolist() == expected.view(torch.uint8).tolist()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [lambda x: x == 2**24, lambda x: x > 2**24, lambda x: (x - 2**24) * torch.inf, torch.Tensor.double],
+)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64])
+def test_what_follows_a_cast_sees_it_rounded(dtype, last):
+    x = torch.tensor([2**24 + 1, 2**24 + 3, 0]).to(dtype)
+    actual = at_once([torch.Tensor.float, last], x.to(DEVICE))
+    torch.testing.assert_close(actual.cpu(), last(x.float()), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_subnormals_do_not_depend_on_the_other_dtypes_in_a_kernel(dtype):
     x, zero = torch.full((64,), 1e-30, device=DEVICE), torch.zeros(64, dtype=dtype, device=DEVICE)
     steps = [lambda x: x * 1e-10, lambda x: torch.where(zero * 2 == 0, x, 1)]
-    assert steps[1](steps[0](x)).tolist() == one_by_one(steps, x).tolist()
+    assert at_once(steps, x).tolist() == one_by_one(steps, x).tolist()
 
 
 @pytest.mark.parametrize("shape", [(7, 33), (64, 256), (3, 70_001)])
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_sums_keep_their_order(shape, axis):
     source = torch.randn(shape[0], shape[1] + 3, device=DEVICE)
+    is_fused = []
     for x in source[:, 3:], source[:, :-3].half(), source[:, 3:].t().contiguous().t():
         steps = [lambda x: x.float() * 1.7, lambda x: x.sum(axis)]
-        assert torch.equal(steps[1](steps[0](x)).cpu(), one_by_one(steps, x).cpu())
+        launches, actual = launched(lambda x=x, steps=steps: steps[1](steps[0](x)))
+        assert torch.equal(actual.cpu(), one_by_one(steps, x).cpu())
+        is_fused.append(any("mul + sum" in operators for operators in launches))
+    assert any(is_fused)  # a sum runs apart where fusing would change its order
 
 
 def test_an_optimizer_step_is_one_launch_for_each_parameter():
@@ -135,7 +164,7 @@ def test_threads_keep_their_own_order():
     assert results == {step: [200.0 * step] * 100 for step in (1, 2, 3)}
 
 
-def test_chains_that_never_recur_stop_getting_kernels(run_python):
+def test_chains_that_never_recur_stop_getting_kernels(run_python, default_fusion):
     code = """
 import itertools, torch, torch_anygpu
 torch_anygpu.enable()
@@ -153,7 +182,7 @@ print(torch.anygpu.stats()["compiles"])
 
 
 @pytest.mark.slow
-def test_a_chain_that_recurs_is_fused_after_a_thousand_others(run_python):
+def test_a_chain_that_recurs_is_fused_after_a_thousand_others(run_python, default_fusion):
     code = """
 import itertools, torch, torch_anygpu
 torch_anygpu.enable()
@@ -170,11 +199,10 @@ for steps in itertools.islice(chains, 1100):
     run_python("-c", code, GALLIVM_PERF="nopt", VK_INSTANCE_LAYERS="", ANYGPU_CHECK_KEYS="0")
 
 
-def test_a_profile_gives_a_table_and_a_trace(tmp_path):
+def test_a_profile_gives_a_table_and_a_trace(tmp_path, default_fusion):
     x = torch.ones(64, 64, device=DEVICE)
-    recur(lambda: F.relu(x.ceil()))
     with torch.anygpu.profile() as profile:
-        y = F.relu((x @ x).ceil())  # no other test makes this an epilogue
+        y = F.relu((x @ x).ceil())
         with pytest.raises(RuntimeError, match="already"), torch.anygpu.profile():
             pass
     assert y[0, 0].item() == 64
@@ -200,7 +228,7 @@ EPILOGUES = {
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype):
+def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype, default_fusion):
     inputs = [torch.randn(shape).to(DEVICE, dtype) for shape in ([2, 40, 144], [24, 144], [2, 40, 24])]
     work = partial(EPILOGUES[name], *inputs)
     plain = work()
@@ -211,7 +239,7 @@ def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype):
     torch.testing.assert_close(fused, plain, rtol=0, atol=0)
 
 
-def test_a_long_epilogue_is_fused_at_once():
+def test_a_long_epilogue_is_fused_at_once(default_fusion):
     x = torch.randn(70, 70, device=DEVICE)
     firsts = {launched(lambda: (x @ x).floor().abs().trunc().neg())[0][0] for _ in range(40)}
     assert firsts == {"mm", "mm + floor + abs + trunc + neg"}

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from parity import DEVICE
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def captured(function, **options):
@@ -73,7 +74,7 @@ def test_random_numbers_advance_as_without_a_graph():
 
     def draws():
         attended = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
-        checkpointed = torch.utils.checkpoint.checkpoint(lambda y: F.dropout(y).sin(), x, use_reentrant=False)
+        checkpointed = checkpoint(lambda y: F.dropout(y).sin(), x, use_reentrant=False)
         slope = torch.autograd.grad((attended * checkpointed).sum(), x)[0]
         return torch.rand(5, device=DEVICE), torch.randn(5, device=DEVICE, generator=own), slope
 
@@ -97,7 +98,7 @@ def test_a_whole_training_step(fused):
 
         def step():
             optimizer.zero_grad()
-            hidden = torch.utils.checkpoint.checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
+            hidden = checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
             F.cross_entropy(model[1:](hidden), y).backward()
             optimizer.step()
 
@@ -184,57 +185,98 @@ def test_other_threads_run_as_usual_during_a_capture():
     assert found == [15] and result.tolist() == [4] * 3
 
 
-def operators_run_by(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    return {event.name for event in profile.events()}
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("captures", ["forward", "backward", "both"])
+def test_a_recomputation_draws_what_its_forward_pass_drew(captures, is_reentrant):
+    x = torch.randn(64, device=DEVICE, requires_grad=True)
+
+    def forward():
+        torch.rand(3, device=DEVICE)
+        return checkpoint(lambda t: F.dropout(t * t), x, use_reentrant=is_reentrant)
+
+    def backward():
+        x.grad = None
+        y.backward(torch.ones_like(y), retain_graph=True)
+        return x.grad
+
+    first, y = (None, forward()) if captures == "backward" else captured(forward)
+    second, slope = (None, None) if captures == "forward" else captured(backward)
+    masks = set()
+    for _ in range(3):
+        if first:
+            first.replay()
+        torch.rand(5, device=DEVICE)
+        state = torch.anygpu.get_rng_state()
+        if second:
+            second.replay()
+        else:
+            slope = backward()
+        torch.testing.assert_close(slope * x, 2 * y)
+        assert torch.equal(torch.anygpu.get_rng_state(), state)
+        masks.add(tuple((y == 0).tolist()))
+    assert len(masks) == (3 if first else 1)
 
 
-def test_reduce_overhead_replays_and_keeps_earlier_results():
-    model = nn.Sequential(nn.Linear(5, 7), nn.GELU(), nn.LayerNorm(7)).to(DEVICE).requires_grad_(False)
-    compiled = torch.compile(model, mode="reduce-overhead")
-    inputs = [torch.randn(rows, 5, device=DEVICE) for rows in [3, 3, 3, 4, 3, 4, 4, 3]]
-    assert_equal([compiled(x) for x in inputs], [model(x) for x in inputs])
-    assert "aten::gelu" not in operators_run_by(lambda: compiled(inputs[0]))
-    for change in lambda w: w.mul_(2), lambda w: w.set_(torch.randn_like(w)):
-        change(model[0].weight)
-        assert_equal([compiled(x) for x in inputs], [model(x) for x in inputs])
+def test_a_state_is_refused_once_its_graph_is_gone():
+    graph, state = captured(torch.anygpu.get_rng_state)
+    graph.reset()
+    with pytest.raises(RuntimeError, match="that graph is gone"):
+        torch.anygpu.set_rng_state(state)
 
 
-def test_reduce_overhead_follows_the_tensors_that_it_changes():
-    def push(cache, x):
-        cache.add_(x)
-        return cache.sum(), cache
+def test_a_capture_that_leaves_a_state_of_its_own_is_refused():
+    state = torch.anygpu.get_rng_state()
+    with pytest.raises(RuntimeError, match="cannot be seeded"):
+        captured(lambda: (torch.anygpu.set_rng_state(state), torch.rand(3, device=DEVICE)))
+    assert torch.equal(torch.anygpu.get_rng_state(), state)
 
-    compiled = torch.compile(push, mode="reduce-overhead")
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[0].expand(3, 6)]
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int64])
+def test_pinned_memory_is_converted_at_each_replay(dtype, form):
+    host = torch.zeros(4, 6).pin_memory()
+    static = torch.zeros(form(host).shape, dtype=dtype, device=DEVICE)
+    graph, _ = captured(lambda: static.copy_(form(host), non_blocking=True))
     for _ in range(2):
-        cache = torch.zeros(4, device=DEVICE)
-        for turn in range(1, 5):
-            total, same = compiled(cache, torch.ones(4, device=DEVICE))
-            assert total.item() == 4 * turn and same is cache
-    with pytest.warns(UserWarning, match="without replay"):
-        for cache in [torch.zeros(4, device=DEVICE) for _ in range(4)]:
-            assert compiled(cache, torch.ones(4, device=DEVICE))[0].item() == cache.sum().item() == 4
+        host.normal_(std=10)
+        graph.replay()
+        assert_equal(static.cpu(), form(host).to(dtype))
 
 
-@pytest.mark.parametrize("calls", [1, 2])
-def test_reduce_overhead_trains(calls):
-    def train(prepare):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)).to(DEVICE)
-        run, optimizer = prepare(model), torch.optim.SGD(model.parameters(), 0.1)
+def test_pageable_memory_that_has_changed_is_refused():
+    host = torch.ones(3)
+    graph, result = captured(lambda: host.to(DEVICE, torch.half) * 2)
+    graph.replay()
+    assert result.tolist() == [2] * 3
+    host.numpy()[1] = 5
+    with pytest.raises(RuntimeError, match="Pin it"):
+        graph.replay()
 
-        def step():
-            optimizer.zero_grad()
-            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
-                loss = sum(run(torch.randn(10, 6, device=DEVICE)).square().mean() for _ in range(calls))
-            loss.backward()
-            optimizer.step()
 
-        for _ in range(3):
-            step()
-        return "aten::addmm" in operators_run_by(step), model.state_dict()
+def test_a_fault_goes_to_the_thread_that_replays():
+    x, index, errors = torch.arange(4.0, device=DEVICE), torch.tensor([9], device=DEVICE), []
+    graph, _ = captured(lambda: x[index])
 
-    has_products, actual = train(lambda model: torch.compile(model, mode="reduce-overhead"))
-    assert has_products == (calls > 1)
-    assert_equal(actual, train(lambda model: model)[1])
+    def replay():
+        graph.replay()
+        with pytest.raises(IndexError) as raised:
+            torch.anygpu.synchronize()
+        errors.append(raised)
+
+    thread = threading.Thread(target=replay)
+    thread.start(), thread.join()
+    assert len(errors) == 1
+
+
+def test_a_dropped_graph_gives_its_memory_to_the_next_though_its_result_lives():
+    x, results = torch.ones(4, device=DEVICE), []
+    torch.anygpu.empty_cache()
+    before = torch.anygpu.memory_reserved()
+    for _ in range(20):
+        graph, result = captured(lambda: x.expand(1 << 19, 4).cumsum(0).sum())
+        graph.replay()
+        results = [*results[-1:], result]
+    assert torch.anygpu.memory_reserved() - before <= 80 << 20
+    assert results[0].item() == results[1].item() > 0

@@ -144,6 +144,5 @@ def test_a_growing_context_compiles_nothing_new(name):
         assert tokens.shape == (1, 12 + count)
         return torch.anygpu.stats()["compiles"]
 
-    for _ in range(8):  # late in a process, only chains that recur get a fused kernel
-        sample(4)
+    sample(4)
     assert sample(4) == sample(70)

@@ -138,6 +138,19 @@ def test_pinned_and_non_blocking_copies():
     assert result.is_pinned() and torch.equal(result, source[8:] * 2)
 
 
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: x.T, lambda x: x[3:, ::2], lambda x: x[5].expand(2, -1)]
+)
+def test_an_upload_waits_for_the_download_that_fills_its_source(form, blocks):
+    pairs = [(torch.float32, torch.bfloat16), (torch.float8_e4m3fn, torch.half), (torch.float64, torch.int32)]
+    for stored, computed in [*pairs, (torch.float32, torch.float32)]:
+        weight = torch.randint(1, 9, (70, 50)).to(stored)
+        offloaded = weight.to(DEVICE).clone().to("cpu", non_blocking=True)
+        uploaded = form(offloaded).to(DEVICE, computed, non_blocking=not blocks)
+        assert torch.equal(uploaded.cpu(), form(weight).to(computed))
+
+
 @pytest.mark.parametrize("pinned", [False, True])
 def test_the_source_of_an_upload_may_be_freed_at_once(pinned):
     uploads = [

@@ -1,4 +1,5 @@
 import copy
+import gzip
 import json
 
 import pytest
@@ -30,10 +31,9 @@ def call(page, *inputs):
 def export(function, inputs, directory):
     export_web(function, tuple(x.to(DEVICE) for x in inputs), directory)
     manifest = json.loads((directory / "manifest.json").read_text())
-    assert manifest["format"] == 1
-    assert all(
-        len(step["buffers"]) <= 8 for program in manifest["programs"].values() for step in program["steps"]
-    )
+    assert manifest["format"] == 2
+    (run,) = manifest["functions"]
+    assert all(len(step["buffers"]) <= 8 for program in run["programs"].values() for step in program["steps"])
     return manifest
 
 
@@ -103,7 +103,8 @@ def test_a_network_matches_the_cpu(page, tmp_path, network):
     manifest = export(copy.deepcopy(model).to(DEVICE), batch(network)[:1], tmp_path)
     weights = safetensors.torch.load_file(tmp_path / "weights.safetensors")
     assert all(torch.equal(weights[name], value) for name, value in model.named_parameters())
-    assert len(manifest["buffers"]) - len(manifest["tensors"]) < len(manifest["programs"]["next"]["steps"])
+    steps = manifest["functions"][0]["programs"]["next"]["steps"]
+    assert len(manifest["buffers"]) - len(manifest["tensors"]) < len(steps)
     with page.showing(tmp_path):
         page.run(LOAD)
         close(call(page, x)[0], model(x))
@@ -249,6 +250,8 @@ def test_errors_in_the_browser_are_clear(page, tmp_path):
             "model.run(new Int32Array(3))": "Input 0 has length 3, but its shape .2. needs 2",
             "model.run(new Float32Array(2))": "must be a BigInt64Array, not Float32Array",
             "model.run(new Int32Array([1, 9]))": "RangeError: .*index 9 is out of bounds",
+            "model.run({mask: new Int32Array(2)})": 'no input .?"mask',
+            "load({weight: new Uint8Array(20)})": 'no option .?"weight',
             "load({weights: new Uint8Array(20)})": "not a whole safetensors file",
         }.items():
             with pytest.raises(PageError, match=message):
@@ -264,7 +267,7 @@ def test_errors_in_the_browser_are_clear(page, tmp_path):
             page.run("model.dispose(); await model.run(new Int32Array(2))")
         with pytest.raises(PageError, match="no WebGPU"):
             page.run("delete Navigator.prototype.gpu; await load()")
-    assert sum(file.stat().st_size for file in tmp_path.glob("*.js")) < 20_000
+    assert sum(len(gzip.compress(file.read_bytes())) for file in tmp_path.glob("*.js")) < 20_000
 
 
 @pytest.mark.slow

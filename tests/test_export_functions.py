@@ -141,9 +141,9 @@ def test_names_of_nested_and_repeated_keys(tmp_path):
         return x, [{"box": x + 1}, {"box": batch["y"], "more": (x, x), "cache": object()}]
 
     export_web(function, (on_device(2), {"y": on_device(3), "flag": True}), tmp_path)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert [port.get("name") for port in manifest["inputs"]] == [None, "y"]
-    assert [port.get("name") for port in manifest["outputs"]] == [None, "1.box", "2.box", "more.0", "more.1"]
+    (run,) = json.loads((tmp_path / "manifest.json").read_text())["functions"]
+    assert [port.get("name") for port in run["inputs"]] == [None, "y"]
+    assert [port.get("name") for port in run["outputs"]] == [None, "1.box", "2.box", "more.0", "more.1"]
 
 
 def test_a_growing_cache_is_named_as_the_cause(tmp_path):

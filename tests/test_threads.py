@@ -92,7 +92,7 @@ def test_an_export_leaves_other_threads_alone(elsewhere, tmp_path):
         torch_anygpu.export_web(exported, (on_device(1.0, 2.0),), tmp_path / folder)
     assert seen == [1, 2, 3] and count.item() == 3
     busy, quiet = (json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("busy", "quiet"))
-    assert busy == quiet and len(quiet["programs"]["next"]["steps"]) > 0
+    assert busy == quiet and len(quiet["functions"][0]["programs"]["next"]["steps"]) > 0
 
 
 def test_an_export_refuses_what_another_thread_computes(elsewhere, tmp_path):

@@ -12,7 +12,7 @@ export interface Port {
 export interface Plan {
   inputs: number[];
   outputs: number[];
-  steps: { kernel: number; groups: number; parameters: number[]; buffers: number[] }[];
+  steps: { kernel: number; groups: number; parameters: number[]; buffers: number[]; work?: number }[];
 }
 
 export interface Tensor extends Port {
@@ -31,23 +31,31 @@ export interface Variant {
   programs: { first?: Plan; next: Plan };
 }
 
-/** Format 1 is itself its one function. */
-export interface Manifest extends Variant {
+export interface Manifest {
   format: number;
-  functions?: Variant[];
+  functions: Variant[];
   tensors: Tensor[];
   buffers: number[];
   kernels: number;
   faults: string[];
 }
 
+/** A file, or where to get it. In Node, text may be a path. */
+export type Source = ArrayBufferLike | ArrayBufferView | Blob | Response | URL | string;
+
+/** In bytes of tensors. */
+export interface Progress {
+  loaded: number;
+  total: number;
+}
+
 export interface Options {
   /** The export's folder. */
   url?: string | URL;
   /** A file from `save`, to carry on from. */
-  weights?: ArrayBuffer | Uint8Array;
+  weights?: Source;
   /** Called as the weights arrive, with their bytes. */
-  onProgress?: (progress: { loaded: number; total: number }) => void;
+  onProgress?: (progress: Progress) => void;
   /** The npm package's device. */
   device?: GPUDevice;
 }

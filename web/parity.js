@@ -1,6 +1,9 @@
 // Runs checks.json on the visitor's GPU, and shows how it went.
-import { Gpu, Program, fetchFile, valuesOf } from "./runtime.js";
+import { Gpu, requestDevice } from "./gpu.js";
+import { allocate, program, valuesOf } from "./program.js";
+import { fetchFile } from "./sources.js";
 
+/** @import {Kernel} from "./gpu.js" */
 /** @import {Plan, Port} from "./manifest.js" */
 /** @typedef {Port & {data: string}} Tensor */
 /** @typedef {{relative: number, absolute: number, signed_zeros: boolean}} Tolerance */
@@ -41,18 +44,14 @@ function describeInputs(check, at) {
 }
 
 /** Returns what went wrong, if anything did.
- * @param {Gpu} gpu @param {Suite} suite @param {Check} check @param {Promise<GPUComputePipeline>[]} compiled */
-async function run(gpu, suite, check, compiled) {
-  /** @type {GPUComputePipeline[]} */
-  const pipelines = [];
-  for (const { kernel } of check.plan.steps) pipelines[kernel] = await (compiled[kernel] ??= gpu.compile(suite.kernels[kernel]));
-  const program = await gpu.guard(() => {
-    const buffers = check.buffers.map((bytes) => gpu.buffer(bytes));
-    for (const [buffer, data] of check.constants) gpu.write(buffers[buffer], decode(data));
-    return new Program(gpu, check.plan, pipelines, buffers, suite.faults);
-  });
-  const results = await program.run(check.inputs.map(values), check.expected);
-  for (const buffer of program.buffers) buffer.destroy();
+ * @param {Gpu} gpu @param {Suite} suite @param {Check} check @param {Kernel[]} kernels those compiled so far */
+async function run(gpu, suite, check, kernels) {
+  for (const { kernel } of check.plan.steps) kernels[kernel] ??= gpu.compile(suite.kernels[kernel]);
+  const memories = allocate(gpu, check.buffers);
+  for (const [buffer, data] of check.constants) gpu.write(memories[buffer], decode(data));
+  const results = await program(gpu, check.plan, kernels, memories)(check.inputs.map(values), check.expected);
+  for (const memory of memories.slice(1)) gpu.buffers.recycle(memory);
+  gpu.buffers.trim();
   for (const [output, tensor] of check.expected.entries()) {
     const actual = results[output], expected = values(tensor);
     const wrong = [...expected.keys()].filter((i) => !agrees(tensor, actual[i], expected[i], check.tolerance));
@@ -93,19 +92,19 @@ function render(summary, state) {
 async function main() {
   /** @type {Suite} */
   const suite = await (await fetchFile(new URL("checks.json", import.meta.url))).json();
-  const { checks } = suite, gpu = await Gpu.open([], []);
-  const { vendor, architecture, device, description } = gpu.info;
+  const { checks } = suite, gpu = new Gpu(await requestDevice(navigator.gpu), (code) => suite.faults[code - 1]);
+  const { vendor, architecture, device, description } = gpu.device.adapterInfo;
   facts.Adapter = [vendor, architecture, device, description].filter(Boolean).join(" ") || "not disclosed";
   facts.Expected = suite.versions;
   for (const { group } of checks) groups.set(group, { passed: 0, failed: 0, all: (groups.get(group)?.all ?? 0) + 1 });
 
-  /** @type {Promise<GPUComputePipeline>[]} */
-  const compiled = [], waiting = checks.values();
+  /** @type {Kernel[]} */
+  const kernels = [], waiting = checks.values();
   let done = 0;
   const work = async () => {
     for (const check of waiting) {
-      const failure = await run(gpu, suite, check, compiled).catch((error) => `${error}`);
-      if (gpu.loss) throw gpu.loss;
+      const failure = await run(gpu, suite, check, kernels).catch((error) => `${error}`);
+      if (gpu.failure) throw gpu.failure;
       const counts = groups.get(check.group);
       if (counts) counts[failure ? "failed" : "passed"] += 1;
       if (failure) {

@@ -1,6 +1,7 @@
 // The page that comes with an export: it runs the model on numbers that the visitor enters.
 import { load } from "./model.js";
-import { bytesOf, valuesOf } from "./runtime.js";
+import { valuesOf } from "./program.js";
+import { bytesOf } from "./safetensors.js";
 
 /** @import {Port} from "./manifest.js" */
 

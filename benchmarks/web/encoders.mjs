@@ -4,7 +4,7 @@ import { readFileSync } from "node:fs";
 const beside = (name) => new URL(name, import.meta.url);
 const { shape, tokens } = JSON.parse(readFileSync(beside("encoder.json"))), ids = BigInt64Array.from(tokens, BigInt);
 
-export const open = () => (globalThis.fetch = async (url) => new Response(readFileSync(new URL(url))));
+export const open = () => {};
 export const finish = () => {};
 export const free = () => {};
 export const read = (result) => result.at(-1);

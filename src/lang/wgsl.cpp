@@ -43,8 +43,10 @@ std::string wgsl_pattern(const Node& node, bool atomic) {
   // In plain sight, `x * 0` could lose NaN, and a browser would reject a constant that is not finite.
   if (node.op == Constant && node.type == Type::F32) return "bitcast<f32>($lu ^ zero)";
   if (node.op == Parameter) return "p[" + std::to_string(node.literal / 4) + "]." + "xyzw"[node.literal % 4];
-  if (node.op == FromHalf) return "f32(bitcast<vec2<f16>>($0).x)";
-  if (node.op == ToHalves) return "bitcast<u32>(vec2<f16>(vec2($0, $1)))";
+  // Firefox has no bitcast between a word and a pair of halves. Packing may round in either direction, so it
+  // is given what f16 has rounded.
+  if (node.op == FromHalf) return "unpack2x16float($0).x";
+  if (node.op == ToHalves) return "pack2x16float(vec2<f32>(vec2<f16>(vec2($0, $1))))";
   if (node.op == Load && atomic) return "atomicLoad(&b$l[$0])";
   if (node.op == Store && atomic) return "atomicStore(&b$l[$0], $1);";
   if (node.op == SharedLoad && atomic) return "atomicLoad(&s$l[$0])";
@@ -70,7 +72,7 @@ std::string print_wgsl(const Program& traced, const Bindings& buffers) {
     bindings[node.literal].atomic |= node.op != Load && node.op != Store;
   }
   std::ostringstream out;
-  if (has(FromHalf) || has(ToHalves)) out << "enable f16;\n";
+  if (has(ToHalves)) out << "enable f16;\n";
   if (has(Shuffle)) out << "enable subgroups;\n";
   out << "@group(0) @binding(0) var<uniform> p: array<vec4<u32>, " << (program.parameters + 3) / 4 << ">;\n";
   for (const auto& [index, binding] : bindings) {

@@ -9,7 +9,7 @@ namespace anygpu::web {
 namespace {
 
 Queue* the_queue = nullptr;
-std::array<double, 1 << 14> arguments;
+std::array<double, kMostArguments> arguments;
 
 const char* text(std::string kept) {
   static std::string latest;
@@ -54,12 +54,14 @@ ANYGPU_EXPORT(can_attend) bool has_attention(lang::DType dtype, uint32_t feature
   return kernels::can_attend(the_queue->target(), dtype, features, backward);
 }
 
-// The operators' names, a line break, and the formulas' names.
+// A line of the operators' names, one of the formulas' names, and one of the constants as NAME=NUMBER.
 ANYGPU_EXPORT(names) const char* list_names() {
   std::string all;
   for (const Operator& one : operators()) all += one.name + std::string(" ");
   all += '\n';
   for (const auto& [name, function] : formulas()) all += name + std::string(" ");
+  all += '\n';
+  for (const auto& [name, number] : constants()) all += name + ("=" + std::to_string(number)) + " ";
   return text(all);
 }
 

@@ -5,6 +5,8 @@
 // JavaScript calls an operator with a row of numbers, which web/package/src/core.ts writes.
 namespace anygpu::web {
 
+constexpr int64_t kMostArguments = 1 << 14;
+
 // A list of axes.
 struct Axes {
   operator kernels::AxisSet() const { return set; }
@@ -60,5 +62,6 @@ struct Operator {
 
 const std::vector<Operator>& operators();
 const std::vector<std::pair<const char*, kernels::Function>>& formulas();
+const std::vector<std::pair<const char*, int64_t>>& constants();
 
 }  // namespace anygpu::web

@@ -1,6 +1,7 @@
 #include "kernels/probes.h"
 #include "ops/elements.h"
 #include "ops/formulas.h"
+#include "ops/linalg/linalg.h"
 #include "ops/lookup.h"
 #include "ops/normalization.h"
 #include "ops/products.h"
@@ -61,6 +62,15 @@ void resize(Out out, In source, Filter filter, const std::vector<double>& ratios
                     filter == Filter::Linear && inputs == outputs});
   }
   interpolate(out, source, axes, is_gradient);
+}
+
+// JavaScript keeps a complex number as two floats along a last axis, which starts at an even element.
+Array as_complex(In pairs) {
+  Array numbers = pairs.select(-1, 0);
+  numbers.dtype = DType::C64;
+  numbers.offset /= 2;
+  for (int64_t& stride : numbers.strides) stride /= 2;
+  return numbers;
 }
 
 void probe(Out words, Feature feature) {
@@ -141,6 +151,22 @@ const std::vector<Operator>& operators() {
          nll_loss(out, total, scores, {targets, weights, ignored}, reduce);
        }},
       {"nll_loss_backward", [](Out out, In grad, In targets, In weights, int64_t ignored) { nll_loss_backward(out, grad, {targets, weights, ignored}); }},
+
+      {"fft", [](Out out, In input, int64_t axis, bool forward, double scale) { fft(as_complex(out), as_complex(input), {axis}, forward, scale); }},
+      {"real_fft", [](Out out, In input, int64_t axis, double scale) { fft(as_complex(out), input, {axis}, true, scale); }},
+      {"inverse_real_fft", [](Out out, In half, int64_t axis, double scale) { inverse_real_fft(out, as_complex(half), axis, scale); }},
+
+      {"solve_triangular", [](Out sides, In matrices, bool is_upper, bool is_unit) { solve_triangular(sides, {matrices, is_upper, is_unit}); }},
+      {"cholesky", cholesky},
+      {"lu_factor", [](Out matrices, Out pivots, Out info) { lu_factor(matrices, pivots, info, true); }},
+      {"lu_solve", lu_solve},
+      {"qr_factor", qr_factor},
+      {"expand_reflectors", expand_reflectors},
+      {"eigh", eigh},
+      {"svd", svd},
+      {"assert_invertible", [](In holds) { assert_true(holds, "linalg: the matrix is singular"); }},
+      {"assert_definite", [](In holds) { assert_true(holds, "linalg.cholesky: the matrix is not positive-definite"); }},
+      {"assert_converged", [](In holds) { assert_true(holds, "linalg: the matrix has values that are not finite"); }},
 
       {"sgd", [](Out parameter, Out gradient, Out velocity, double rate, double decay, double momentum, bool nesterov) {
          take_step({parameter, gradient, {rate, DType::F32}, decay, false}, Sgd{velocity, momentum, 0, nesterov, false});

@@ -8,8 +8,6 @@ namespace anygpu::web {
 namespace {
 
 constexpr int64_t kStatusWords = 4;
-// A browser does not say how fast its GPU is, so a dispatch gets what a slow one does within its watchdog.
-constexpr int64_t kSliceWork = int64_t{1} << 30, kFewestGroups = 256;
 
 }  // namespace
 
@@ -60,15 +58,9 @@ void Queue::launch(const kernels::Launch& launch) {
     host_compile(lang::print_wgsl(launch.trace(), bindings).c_str());
     known = kernels_.emplace(key, kernels_.size()).first;
   }
-  const int64_t groups = launch.groups(), each = launch.work() / groups + 1;
-  const int64_t slice = std::clamp<int64_t>(kSliceWork / each, kFewestGroups, target_.max_groups);
-  auto parameters = launch.parameters();
-  for (int64_t first = 0; first < groups; first += slice) {
-    const int64_t count = std::min(slice, groups - first);
-    parameters[0] = first;
-    host_dispatch(known->second, count, parameters.data(), parameters.size(), blocks.data(), blocks.size(),
-                  static_cast<double>(each * count));
-  }
+  const auto& parameters = launch.parameters();
+  host_dispatch(known->second, launch.groups(), parameters.data(), parameters.size(), blocks.data(),
+                blocks.size(), static_cast<double>(launch.work()));
 }
 
 kernels::Operand Queue::fault(const std::string& message, bool) {

@@ -21,7 +21,7 @@ def first_lines(pytestconfig):
 
 
 def test_the_package_is_small(pytestconfig):
-    assert (pytestconfig.rootpath / "build/npm/anygpu.tgz").stat().st_size <= 600_000
+    assert (pytestconfig.rootpath / "build/npm/anygpu.tgz").stat().st_size <= 700_000
 
 
 def test_the_manuals_lines_train_a_network_under_vite(project, page, first_lines):

@@ -3,3 +3,5 @@
 from pathlib import Path
 
 ASSETS = Path(__file__).parent.with_name("web")
+# What any page needs to replay recorded kernels.
+RUNTIME = "buffers.js", "gpu.js", "program.js", "safetensors.js", "sources.js"

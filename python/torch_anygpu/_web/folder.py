@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from . import ASSETS
+from . import ASSETS, RUNTIME
 from .declarations import declarations
 from .planning import Plan, state_of
 from .recording import Call, Port, Recording
@@ -63,19 +63,22 @@ def write_folder(
             weights[name] = plan.contents(buffer).view(port.dtype).view(port.shape)
         kind = {"state": index in state, "zeros": is_made_later}
         tensors.append({"name": name, "buffer": buffer, **port.describe(), **kind})
-    if [x.name for x in variants] == ["run"]:
-        head = {"format": 1} | {key: described[0][key] for key in ("inputs", "outputs", "programs")}
-    else:
-        head = {"format": 2, "functions": described}
-    shared = {"tensors": tensors, "buffers": plan.sizes, "kernels": len(kernels), "faults": recording.faults}
+    manifest = {
+        "format": 2,
+        "functions": described,
+        "tensors": tensors,
+        "buffers": plan.sizes,
+        "kernels": len(kernels),
+        "faults": recording.faults,
+    }
 
     (directory / "kernels").mkdir(parents=True, exist_ok=True)
     for source, number in kernels.items():
         (directory / f"kernels/{number}.wgsl").write_text(source)
     save_file(weights, directory / "weights.safetensors")
-    (directory / "manifest.json").write_text(json.dumps(head | shared, separators=(",", ":")))
+    (directory / "manifest.json").write_text(json.dumps(manifest, separators=(",", ":")))
     (directory / "model.d.ts").write_text(declarations(described))
-    for asset in "runtime.js", "safetensors.js", "loader.js", "model.js", "try.js":
+    for asset in *RUNTIME, "loader.js", "model.js", "try.js":
         shutil.copyfile(ASSETS / asset, directory / asset)
     if not (directory / "index.html").exists():  # it may be the user's own by now
         shutil.copyfile(ASSETS / "try.html", directory / "index.html")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._cases.case import Case
-from . import ASSETS
+from . import ASSETS, RUNTIME
 from .planning import Plan
 from .recording import Recording, as_port
 
@@ -57,7 +57,7 @@ def write_page(directory: Path, cases: Iterable[Case]) -> int:
         "faults": faults[-1],
     }
     (directory / "checks.json").write_text(json.dumps(suite, separators=(",", ":")))
-    for asset in "runtime.js", "parity.js":
+    for asset in *RUNTIME, "parity.js":
         shutil.copyfile(ASSETS / asset, directory / asset)
     shutil.copyfile(ASSETS / "parity.html", directory / "index.html")
     return len(checks)

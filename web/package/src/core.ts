@@ -1,9 +1,11 @@
 // The bridge to src/web/, which is compiled to WebAssembly.
+import { largestBinding } from "../../buffers.js";
+import type { Memory } from "../../buffers.js";
+import { Gpu } from "../../gpu.js";
+import type { Kernel } from "../../gpu.js";
 import binary from "./binary.js";
-import type { Memory } from "./buffers.js";
 import { DTYPES } from "./dtypes.js";
 import type { DType } from "./dtypes.js";
-import { Gpu } from "./gpu.js";
 import type { Shape } from "./shapes.js";
 
 /** Elements of a block. A block is known by its address in the module. */
@@ -21,7 +23,10 @@ export interface Constant {
   readonly dtype: DType;
 }
 
-type Argument = number | boolean | null | undefined | View | Constant | readonly Argument[];
+/** The name of one of the C++ constants that src/web/constants.cpp lists, such as `Fold::Sum`. */
+export type Named = `${string}::${string}`;
+
+type Argument = number | boolean | Named | null | undefined | View | Constant | readonly Argument[];
 
 /** Texts are addresses. Where a function can fail, 0 says that it did not. */
 interface Exports {
@@ -41,15 +46,16 @@ interface Exports {
   fault(code: number): number;
 }
 
-const MOST_ARGUMENTS = 1 << 14;
-
 export class Core {
   readonly memories = new Map<number, Memory>();
   readonly exports: Exports;
+  readonly gpu: Gpu;
   readonly formulas: Record<string, number>;
   /** Those of WebGPU's optional features that kernels use. */
   features: string[] = [];
   private readonly operators: Record<string, number>;
+  private readonly constants: Map<string, number>;
+  private readonly kernels: Kernel[] = [];
   private numbers: Float64Array = new Float64Array();
   private length = 0;
 
@@ -67,36 +73,43 @@ export class Core {
           ready.core!.gpu.buffers.recycle(memoryAt(block));
           ready.core!.memories.delete(block);
         },
-        compile: (code: number) => ready.core!.gpu.compile(ready.core!.text(code)),
+        compile: (code: number) => ready.core!.kernels.push(ready.core!.gpu.compile(ready.core!.text(code))),
         dispatch(kernel: number, groups: number, first: number, count: number, blocks: number, bound: number, work: number) {
-          ready.core!.gpu.dispatch(kernel, groups, words(first, count), Array.from(words(blocks, bound), memoryAt), work);
+          ready.core!.gpu.dispatch(ready.core!.kernels[kernel], groups, words(first, count), Array.from(words(blocks, bound), memoryAt), work);
         },
       },
       // The C++ library asks for an environment and for files. Memory starts as zeros, which says that there are none.
       wasi_snapshot_preview1: new Proxy({}, { get: () => () => 0 }),
       env: { emscripten_notify_memory_growth() {} },
     });
-    return new Core(instance.exports as unknown as Exports, new Gpu(device), ready);
+    return new Core(instance.exports as unknown as Exports, device, ready);
   }
 
-  private constructor(exports: Exports, readonly gpu: Gpu, ready: { core?: Core }) {
+  private constructor(exports: Exports, device: GPUDevice, ready: { core?: Core }) {
     ready.core = this;
     this.exports = exports;
+    this.gpu = new Gpu(device, (code) => this.text(exports.fault(code)));
     exports._initialize();
-    const { limits } = gpu.device, { subgroupMinSize = 4, subgroupMaxSize = 128 } = gpu.device.adapterInfo ?? {};
-    const mostBytes = Math.min(limits.maxBufferSize, limits.maxStorageBufferBindingSize, 2 ** 32 - 4);
+    const { limits } = device, { subgroupMinSize = 4, subgroupMaxSize = 128 } = device.adapterInfo ?? {};
+    const mostBytes = Math.min(largestBinding(device), 2 ** 32 - 4);
     const status = exports.open(
       limits.maxStorageBuffersPerShaderStage, limits.maxComputeWorkgroupStorageSize, mostBytes, subgroupMinSize, subgroupMaxSize);
-    gpu.status = this.memories.get(status)!;
-    gpu.buffers.slotOf(gpu.status); // Only a new buffer is all zeros.
-    const numbered = (line: string) => Object.fromEntries(line.split(" ").map((name, i) => [name, i]));
-    [this.operators, this.formulas] = this.text(exports.names()).split("\n").map(numbered);
+    this.memories.set(status, this.gpu.status);
+    const [operators, formulas, constants] = this.text(exports.names()).split("\n").map((line) => line.trim().split(" "));
+    [this.operators, this.formulas] = [operators, formulas].map((names) => Object.fromEntries(names.map((name, i) => [name, i])));
+    this.constants = new Map(constants.map((pair) => pair.split("=")).map(([name, number]) => [name, Number(number)]));
+  }
+
+  constant(name: Named): number {
+    const number = this.constants.get(name);
+    if (number === undefined) throw new TypeError(`The kernels have no constant "${name}".`);
+    return number;
   }
 
   call(operator: string, ...operands: Argument[]): void {
     this.rewind();
     for (const operand of operands) this.put(operand);
-    if (this.length > MOST_ARGUMENTS) throw new RangeError("The operation has too many operands.");
+    if (this.length > this.numbers.length) throw new RangeError("The operation has too many operands.");
     this.raise(this.exports.call(this.operators[operator]));
   }
 
@@ -116,23 +129,22 @@ export class Core {
   }
 
   async read(block: number, bytes: number): Promise<ArrayBuffer> {
-    const { contents, fault } = await this.gpu.read(this.memoryOf(block), bytes);
-    if (!fault) return contents;
-    const message = this.text(this.exports.fault(fault.code));
-    throw new RangeError(message.replace("{index}", `${fault.index}`).replace("{size}", `${fault.size}`));
+    return this.gpu.read(this.memoryOf(block), bytes);
   }
 
   // The module's memory moves when it grows.
   private rewind(): Float64Array {
     this.length = 0;
     if (this.numbers.length === 0)
-      this.numbers = new Float64Array(this.exports.memory.buffer, this.exports.arguments(), MOST_ARGUMENTS);
+      this.numbers = new Float64Array(this.exports.memory.buffer, this.exports.arguments(), this.constant("web::kMostArguments"));
     return this.numbers;
   }
 
   // As Reader in src/web/calls.h takes them.
   private put(x: Argument): void {
-    if (typeof x !== "object" || x === null) {
+    if (typeof x === "string") {
+      this.numbers[this.length++] = this.constant(x);
+    } else if (typeof x !== "object" || x === null) {
       this.numbers[this.length++] = Number(x ?? 0);
     } else if ("length" in x) {
       this.put(x.length);

@@ -1,3 +1,4 @@
+import { requestDevice } from "../../gpu.js";
 import { Core } from "./core.js";
 import { FEATURES, useSoundFeatures } from "./features.js";
 
@@ -8,26 +9,9 @@ export interface InitOptions {
   gpu?: GPU;
 }
 
-const WANTED_LIMITS = [
-  "maxBufferSize",
-  "maxStorageBufferBindingSize",
-  "maxStorageBuffersPerShaderStage",
-  "maxComputeWorkgroupStorageSize",
-] as const;
-
 // Dawn's devices crash in Node once their `gpu` is collected.
 let current: { core: Core; gpu?: GPU } | undefined;
 let opening: Promise<GPUDevice> | undefined;
-
-async function requestDevice(gpu: GPU | undefined): Promise<GPUDevice> {
-  if (!gpu) throw new Error("There is no WebGPU here. A page needs HTTPS or localhost, and Node needs init({ gpu }).");
-  const adapter = await gpu.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) throw new Error("WebGPU found no GPU that it may use.");
-  return adapter.requestDevice({
-    requiredFeatures: FEATURES.map(({ name }) => name).filter((name) => adapter.features.has(name)),
-    requiredLimits: Object.fromEntries(WANTED_LIMITS.map((name) => [name, adapter.limits[name]])),
-  });
-}
 
 async function open(device: GPUDevice, gpu?: GPU): Promise<GPUDevice> {
   const core = await Core.open(device);
@@ -38,8 +22,8 @@ async function open(device: GPUDevice, gpu?: GPU): Promise<GPUDevice> {
 
 /** Opens the GPU, and resolves to its device. Call it first, and again if that device is lost. */
 export async function init({ device, gpu = globalThis.navigator?.gpu }: InitOptions = {}): Promise<GPUDevice> {
-  if (!current || current.core.gpu.isLost) {
-    opening ??= (async () => open(device ?? (await requestDevice(gpu)), gpu))();
+  if (!current || current.core.gpu.failure) {
+    opening ??= (async () => open(device ?? (await requestDevice(gpu, FEATURES.map(({ name }) => name))), gpu))();
     await opening.finally(() => (opening = undefined));
   }
   if (device && device !== core().gpu.device) throw new Error("anygpu is open on another device already.");

@@ -1,4 +1,4 @@
-import { COPY_SRC, STORAGE } from "./buffers.js";
+import { COPY_SRC, STORAGE } from "../../buffers.js";
 import { core } from "./device.js";
 import { ARRAYS, DTYPES, checkedDType, dtypeOfNumber, isFloating } from "./dtypes.js";
 import type { DType, Values } from "./dtypes.js";

@@ -1,6 +1,6 @@
 // The only operations that wait.
+import { COPY_DST, COPY_SRC, STORAGE } from "../../buffers.js";
 import { no_grad } from "./autograd.js";
-import { COPY_DST, COPY_SRC, STORAGE } from "./buffers.js";
 import { core } from "./device.js";
 import { ARRAYS, DTYPES, isFloating } from "./dtypes.js";
 import type { DType, Values } from "./dtypes.js";

@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -116,7 +117,9 @@ class Program:
             try:
                 self.step(is_usual=step < 3 or self.random.random() < 0.4)
             except RuntimeError as error:
-                self.log.append(re.search("inplace operation|second time|$", str(error))[0] or str(error))
+                self.log.append(
+                    re.search("inplace operation|second time|vmap|$", str(error))[0] or str(error)
+                )
             for parameter in self.state.parameters():
                 parameter.grad = None
             self.state.into = self.state.into.detach()
@@ -256,7 +259,9 @@ class Program:
 
     def batched(self):
         upstream = torch.randn(2, ROWS, WIDTH).to(DEVICE)
-        self.note(*torch.autograd.grad(self.y, self.state.weights[2], upstream, is_grads_batched=True))
+        slopes = partial(torch.autograd.grad, self.y, self.state.weights[2])
+        is_older = self.random.random() < 0.5
+        self.note(*slopes(upstream, is_grads_batched=True) if is_older else torch.vmap(slopes)(upstream))
 
 
 def assert_same_logs(actual, expected, context):

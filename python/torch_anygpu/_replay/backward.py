@@ -5,11 +5,13 @@ that eager mode would have made. Those get the tensors that the replay saved, an
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from .capture import Capture, Function
 from .limits import is_thread_plain
@@ -128,7 +130,7 @@ class Call:
         """What this run computes is thrown away, so it must change no input and no generator."""
         saved = deque(self._saved)
         device = self._inputs[self._learning[0]].device
-        with self._modes.applied(), torch.random.fork_rng([device], device_type=device.type):
+        with _outside_vmap(), self._modes.applied(), torch.random.fork_rng([device], device_type=device.type):
             inputs = [self._stand_in(i, x) for i, x in enumerate(self._inputs)]
             with torch.autograd.graph.saved_tensors_hooks(lambda _: saved.popleft(), _unpack):
                 result = self._function(*inputs)[self._taught]
@@ -171,6 +173,14 @@ class _Replayed(torch.autograd.Function):
             None,
             *context.call.gradients(upstream, [wants_all or _is_needed(node) for node in nodes]),
         )
+
+
+@contextmanager
+def _outside_vmap() -> Iterator[None]:
+    """A backward pass may be batched, in either of PyTorch's two ways, though its forward pass was not."""
+    older_vmap = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+    with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):
+        yield
 
 
 def _is_needed(node: Any) -> bool:

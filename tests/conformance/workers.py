@@ -30,6 +30,7 @@ def _work(judge, tasks, cap, seed, pipe):
     torch.set_num_threads(1)
     for name, dtype in tasks:
         signal.alarm(PATIENCE)
+        torch.ops.anygpu.forget_history()  # or later entries would run unfused
         pipe.send(judge(name, getattr(torch, dtype), cap or (None if dtype == "float32" else 20), seed))
 
 

@@ -11,6 +11,7 @@ MESA := build/other-gpus
 WHEEL_PREFIX := $(CURDIR)/build/wheel-environment
 WEB_PREFIX := $(CURDIR)/build/web-environment
 TYPESCRIPT := 6.0.3
+TYPEDOC := 0.28.20
 export PATH := $(BIN):$(PATH)
 
 NO_INSTALLER := anygpu needs micromamba, mamba or conda to build. Install one, and put it on PATH
@@ -21,7 +22,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch npm test-npm sanitize other-gpus cross-compile wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch npm npm-reference test-npm sanitize other-gpus cross-compile wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -82,6 +83,9 @@ test-torch: build/torch-$(TORCH)/environment.yml
 npm: export PATH := $(WEB_PREFIX)/bin:$(PATH)
 npm: build/web-environment/environment.yml
 	$(MAKE) -f web/package/Makefile --silent --jobs $(shell getconf _NPROCESSORS_ONLN) TYPESCRIPT=$(TYPESCRIPT)
+
+npm-reference: $(ENVIRONMENT)/environment.yml
+	npx --yes --package typescript@$(TYPESCRIPT) --package typedoc@$(TYPEDOC) typedoc --options web/package/typedoc.json
 
 test-npm: build npm
 	$(PYTEST) tests/npm $(ARGS)

@@ -27,7 +27,12 @@ const std::vector<std::pair<const char*, kernels::Function>>& formulas() {
       {"tanh_gelu", tanh_gelu}, {"tanh_gelu_backward", tanh_gelu_backward}, {"silu", silu},
       {"silu_backward", silu_backward}, {"softplus", softplus}, {"softplus_backward", softplus_backward},
       {"log_sigmoid", log_sigmoid}, {"log_sigmoid_backward", log_sigmoid_backward},
-      {"sigmoid_backward", sigmoid_backward}, {"tanh_backward", tanh_backward}};
+      {"sigmoid_backward", sigmoid_backward}, {"tanh_backward", tanh_backward},
+      {"elu", elu}, {"elu_backward", elu_backward<false>}, {"mish", mish}, {"mish_backward", mish_backward},
+      {"hardsigmoid", hardsigmoid}, {"hardsigmoid_backward", hardsigmoid_backward}, {"hardswish", hardswish},
+      {"hardswish_backward", hardswish_backward}, {"round_finer", round_finer}, {"round_coarser", round_coarser},
+      {"fmod", math::fmod}, {"bitwise_not", bitwise_not}, {"bitwise_and", bitwise_and}, {"bitwise_or", bitwise_or},
+      {"bitwise_xor", bitwise_xor}};
   // clang-format on
   return kFormulas;
 }

@@ -46,20 +46,22 @@ RandomStream stream_of(List seed_and_offset) {
 }
 
 // With no sizes, the windows share the inputs out.
-Windows windows(List sizes, List strides, List paddings) {
+Windows windows(List sizes, List strides, List paddings, List dilations, bool counts_padding = true) {
   Windows all = {2};
-  for (size_t i = 0; i < sizes.size(); ++i) all.sliding.push_back({sizes[i], strides[i], paddings[i]});
+  for (size_t i = 0; i < sizes.size(); ++i)
+    all.sliding.push_back({sizes[i], strides[i], paddings[i], dilations[i], counts_padding});
   return all;
 }
 
 void resize(Out out, In source, Filter filter, const std::vector<double>& ratios, bool aligns_corners,
             bool is_gradient) {
+  const bool skips_equal_sizes = filter == Filter::Linear || (filter >= Filter::SmoothLinear && !is_gradient);
   std::vector<Resizing> axes;
   for (int64_t axis = 2; axis < out.rank(); ++axis) {
     const int64_t inputs = (is_gradient ? out : source).size(axis),
                   outputs = (is_gradient ? source : out).size(axis);
     axes.push_back({filter, inputs, outputs, DType::F32, ratios[axis - 2], aligns_corners,
-                    filter == Filter::Linear && inputs == outputs});
+                    skips_equal_sizes && inputs == outputs});
   }
   interpolate(out, source, axes, is_gradient);
 }
@@ -130,12 +132,12 @@ const std::vector<Operator>& operators() {
       {"convolve_backward", [](Out of_input, Out of_weight, In grad, In input, In weight, List stride, List padding, List dilation, int64_t groups, bool transposed) {
          convolve_backward(of_input, of_weight, grad, input, weight, {stride, padding, dilation, groups, transposed});
        }},
-      {"average_pool", [](Out out, In source, List sizes, List strides, List paddings, bool is_gradient) {
-         average_pool(out, source, windows(sizes, strides, paddings), {}, is_gradient);
+      {"average_pool", [](Out out, In source, List sizes, List strides, List paddings, List dilations, bool counts_padding, int64_t divisor, bool is_gradient) {
+         average_pool(out, source, windows(sizes, strides, paddings, dilations, counts_padding), divisor != 0 ? std::optional(divisor) : std::nullopt, is_gradient);
        }},
-      {"max_pool", [](Out out, Out indices, In input, List sizes, List strides, List paddings) { max_pool(out, indices, input, windows(sizes, strides, paddings)); }},
-      {"max_pool_backward", [](Out out, In grad, In indices, List sizes, List strides, List paddings) {
-         max_pool_backward(out, grad, indices, windows(sizes, strides, paddings));
+      {"max_pool", [](Out out, Out indices, In input, List sizes, List strides, List paddings, List dilations) { max_pool(out, indices, input, windows(sizes, strides, paddings, dilations)); }},
+      {"max_pool_backward", [](Out out, In grad, In indices, List sizes, List strides, List paddings, List dilations) {
+         max_pool_backward(out, grad, indices, windows(sizes, strides, paddings, dilations));
        }},
       {"resize", resize},
 
@@ -168,11 +170,11 @@ const std::vector<Operator>& operators() {
       {"assert_definite", [](In holds) { assert_true(holds, "linalg.cholesky: the matrix is not positive-definite"); }},
       {"assert_converged", [](In holds) { assert_true(holds, "linalg: the matrix has values that are not finite"); }},
 
-      {"sgd", [](Out parameter, Out gradient, Out velocity, double rate, double decay, double momentum, bool nesterov) {
-         take_step({parameter, gradient, {rate, DType::F32}, decay, false}, Sgd{velocity, momentum, 0, nesterov, false});
+      {"sgd", [](Out parameter, Out gradient, Out velocity, double rate, double decay, bool maximizes, double momentum, double dampening, bool nesterov, bool is_first) {
+         take_step({parameter, gradient, {rate, DType::F32}, decay, maximizes}, Sgd{velocity, momentum, dampening, nesterov, is_first});
        }},
-      {"adam", [](Out parameter, Out gradient, Out mean, Out square, double step, double rate, double decay, double beta1, double beta2, double epsilon, bool decouples) {
-         take_step({parameter, gradient, {rate, DType::F32}, decay, false}, Adam{mean, square, {}, {step, DType::F32}, beta1, beta2, epsilon, decouples});
+      {"adam", [](Out parameter, Out gradient, Out mean, Out square, Out peak, double step, double rate, double decay, bool maximizes, double beta1, double beta2, double epsilon, bool decouples) {
+         take_step({parameter, gradient, {rate, DType::F32}, decay, maximizes}, Adam{mean, square, peak, {step, DType::F32}, beta1, beta2, epsilon, decouples});
        }},
   };
   return kOperators;

@@ -34,12 +34,12 @@ def test_the_manuals_lines_train_a_network_under_vite(project, page, first_lines
         assert page.run("return await printed") < 0.05
 
 
-def test_the_manuals_lines_have_types(project, first_lines):
+def test_programs_pass_strict_typescript(project, first_lines, pytestconfig):
     misuse = "// @ts-expect-error\nx.sum('rows');\nconst best: torch.Tensor = x.max(1).indices.add(x.var(1));"
     (project.folder / "typed.ts").write_text(first_lines + misuse)
-    project.shell(
-        "npx", "tsc", "--noEmit", "--strict", "--module", "nodenext", "--target", "esnext", "typed.ts"
-    )
+    shutil.copy(pytestconfig.rootpath / "tests/npm/training.ts", project.folder)
+    options = "--noEmit", "--strict", "--module", "nodenext", "--target", "es2022"
+    project.shell("npx", "tsc", *options, "typed.ts", "training.ts")
 
 
 def test_a_worker_under_esbuild(project, page):

@@ -1,18 +1,13 @@
 """Each case is an expression that both languages can run. A last object holds the keyword arguments."""
 
-import json
-import math
-import re
-
 import pytest
-import torch
-from parity import SPECIALS
-from safetensors.torch import load_file, save_file
+from twins import compare
 
 UNARY = """abs neg sign square frac floor ceil trunc round reciprocal sqrt rsqrt exp exp2 expm1 log log2
     log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sinc erf sigmoid relu deg2rad
     rad2deg"""
-BINARY = "add sub mul div pow atan2 hypot copysign xlogy logaddexp logaddexp2 maximum minimum remainder"
+BINARY = """add sub mul div pow atan2 hypot copysign xlogy logaddexp logaddexp2 maximum minimum remainder
+    fmod"""
 
 # Those of the groups in VALUES_ONLY have no gradients taken.
 CASES = {
@@ -53,6 +48,8 @@ CASES = {
         "a.bfloat16().matmul(b.bfloat16().t())",
         "a.mul(9).long()",
         "whole.sin()",
+        "[whole.fmod(-4), whole.div(-4, {'rounding_mode': 'trunc'}), whole.bitwise_not().bitwise_xor(5)]",
+        "[mask.bitwise_not().bitwise_and(a.gt(0)), whole.bitwise_or(mask), whole.byte().any(0)]",
         "whole.sum(0).add(mask.sum(0)).cumsum(0)",
         "torch.stack([mask.all(1), mask.any(1), a.narrow(1, 0, 0).all(1)])",
         "mask.count_nonzero(0)",
@@ -62,6 +59,30 @@ CASES = {
         "torch.arange(3, 20, 4).add(torch.arange(0, 1, 0.21))",
         "torch.linspace(-1, 2, 6).mul(torch.eye(6))",
         "torch.ones_like(whole).add(torch.zeros([6], {'dtype': torch.int16}))",
+    ],
+    "scalars": [
+        "a.mul(1e-3).half().mul(torch.tensor(1e5)).div(torch.tensor(2e5))",
+        "a.mul(1e-3).half().mul(1e5).div(2e5)",
+        "a.sum().argmax(-1).add(a.sum().max(0).indices).add(a.sum().sort().indices)",
+        "a.sum().softmax(0).add(a.sum().cumsum(-1)).add(a.sum().transpose(0, -1))",
+    ],
+    "in place": [
+        "a.mul(2).max(1).values.mul_(row.sum())",
+        "F.group_norm(images, 3).add_(images)",
+        "F.embedding(labels, a.t()).add_(a.matmul(b.t())).tril_().exp_()",
+        "a.clone().index_put_([mask], row.sum()).fill_(b.sum()).addcmul_(a, b)",
+    ],
+    "einsum": [
+        *(
+            f"torch.einsum('{equation}', a, b)"
+            for equation in ["ij,kj->ik", "ij,ij", "ij,kl", "...j,...j->..."]
+        ),
+        *(f"torch.einsum('{equation}', a.mm(b.t()))" for equation in ["ii", "ii->i", "ji", "ij->", "Ba"]),
+        "torch.einsum('bhqd, bhkd -> bhqk', images, images.cos())",
+        "torch.einsum('...ij,...jk', images.narrow(0, 0, 1), images.transpose(2, 3))",
+        "torch.einsum('ij,j,kj,mkn->nim', [a, row, b, cube])",
+        "torch.einsum('ij,ij->j', a.narrow(1, 0, 1), b)",
+        "torch.einsum('ij,kj->k', whole, whole)",
     ],
     "views": [
         "cube.permute(2, 0, 1).reshape(5, -1).t().contiguous()",
@@ -126,71 +147,7 @@ CASES = {
 }
 VALUES_ONLY = {"specials", "founding", "dtypes"}
 
-SCRIPT = """
-const results = {}, errors = {};
-for (const [number, source] of cases.entries()) {
-  try {
-    torch.scope(() => {
-      const inputs = torch.load(readFileSync("inputs.safetensors"));
-      const leaves = Object.entries(inputs).filter(([name, x]) => differentiates && x.dtype === "float32");
-      for (const [, leaf] of leaves) leaf.requires_grad_();
-      const run = new Function("torch", "F", ...Object.keys(inputs), `return ${source}`);
-      const y = (results[number] = run(torch, F, ...Object.values(inputs)).keep());
-      if (!y.requires_grad) return;
-      y.backward({ gradient: torch.arange(y.numel()).remainder(5).sub(1.5).view(y.shape) });
-      for (const [name, leaf] of leaves) if (leaf.grad)
-        results[`${number} ${name}`] = leaf.grad.clone().keep();
-    });
-  } catch (error) {
-    errors[source] = error.stack;
-  }
-}
-assert.deepEqual(errors, {});
-writeFileSync("results.safetensors", await torch.save(results));
-"""
-
-
-def inputs():
-    generator = torch.Generator().manual_seed(0)
-    shapes = {
-        "a": [4, 6],
-        "b": [4, 6],
-        "row": [6],
-        "cube": [3, 4, 5],
-        "images": [2, 3, 7, 6],
-        "filters": [6, 3, 3, 2],
-    }
-    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()} | {
-        "odd": torch.tensor(SPECIALS),
-        "whole": torch.randint(-9, 10, (4, 6), generator=generator),
-        "mask": torch.rand(4, 6, generator=generator) < 0.6,
-        "labels": torch.tensor([2, 0, 5, 2]),
-    }
-
-
-def on_the_cpu(source, differentiates):
-    tensors = {
-        name: x.requires_grad_(differentiates and x.is_floating_point()) for name, x in inputs().items()
-    }
-    names = {"torch": torch, "F": torch.nn.functional, "true": True, "null": None, "Infinity": math.inf}
-    y = eval(source.replace("{", "**{"), names | tensors)
-    if y.requires_grad:
-        y.backward((torch.arange(y.numel()) % 5 - 1.5).view(y.shape))
-    return {"": y.detach()} | {f" {name}": x.grad for name, x in tensors.items() if x.grad is not None}
-
 
 @pytest.mark.parametrize("group", CASES)
 def test_results_and_gradients_are_the_cpus(project, group):
-    save_file(inputs(), project.folder / "inputs.safetensors")
-    differentiates = group not in VALUES_ONLY
-    cases = [
-        re.sub(r"torch\.(u?int\d+)", lambda found: json.dumps(found[1]), source) for source in CASES[group]
-    ]
-    project.run(SCRIPT, cases=cases, differentiates=differentiates)
-    results = load_file(project.folder / "results.safetensors")
-    for number, source in enumerate(CASES[group]):
-        for suffix, expected in on_the_cpu(source, differentiates).items():
-            tolerance = {"rtol": 2e-5, "atol": 2e-5} if expected.dtype == torch.float32 else {}
-            actual, message = results.pop(f"{number}{suffix}"), f"{source}{suffix}: "
-            torch.testing.assert_close(actual, expected, equal_nan=True, msg=message.__add__, **tolerance)
-    assert not results
+    compare(project, CASES[group], differentiates=group not in VALUES_ONLY)

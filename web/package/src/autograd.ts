@@ -1,5 +1,6 @@
 import { isFloating } from "./dtypes.js";
 import type { DType } from "./dtypes.js";
+import { declared } from "./operator.js";
 import type { Shape } from "./shapes.js";
 import { Counted } from "./storage.js";
 import type { Storage } from "./storage.js";
@@ -39,7 +40,7 @@ export class Edge {
   private saved: unknown[] | undefined;
 
   constructor(input: Tensor, saved: Rule[1], private readonly formula: Formula) {
-    this.target = input.node?.retain() ?? input;
+    this.target = nodeOf(input)?.retain() ?? input;
     this.shape = input.shape;
     this.dtype = input.dtype;
     this.saved = saved.map((x) => (x instanceof Tensor ? new Saved(x) : x));
@@ -72,22 +73,36 @@ export class Node extends Counted {
   }
 }
 
+export const nodeOf = (x: Tensor): Node | undefined => x.node as Node | undefined;
+
 let isEnabled = true;
 
 export const isTracked = (x: unknown): x is Tensor => isEnabled && x instanceof Tensor && x.requires_grad;
 
-/** Runs `work` without recording it for backward. */
-export function no_grad<Result>(work: () => Result): Result {
+function recording<Result>(name: string, records: boolean, work: () => Result, surplus: unknown[]): Result {
+  if (typeof work !== "function" || surplus.length > 0) throw new TypeError(`${name} takes one function: ${name}(() => ...).`);
   const before = isEnabled;
-  isEnabled = false;
+  isEnabled = records;
   try {
     const result = work();
-    if (result instanceof Promise) throw new TypeError("no_grad cannot await. Return a tensor from it, and read that.");
+    if (result instanceof Promise) throw new TypeError(`${name} cannot await. Return a tensor from it, and read that.`);
     return result;
   } finally {
     isEnabled = before;
   }
 }
+
+/** Runs `work` without recording it for backward. */
+export function no_grad<Result>(work: () => Result, ...none: []): Result {
+  return recording("no_grad", false, work, none);
+}
+
+/** Runs `work` and records it for backward, even inside `no_grad`. */
+export function enable_grad<Result>(work: () => Result, ...none: []): Result {
+  return recording("enable_grad", true, work, none);
+}
+
+export const is_grad_enabled = declared("is_grad_enabled", "() => boolean")(() => isEnabled);
 
 /** Records how `result` stems from the inputs that require a gradient. */
 export function derived(result: Tensor, ...rules: Rule[]): Tensor {

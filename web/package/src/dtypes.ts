@@ -34,6 +34,11 @@ export function checkedDType(dtype: DType): DType {
   throw new TypeError(`There is no dtype "${dtype}". The dtypes are ${Object.keys(DTYPES).join(", ")}.`);
 }
 
+export function floats(dtype: DType): DType {
+  if (!isFloating(dtype)) throw new TypeError(`This operator takes floats, not ${dtype}.`);
+  return dtype;
+}
+
 export function promote(a: DType, b: DType): DType {
   const first = DTYPES[a], second = DTYPES[b];
   if (a === b || first.kind !== second.kind) return first.kind > second.kind ? a : b;

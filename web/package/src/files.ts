@@ -4,6 +4,7 @@ import type { Progress, Source } from "../../manifest.js";
 import { Decoder, bytesOf as sizeOf, serialize } from "../../safetensors.js";
 import type { Entry, Sink } from "../../safetensors.js";
 import { bytesIn, stream } from "../../sources.js";
+import { flattened, nested } from "./checkpoints.js";
 import { core } from "./device.js";
 import { DTYPES } from "./dtypes.js";
 import type { DType } from "./dtypes.js";
@@ -24,19 +25,15 @@ export interface LoadOptions {
 }
 
 const FLOATS: unknown[] = ["float16", "bfloat16", "float32"];
-const kindOf = (x: unknown): string => (x as object | null)?.constructor?.name ?? `${x}`;
 
-/** The bytes of a safetensors file, with the values that the tensors have now. */
-export async function save(state: StateDict | ReadonlyMap<string, Tensor>): Promise<Uint8Array<ArrayBuffer>> {
-  const isPlain = typeof state === "object" && state !== null && (Array.isArray(state) || [Object.prototype, null].includes(Object.getPrototypeOf(state)));
-  if (!isPlain && !(state instanceof Map))
-    throw new TypeError(`save takes tensors by name, in an object or a Map such as a module's state_dict(), not a ${kindOf(state)}.`);
-  const entries = (state instanceof Map ? [...state] : Object.entries(state)).map(([name, x]: [unknown, unknown]) => {
-    if (typeof name !== "string" || name === "__metadata__") throw new TypeError(`A tensor cannot be saved under the key ${name}.`);
-    if (!(x instanceof Tensor)) throw new TypeError(`A safetensors file holds only tensors, each under its own key, but ${name} is a ${kindOf(x)}.`);
-    return { name, dtype: x.dtype, shape: x.shape, tensor: x };
-  });
-  return serialize(entries, { format: "pt" }, ({ tensor }) => bytesOf(tensor));
+/**
+ * The bytes of a safetensors file, with the values that the tensors have now. The state is tensors by name, or a checkpoint of
+ * tensors, numbers and text in nested arrays, objects and maps.
+ */
+export async function save(state: object): Promise<Uint8Array<ArrayBuffer>> {
+  const { tensors, metadata } = flattened(state);
+  const entries = [...tensors].map(([name, tensor]) => ({ name, dtype: tensor.dtype, shape: tensor.shape, tensor }));
+  return serialize(entries, { format: "pt", ...metadata }, ({ tensor }) => bytesOf(tensor));
 }
 
 /** The dtype that a stored tensor gets. It throws if the tensor cannot be had. */
@@ -65,8 +62,9 @@ function sinkInto(x: Tensor, stored: Entry): Sink {
 }
 
 /** It checks the whole header before it makes any tensor. */
-function decoderInto(tensors: Map<string, Tensor>, { keys = () => true, dtype, onProgress }: LoadOptions): Decoder {
-  return new Decoder((entries) => {
+function decoderInto(tensors: Map<string, Tensor>, metadata: Record<string, string>, { keys = () => true, dtype, onProgress }: LoadOptions): Decoder {
+  return new Decoder((entries, stored) => {
+    Object.assign(metadata, stored);
     const missing = typeof keys === "function" ? [] : keys.filter((key) => !entries.some(({ name }) => name === key));
     if (missing.length > 0) throw new RangeError(`The file has no ${missing.join(", ")}.`);
     const isWanted = typeof keys === "function" ? keys : (name: string) => keys.includes(name);
@@ -79,28 +77,29 @@ function decoderInto(tensors: Map<string, Tensor>, { keys = () => true, dtype, o
   }, onProgress);
 }
 
-/** The tensors of a safetensors file that is in memory. */
-export function load(file: ArrayBufferLike | ArrayBufferView, options?: LoadOptions): StateDict;
+/** The tensors of a safetensors file that is in memory, or the checkpoint that `save` was given. */
+export function load<State = StateDict>(file: ArrayBufferLike | ArrayBufferView, options?: LoadOptions): NoInfer<State>;
 /** The tensors of a safetensors file, which go to the GPU piece by piece as it arrives. In Node, text may be a path. */
-export function load(file: Blob | Response | URL | string | Promise<Source>, options?: LoadOptions): Promise<StateDict>;
-export function load(file: Source | Promise<Source>, options: LoadOptions = {}): StateDict | Promise<StateDict> {
-  const { gpu, memories } = core(), tensors = new Map<string, Tensor>(), decoder = decoderInto(tensors, options), bytes = bytesIn(file);
+export function load<State = StateDict>(file: Blob | Response | URL | string | Promise<Source>, options?: LoadOptions): Promise<NoInfer<State>>;
+export function load(file: Source | Promise<Source>, options: LoadOptions = {}): unknown {
+  const { gpu, memories } = core(), tensors = new Map<string, Tensor>(), metadata = {};
+  const decoder = decoderInto(tensors, metadata, options), bytes = bytesIn(file);
   function giveUp(error: unknown): never {
     for (const x of tensors.values()) x.dispose();
     gpu.buffers.trim();
     throw error;
   }
-  async function arriving(): Promise<StateDict> {
+  async function arriving(): Promise<unknown> {
     await stream(file, gpu.device, (chunk) => decoder.push(chunk));
     decoder.finish();
     await whenMade([...[...tensors.values()].map((x) => gpu.buffers.slotOf(memories.get(x.storage.block)!)), gpu]);
-    return Object.fromEntries(tensors);
+    return nested(tensors, metadata);
   }
   if (!bytes) return arriving().catch(giveUp);
   try {
     decoder.push(bytes);
     decoder.finish();
-    return Object.fromEntries(tensors);
+    return nested(tensors, metadata);
   } catch (error) {
     giveUp(error);
   }

@@ -1,45 +1,34 @@
-import { derived, isTracked } from "./autograd.js";
-import { core } from "./device.js";
-import { DTYPES } from "./dtypes.js";
-import { full_like } from "./factories.js";
+import * as arranging from "./arranging.js";
+import { declared, overloaded } from "./operator.js";
+import type { Declared, Operator } from "./operator.js";
 import * as pointwise from "./pointwise.js";
-import { randn, uniform } from "./random.js";
-import { scope } from "./scope.js";
-import { broadcast, check, equal } from "./shapes.js";
-import { Tensor, checkedTensor } from "./tensor.js";
-import type { Operand } from "./tensor.js";
+import { normal, uniform } from "./random.js";
+import type { Tensor } from "./tensor.js";
+import { overwrite } from "./writing.js";
 
-/** Gives `x` the values of `compute`, which must make a new tensor. Fusion removes that again. */
-function assign(x: Tensor, operands: unknown[], compute: (old: Tensor) => Tensor, casts = false): Tensor {
-  const isRecorded = [checkedTensor(x), ...operands].some(isTracked);
-  if (isTracked(x) && !x.node) throw new Error("A leaf that requires a gradient can be changed in place only under no_grad.");
-  if (isRecorded && x.storage.hasViews)
-    throw new Error("Autograd cannot follow a change in place to a tensor that has views, or is one. Make a new tensor instead.");
-  check(x.shape.every((size, axis) => size <= 1 || x.strides[axis] !== 0), () => "An expanded tensor cannot be written to; clone it.");
-  scope(() => {
-    const result = compute(isRecorded ? x.clone() : x);
-    check(equal(broadcast(x.shape, result.shape), x.shape), () => `The shape [${result.shape}] does not fit in [${x.shape}].`);
-    if (!casts && DTYPES[result.dtype].kind > DTYPES[x.dtype].kind) throw new TypeError(`A result of ${result.dtype} cannot go in ${x.dtype}.`);
-    core().call("copy", x, result);
-    ++x.storage.version;
-    if (isRecorded) x.node = derived(x.laidOut(), [result, [], (grad) => grad], [x, [], (grad) => full_like(grad, 0)]).node;
-  });
-  return x;
+/** The form in place takes the same arguments. */
+function inPlace<Texts extends string>(plain: Declared<Texts>): Operator<Texts> {
+  const compute = plain as unknown as (named: object) => Tensor;
+  const forms = plain.signatures.map(({ name, text }) =>
+    declared(`${name}_`, text as "(input: Tensor) => Tensor")((given) =>
+      overwrite(given.input, Object.values(given), (input) => compute({ ...given, input }))));
+  return overloaded(...forms) as never;
 }
 
-function inPlace<Rest extends unknown[]>(operator: (x: Tensor, ...rest: Rest) => Tensor): (x: Tensor, ...rest: Rest) => Tensor {
-  return (x, ...rest) => assign(x, rest, (old) => operator(old, ...rest));
-}
+export const copy_ = declared("copy_", "(input: Tensor, src: Tensor) => Tensor")(({ input, src }) =>
+  overwrite(input, [src], () => src.to(input.dtype, { copy: true })));
+export const fill_ = declared("fill_", "(input: Tensor, value: Operand) => Tensor")(({ input, value }) =>
+  overwrite(input, [value], () => pointwise.scalarOf(value, input.dtype)));
+export const zero_ = declared("zero_", "(input: Tensor) => Tensor")(({ input }) => fill_(input, 0));
+export const uniform_ = declared("uniform_", "(input: Tensor, from: number = 0, to: number = 1) => Tensor")(({ input, from, to }) =>
+  overwrite(input, [], () => uniform(input.shape, from, to, { dtype: input.dtype })));
+export const normal_ = declared("normal_", "(input: Tensor, mean: number = 0, std: number = 1) => Tensor")(({ input, mean, std }) =>
+  overwrite(input, [], () => normal(input.shape, mean, std, { dtype: input.dtype })));
 
-export const copy_ = (x: Tensor, source: Tensor): Tensor => assign(x, [source], () => checkedTensor(source).clone(), true);
-export const fill_ = (x: Tensor, value: number | boolean): Tensor => assign(x, [], () => full_like(x, value));
-export const zero_ = (x: Tensor): Tensor => fill_(x, 0);
-export const uniform_ = (x: Tensor, from = 0, to = 1): Tensor => assign(x, [], () => uniform(x.shape, from, to, { dtype: x.dtype }));
-export const normal_ = (x: Tensor, mean = 0, std = 1): Tensor => assign(x, [], () => randn(x.shape).mul(std).add(mean));
-
-type Scaled = (x: Tensor, other: Operand, options?: { alpha?: number }) => Tensor;
-type WithOne = (x: Tensor, other: Operand) => Tensor;
-export const add_: Scaled = inPlace(pointwise.add), sub_: Scaled = inPlace(pointwise.sub);
-export const mul_: WithOne = inPlace(pointwise.mul), div_: WithOne = inPlace(pointwise.div), pow_: WithOne = inPlace(pointwise.pow);
-export const neg_: pointwise.Unary = inPlace(pointwise.neg), relu_: pointwise.Unary = inPlace(pointwise.relu);
-export const lerp_ = inPlace(pointwise.lerp), clamp_ = inPlace(pointwise.clamp), masked_fill_ = inPlace(pointwise.masked_fill);
+export const add_ = inPlace(pointwise.add), sub_ = inPlace(pointwise.sub), mul_ = inPlace(pointwise.mul), div_ = inPlace(pointwise.div);
+export const pow_ = inPlace(pointwise.pow), addcmul_ = inPlace(pointwise.addcmul), addcdiv_ = inPlace(pointwise.addcdiv);
+export const neg_ = inPlace(pointwise.neg), abs_ = inPlace(pointwise.abs), sqrt_ = inPlace(pointwise.sqrt);
+export const exp_ = inPlace(pointwise.exp), log_ = inPlace(pointwise.log), round_ = inPlace(pointwise.round);
+export const floor_ = inPlace(pointwise.floor), relu_ = inPlace(pointwise.relu), sigmoid_ = inPlace(pointwise.sigmoid);
+export const tanh_ = inPlace(pointwise.tanh), lerp_ = inPlace(pointwise.lerp), clamp_ = inPlace(pointwise.clamp);
+export const masked_fill_ = inPlace(pointwise.masked_fill), tril_ = inPlace(arranging.tril), triu_ = inPlace(arranging.triu);

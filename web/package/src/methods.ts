@@ -1,35 +1,64 @@
-// Every function whose first argument is a tensor is also that tensor's method.
-import * as backward from "./backward.js";
+// Every operator whose first parameter is `input` is also that tensor's method.
+import * as arranging from "./arranging.js";
+import * as comparing from "./comparing.js";
+import type { Values } from "./dtypes.js";
 import * as inPlace from "./in_place.js";
 import * as indexing from "./indexing.js";
+import type { Subscript } from "./indexing.js";
+import type { Declared } from "./operator.js";
+import * as own from "./own_methods.js";
 import * as pointwise from "./pointwise.js";
 import * as products from "./products.js";
+import * as properties from "./properties.js";
+import * as random from "./random.js";
 import * as reductions from "./reductions.js";
+import { range } from "./shapes.js";
+import type { Overloads, WithoutFirst } from "./signature_types.js";
 import { Tensor } from "./tensor.js";
-import type { Operand } from "./tensor.js";
-import * as transfers from "./transfers.js";
+import type { List } from "./transfers.js";
 import * as views from "./views.js";
 
-const OTHERS = ["cat", "stack", "where", "max", "min", "affine", "formula", "floats", "softmaxOf", "bytesOf"] as const;
+type Functions = typeof own & Pick<typeof random, "bernoulli" | "multinomial"> & Omit<
+  typeof arranging & typeof comparing & typeof inPlace & typeof indexing & typeof pointwise & typeof products & typeof properties &
+    typeof reductions & typeof views,
+  keyof typeof own
+>;
 
-type Functions = typeof backward & typeof inPlace & typeof indexing & typeof pointwise & typeof products &
-  typeof reductions & typeof transfers & typeof views;
-type Bound<Function> = Function extends (x: Tensor, ...rest: infer Rest) => infer Result ? (...rest: Rest) => Result : never;
-type Extreme = { (): Tensor; (dim: number, keepdim?: boolean): reductions.Picked };
+/** A method with this signature, or with several. Arguments go by position, or by name in a last object. */
+export type Method<Texts extends string> = Overloads<Texts> & Declared<string>;
 
-export type Methods = { [Name in Exclude<keyof Functions, (typeof OTHERS)[number]>]: Bound<Functions[Name]> } & {
-  max: Extreme;
-  min: Extreme;
-  where(condition: Tensor, other: Operand): Tensor;
+export type Methods = {
+  readonly [Name in Exclude<keyof Functions, "cat" | "stack" | "meshgrid" | "index" | "data" | "tolist">]:
+    Functions[Name] extends Declared<infer Texts> ? Method<WithoutFirst<Texts>> : never;
 };
 
-const all = { ...backward, ...inPlace, ...indexing, ...pointwise, ...products, ...reductions, ...transfers, ...views };
-const chosen = Object.entries(all).filter(([name]) => !OTHERS.some((other) => other === name));
-const where = (x: Tensor, condition: Tensor, other: Operand) => pointwise.where(condition, x, other);
-for (const [name, operator] of [...chosen, ...Object.entries({ where, max: all.max, min: all.min })]) {
-  Object.defineProperty(Tensor.prototype, name, {
-    value(this: Tensor, ...rest: unknown[]) {
-      return (operator as (...all: unknown[]) => unknown)(this, ...rest);
-    },
-  });
+declare module "./tensor.js" {
+  interface Tensor extends Methods {
+    /** A view with the dimensions in reverse order. */
+    readonly T: Tensor;
+    /** A view with the last two dimensions swapped. */
+    readonly mT: Tensor;
+    /** As `x[...]` is in Python: `x.index(0, "1:", "...", null, rows)`. With a tensor or an array it is a copy, and else a view. */
+    index(...subscripts: Subscript[]): Tensor;
+    /** The elements in row-major order, in the typed array of their dtype. 16-bit floats come as float32, and bool as uint8. */
+    data<Array extends Values = Float32Array<ArrayBuffer>>(): Promise<Values extends Array ? Float32Array<ArrayBuffer> : Array>;
+    /** The elements in nested arrays. Their type depends on the shape, so name it if you can: `tolist<number[][]>()`. */
+    tolist<Nesting extends List = any>(): Promise<Nesting>;
+  }
 }
+
+const all = { ...arranging, ...comparing, ...inPlace, ...indexing, ...pointwise, ...products, ...properties, ...reductions, ...views };
+for (const [name, operator] of Object.entries({ ...all, ...own, bernoulli: random.bernoulli, multinomial: random.multinomial })) {
+  const { signatures } = operator as Partial<Declared<string>>;
+  if (!signatures?.[0].text.startsWith("(input: ")) continue;
+  const method = function (this: Tensor, ...rest: unknown[]) {
+    return (operator as (...given: unknown[]) => unknown)(this, ...rest);
+  };
+  Object.defineProperty(Tensor.prototype, name, { value: Object.assign(method, { signatures }) });
+}
+
+Object.defineProperties(Tensor.prototype, {
+  T: { get(this: Tensor) { return this.permute(range(this.ndim).reverse()); } },
+  mT: { get(this: Tensor) { return this.transpose(-2, -1); } },
+  index: { value(this: Tensor, ...subscripts: Subscript[]) { return indexing.index(this, subscripts); } },
+});

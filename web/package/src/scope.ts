@@ -1,32 +1,38 @@
 import { core } from "./device.js";
+import { isPlain } from "./signature.js";
 import { Tensor } from "./tensor.js";
 
-function tensorsIn(value: unknown): Tensor[] {
-  if (value instanceof Tensor) return [value];
-  const isPlain = Array.isArray(value) || (value instanceof Object && Object.getPrototypeOf(value) === Object.prototype);
-  return isPlain ? Object.values(value).flatMap(tensorsIn) : [];
+function visitTensors(value: unknown, visit: (tensor: Tensor) => void): void {
+  if (value instanceof Tensor) return visit(value);
+  const parts = value instanceof Map || value instanceof Set ? value.values() : Array.isArray(value) || isPlain(value) ? Object.values(value) : [];
+  for (const part of parts) visitTensors(part, visit);
 }
 
-/**
- * Frees the tensors that `work` makes, but for those that it returns, alone or in arrays and objects, or keeps.
- * Operations whose results are freed like this can be fused.
- */
-export function scope<Result>(work: () => Result): Result {
+/** @internal The library's own scope, which leaves a returned gradient to its tensor. */
+export function local<Result>(work: () => Result): Result {
   const { exports } = core(), outer = Tensor.scope, made = (Tensor.scope = new Set());
   exports.hold();
   try {
     const result = work();
     if (result instanceof Promise) throw new TypeError("A scope cannot await. Return a tensor from it, and read that.");
-    for (const tensor of tensorsIn(result)) if (made.delete(tensor)) tensor.belongTo(outer);
+    visitTensors(result, (tensor) => made.delete(tensor) && tensor.belongTo(outer));
     return result;
   } finally {
     Tensor.scope = outer;
-    for (const tensor of made) tensor.dispose();
+    for (const tensor of made) tensor.abandon();
     exports.let_go();
   }
 }
 
-/** The same function, run in a scope. */
-export function scoped<Inputs extends unknown[], Result>(work: (...inputs: Inputs) => Result): (...inputs: Inputs) => Result {
-  return (...inputs) => scope(() => work(...inputs));
+/**
+ * Frees the tensors that `work` makes, but for those that it keeps or returns, alone or in arrays, objects, maps and sets.
+ * Operations whose results are freed like this can be fused.
+ */
+export function scope<Result>(work: () => Result, ...none: []): Result {
+  if (typeof work !== "function" || none.length > 0) throw new TypeError("scope takes one function: scope(() => ...).");
+  return local(() => {
+    const result = work();
+    visitTensors(result, (tensor) => tensor.claimFor(Tensor.scope));
+    return result;
+  });
 }

@@ -40,6 +40,17 @@ export function wrapDims(dims: Dims, rank: number): number[] {
   return axes;
 }
 
+/** Unlike in a reduction, an empty list names no axis. */
+export const listedDims = (dims: Dims, rank: number): number[] => (Array.isArray(dims) && dims.length === 0 ? [] : wrapDims(dims, rank));
+
+/** The same number for each of `rank` axes, or the given ones. */
+export function each(value: number | Shape, rank: number, least: number, name: string): Shape {
+  const listed = [value].flat(), all = listed.length === 1 ? range(rank).map(() => listed[0]) : listed;
+  check(all.length === rank && all.every((x) => x >= least), () =>
+    `${name} must be ${rank} whole numbers from ${least}, or one for all, not ${JSON.stringify(value)}.`);
+  return all;
+}
+
 export function broadcast(a: Shape, b: Shape): Shape {
   if (b.length > a.length) return broadcast(b, a);
   if (b.length === 0 || equal(a, b)) return a;

@@ -27,8 +27,8 @@ export class Storage extends Counted {
   readonly block: number;
   /** Counts changes in place. */
   version = 0;
-  /** Whether autograd knows more than one tensor in it. */
-  hasViews = false;
+  /** Counts the tensors in it that have not been freed. */
+  tensors = 0;
 
   constructor(readonly bytes: number) {
     super();

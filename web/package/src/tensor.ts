@@ -2,21 +2,21 @@ import type { View } from "./core.js";
 import { core } from "./device.js";
 import { DTYPES, isFloating } from "./dtypes.js";
 import type { DType } from "./dtypes.js";
-import type { Node } from "./autograd.js";
-import type { Methods } from "./methods.js";
-import { countOf, denseStrides, wrapDim } from "./shapes.js";
+import { countOf, denseStrides } from "./shapes.js";
 import type { Shape } from "./shapes.js";
 import { Storage } from "./storage.js";
+import type { Counted } from "./storage.js";
 
 export type Operand = Tensor | number | boolean;
 
 /** What a tensor must give back. It does not lead to the tensor, so that the collector can find that unused. */
 interface Holdings {
   storage?: Storage;
-  node?: Node;
+  node?: Counted;
 }
 
 function giveBack(holdings: Holdings): void {
+  if (holdings.storage) --holdings.storage.tensors;
   holdings.node?.release();
   holdings.storage?.release();
   holdings.node = holdings.storage = undefined;
@@ -24,8 +24,7 @@ function giveBack(holdings: Holdings): void {
 
 const collector = new FinalizationRegistry(giveBack);
 
-export interface Tensor extends Methods {}
-
+/** An array of numbers on the GPU. Every function whose first parameter is `input` is also its method. */
 export class Tensor implements View {
   /** @internal The tensors that the innermost scope will free. */
   static scope: Set<Tensor> | undefined;
@@ -35,11 +34,15 @@ export class Tensor implements View {
   private home: Set<Tensor> | undefined;
   private gradient: Tensor | null = null;
   private isLearning = false;
+  // A gradient is freed once neither the tensor whose it is nor a scope that returned it needs it.
+  private isGradient = false;
+  private isClaimed = true;
 
   /** @internal */
   constructor(storage: Storage, readonly dtype: DType, shape: Shape, readonly strides: Shape, readonly offset: number) {
     this.shape = Object.freeze(shape);
     this.holdings = { storage: storage.retain() };
+    ++storage.tensors;
     this.belongTo(Tensor.scope);
   }
 
@@ -53,6 +56,16 @@ export class Tensor implements View {
     return new Tensor(this.storage, this.dtype, shape, strides, offset);
   }
 
+  /** @internal From now on it shows the memory of `other`, which has its shape. Whoever holds this tensor sees the change. */
+  become(other: Tensor): void {
+    const { storage, dtype, strides, offset } = other;
+    ++storage.retain().tensors;
+    giveBack(this.holdings);
+    this.holdings.storage = storage;
+    Object.assign(this, { dtype, strides, offset });
+    if (this.gradient && this.gradient.dtype !== dtype) this.grad = this.gradient.to(dtype);
+  }
+
   get storage(): Storage {
     const { storage } = this.holdings;
     if (!storage) throw new Error("This tensor has been freed. Return it from its scope, or call keep() on it.");
@@ -64,36 +77,21 @@ export class Tensor implements View {
     return this.shape.length;
   }
 
-  size(dim: number): number {
-    return this.shape[wrapDim(dim, this.ndim)];
-  }
-
-  numel(): number {
-    return countOf(this.shape);
-  }
-
-  is_contiguous(): boolean {
-    const dense = denseStrides(this.shape);
-    return this.shape.every((size, i) => size === 1 || this.strides[i] === dense[i]) || this.numel() === 0;
-  }
-
-  detach(): Tensor {
-    this.storage.hasViews = true;
-    return this.laidOut();
-  }
-
   get requires_grad(): boolean {
     return this.isLearning || this.holdings.node !== undefined;
   }
 
-  requires_grad_(learns = true): this {
+  set requires_grad(learns: boolean) {
     if (learns && !isFloating(this.dtype)) throw new TypeError(`A tensor of ${this.dtype} cannot have a gradient.`);
     if (!learns && this.node) throw new Error("Only a leaf can stop requiring a gradient; use detach().");
     this.isLearning = learns;
-    return this;
   }
 
-  /** The tensor owns its gradient: a new one frees the old, and no scope does. */
+  get is_leaf(): boolean {
+    return this.holdings.node === undefined;
+  }
+
+  /** A new gradient frees the old one, unless that was kept or returned from a scope. */
   get grad(): Tensor | null {
     return this.gradient;
   }
@@ -103,15 +101,18 @@ export class Tensor implements View {
       throw new TypeError(`A gradient must be ${this.dtype} [${this.shape}], not ${gradient.dtype} [${gradient.shape}].`);
     const old = this.gradient;
     this.gradient = gradient && gradient.laidOut().keep();
-    old?.dispose();
+    if (this.gradient) [this.gradient.isGradient, this.gradient.isClaimed] = [true, false];
+    if (!old) return;
+    old.isGradient = false;
+    if (!old.isClaimed) old.dispose();
   }
 
   /** @internal What made it, if autograd knows. */
-  get node(): Node | undefined {
+  get node(): Counted | undefined {
     return this.holdings.node;
   }
 
-  set node(node: Node | undefined) {
+  set node(node: Counted | undefined) {
     node?.retain();
     this.holdings.node?.release();
     this.holdings.node = node;
@@ -124,7 +125,22 @@ export class Tensor implements View {
   /** Takes it out of its scope. */
   keep(): this {
     if (this.home?.delete(this)) this.belongTo(undefined);
+    this.isClaimed = true;
     return this;
+  }
+
+  /** @internal If it is a gradient that only its tensor holds, the scope holds it too. */
+  claimFor(scope: Set<Tensor> | undefined): void {
+    if (this.isClaimed) return;
+    this.isClaimed = true;
+    (this.home = scope)?.add(this);
+  }
+
+  /** @internal Its scope has ended. */
+  abandon(): void {
+    this.home = undefined;
+    if (this.isGradient) this.isClaimed = false;
+    else this.dispose();
   }
 
   /** @internal */
@@ -146,9 +162,10 @@ export class Tensor implements View {
   toString(): string {
     return `Tensor(${this.dtype} [${this.shape.join(", ")}])`;
   }
-}
 
-export function checkedTensor(x: Tensor): Tensor {
-  if (x instanceof Tensor) return x;
-  throw new TypeError(`Expected a tensor, not ${(x as object | null)?.constructor?.name ?? x}.`);
+  /** JavaScript's own operators cannot see the elements, so `loss < 1` and `a + b` throw. */
+  [Symbol.toPrimitive](hint: string): string {
+    if (hint === "string") return this.toString();
+    throw new TypeError(`${this} is no number. Read it with await x.item(), or use a method such as add or lt.`);
+  }
 }

@@ -1,0 +1,2 @@
+// The namespace `autograd`.
+export { grad } from "./backward.js";

@@ -36,6 +36,8 @@ foreach(folder lang math queue vulkan)
   file(GLOB_RECURSE sources src/${folder}/*.cpp)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
+# The macros of <windows.h> would rename Vulkan's functions in the files after it.
+set_source_files_properties(src/vulkan/loader.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION "${WIN32}")
 target_include_directories(anygpu_core PUBLIC src)
 target_precompile_headers(anygpu_core PRIVATE src/standard.h)
 target_include_directories(anygpu_core SYSTEM PUBLIC ${VULKAN_INCLUDE} ${SPIRV_INCLUDE})

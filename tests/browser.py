@@ -30,7 +30,7 @@ FLAGS = [
     "--disable-component-update",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-] + ["--no-sandbox"] * (os.geteuid() == 0)
+] + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
 PATIENCE = 1200  # seconds
 
 
@@ -115,6 +115,8 @@ class Page:
 
 @pytest.fixture(scope="module")
 def page():
+    if os.name != "posix":
+        pytest.skip("talks to Chromium through inherited descriptors")
     if not CHROMIUM and "CI" not in os.environ:
         pytest.skip("needs Chromium on PATH")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}

@@ -129,7 +129,7 @@ def timing_and_memory():
         activities=[torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     ) as profile:
         x.sum().item()
-    assert any(event.device_time_total > 0 for event in profile.key_averages())
+    assert any(event.device_time_total > 0 for event in profile.key_averages()) == (sys.platform != "win32")
 
 
 def shifted(x):

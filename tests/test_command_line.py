@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from parity import DEVICE
+from systems import hides_drivers
 from test_verify import FAULTS, planted
 
 import torch_anygpu
@@ -40,6 +41,7 @@ def test_check_names_a_device_that_it_cannot_use(run_python, device):
     assert f"cannot use the device '{device}'" in done.stderr and "Traceback" not in done.stderr
 
 
+@hides_drivers
 def test_info_lists_devices_or_says_what_to_install(run_python):
     text = run_python("-m", "torch_anygpu", "info", ANYGPU_DISABLE="int64").stdout
     assert f"PyTorch: {torch.__version__}" in text and f"anygpu:0: {torch.anygpu.get_device_name()}" in text

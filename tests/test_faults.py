@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from parity import DEVICE
+from systems import needs_signals
 
 START = "import os, sys, pytest, torch, torch_anygpu\ntorch_anygpu.enable()\n"
 
@@ -126,6 +127,7 @@ def test_exit_with_work_in_flight(run_python, ending, status):
     )
 
 
+@needs_signals
 def test_ctrl_c_with_work_in_flight():
     code = """
 import signal

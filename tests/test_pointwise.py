@@ -280,3 +280,9 @@ def test_subnormals_survive_comparisons_sign_tests_and_log():
         atol=0,
     )
     check(lambda x: (x.log(), x.sqrt() * 1e20), x)
+
+
+def test_frexp_gives_infinity_and_nan_the_exponent_zero():
+    """As CUDA and the CPU do, except on Windows."""
+    x = torch.tensor([torch.inf, -torch.inf, torch.nan, 8], device="anygpu")
+    assert x.frexp().exponent.tolist() == [0, 0, 0, 4]

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from parity import DEVICE
+from systems import hides_drivers, needs_fork
 
 anygpu = torch.anygpu
 
@@ -211,6 +212,7 @@ def test_import_torch_enables_the_device_unless_cuda_is_usable(run_python, impor
     )
 
 
+@hides_drivers
 def test_without_a_driver_the_cpu_still_works(run_python):
     code = """
 import torch, torch_anygpu
@@ -234,6 +236,7 @@ def test_a_software_driver_is_announced_once(run_python):
     )
 
 
+@needs_fork
 def test_a_forked_child_gets_a_clear_error(run_python):
     code = """
 import os, torch, torch_anygpu

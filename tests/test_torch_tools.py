@@ -7,8 +7,10 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 from parity import DEVICE, assert_same
+from systems import needs_kineto
 
 
+@needs_kineto
 def test_the_profiler_shows_kernels_and_memory(tmp_path):
     x = torch.randn(64, 64, device=DEVICE, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -23,6 +25,7 @@ def test_the_profiler_shows_kernels_and_memory(tmp_path):
     assert len(products) == 3 and all(event["dur"] > 0 for event in products)
 
 
+@needs_kineto
 def test_the_profiler_follows_a_schedule():
     x, counts = torch.ones(8, 8, device=DEVICE), []
 

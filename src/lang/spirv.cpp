@@ -272,7 +272,7 @@ class Printer {
         jump(header, header);
         // Drivers that unroll loops over matrices run out of registers.
         statement(OpLoopMerge,
-                  {merge, next, program_.matrices != 0 ? LoopControlDontUnrollMask : LoopControlMaskNone});
+                  {merge, next, program_.matrices != 0 ? uint32_t{LoopControlDontUnrollMask} : 0});
         return jump(body, body);
       case lang::Op::BreakUnless:
         statement(OpBranchConditional, {arg(node, 0), body, merge});

@@ -5,6 +5,12 @@ namespace {
 
 using Id = SpirvModule::Id;
 
+// Under MSVC an enum is signed, and does not narrow to a word by itself.
+template <class Enum>
+uint32_t word(Enum value) {
+  return static_cast<uint32_t>(value);
+}
+
 Words operator+(Words a, const Words& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
@@ -24,11 +30,11 @@ Words text(std::string_view string) {
 }  // namespace
 
 void SpirvModule::decorate(Id id, spv::Decoration decoration, const Words& operands) {
-  append(decorations_, spv::OpDecorate, Words{id, decoration} + operands);
+  append(decorations_, spv::OpDecorate, Words{id, word(decoration)} + operands);
 }
 
 Id SpirvModule::type(spv::Op op, const Words& operands) {
-  Id& id = declared_[Words{op} + operands];
+  Id& id = declared_[Words{word(op)} + operands];
   if (id == 0) append(declarations_, op, Words{id = fresh()} + operands);
   return id;
 }
@@ -44,7 +50,7 @@ Id SpirvModule::type(Type scalar, uint32_t width) {
 }
 
 Id SpirvModule::pointer(spv::StorageClass storage, Id pointee) {
-  return type(spv::OpTypePointer, {storage, pointee});
+  return type(spv::OpTypePointer, {word(storage), pointee});
 }
 
 Id SpirvModule::block(const Words& words_of_members) {
@@ -63,7 +69,7 @@ Id SpirvModule::constant(Type scalar, uint64_t bits) {
   operands.resize(scalar == Type::Bool ? 0 : size_of(scalar) / 4);
   const spv::Op truth = bits != 0 ? spv::OpConstantTrue : spv::OpConstantFalse;
   const spv::Op op = scalar == Type::Bool ? truth : spv::OpConstant;
-  Id& id = declared_[Words{op, type_id} + operands];
+  Id& id = declared_[Words{word(op), type_id} + operands];
   if (id == 0) append(declarations_, op, Words{type_id, id = fresh()} + operands);
   return id;
 }
@@ -76,7 +82,7 @@ Id SpirvModule::zero(Id matrix_type) {
 
 Id SpirvModule::global(spv::StorageClass storage, Id pointee) {
   const Id id = fresh();
-  append(declarations_, spv::OpVariable, {pointer(storage, pointee), id, storage});
+  append(declarations_, spv::OpVariable, {pointer(storage, pointee), id, word(storage)});
   interface_.push_back(id);
   return id;
 }
@@ -84,7 +90,7 @@ Id SpirvModule::global(spv::StorageClass storage, Id pointee) {
 Id SpirvModule::builtin(spv::BuiltIn which, uint32_t width) {
   const Id type_id = type(Type::U32, width);
   Id& id = builtins_[which];
-  if (id == 0) decorate(id = global(spv::StorageClassInput, type_id), spv::DecorationBuiltIn, {which});
+  if (id == 0) decorate(id = global(spv::StorageClassInput, type_id), spv::DecorationBuiltIn, {word(which)});
   return value(spv::OpLoad, type_id, {id});
 }
 
@@ -106,16 +112,16 @@ Words SpirvModule::finish() {
   require(spv::CapabilityPhysicalStorageBufferAddresses);
   constexpr uint32_t kVersion = 0x00010500;  // what Vulkan 1.2 guarantees
   Words module = {spv::MagicNumber, kVersion, 0, next_, 0};
-  for (const spv::Capability capability : capabilities_) append(module, spv::OpCapability, {capability});
+  for (const spv::Capability capability : capabilities_)
+    append(module, spv::OpCapability, {word(capability)});
   for (const std::string& name : extensions_) append(module, spv::OpExtension, text(name));
   append(module, spv::OpExtInstImport, Words{kStandardLibrary} + text("GLSL.std.450"));
-  append(module, spv::OpMemoryModel,
-         {spv::AddressingModelPhysicalStorageBuffer64,
-          capabilities_.contains(spv::CapabilityVulkanMemoryModel) ? spv::MemoryModelVulkan
-                                                                   : spv::MemoryModelGLSL450});
+  const uint32_t model = capabilities_.contains(spv::CapabilityVulkanMemoryModel) ? spv::MemoryModelVulkan
+                                                                                  : spv::MemoryModelGLSL450;
+  append(module, spv::OpMemoryModel, {spv::AddressingModelPhysicalStorageBuffer64, model});
   append(module, spv::OpEntryPoint, Words{spv::ExecutionModelGLCompute, kMain} + text("main") + interface_);
   for (const auto& [mode, operands] : modes_)
-    append(module, spv::OpExecutionMode, Words{kMain, mode} + operands);
+    append(module, spv::OpExecutionMode, Words{kMain, word(mode)} + operands);
   module = module + decorations_ + declarations_;
   append(module, spv::OpFunction, {nothing, kMain, spv::FunctionControlMaskNone, signature});
   module = module + code_;

@@ -1,10 +1,11 @@
 """Runs the tasks in child processes, so that a crash or a hang costs one verdict and not the run."""
 
 import dataclasses
+import faulthandler
 import json
 import multiprocessing
 import multiprocessing.connection
-import signal
+import sys
 import warnings
 
 import torch
@@ -29,15 +30,17 @@ def _work(judge, tasks, cap, seed, pipe):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for name, dtype in tasks:
-        signal.alarm(PATIENCE)
         torch.ops.anygpu.forget_history()  # or later entries would run unfused
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
         pipe.send(judge(name, getattr(torch, dtype), cap or (None if dtype == "float32" else 20), seed))
 
 
 def run(judge, tasks, cap, seed, jobs, path):
     """Yields each verdict, once it is appended to `path`."""
     # Importing the database is slow, but in a CUDA build it loads a driver that does not survive a fork.
-    context = multiprocessing.get_context("spawn" if torch.version.cuda else "fork")
+    context = multiprocessing.get_context(
+        "fork" if sys.platform == "linux" and not torch.version.cuda else "spawn"
+    )
     size = max(1, min(BATCH, len(tasks) // (2 * jobs)))
     batches = [tasks[i : i + size] for i in range(0, len(tasks), size)]
     running = {}

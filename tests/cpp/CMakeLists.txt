@@ -3,6 +3,8 @@ find_package(GTest REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(anygpu_tests ${test_sources})
 target_link_libraries(anygpu_tests PRIVATE anygpu_core GTest::gtest_main)
+# An expression keeps Visual Studio from adding a folder for the configuration.
+set_target_properties(anygpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY $<1:${CMAKE_CURRENT_BINARY_DIR}>)
 
 # Only WebAssembly runs these. This target lists them for clang-tidy.
 file(GLOB web_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/web/*.cpp)

@@ -57,6 +57,8 @@ _INT32_OPERATORS = (
 )
 _ADAPTED: dict[str, Callable[..., Any]] = {
     "threshold": lambda x: functional.threshold(x, 0.5, -2),
+    # C leaves the exponent of infinity and NaN open, and Microsoft's is -1.
+    "frexp": lambda x: (x.frexp().mantissa, x.frexp().exponent.masked_fill(~x.isfinite(), 0)),
     "polygamma": lambda x: torch.polygamma(2, x),
     # For an infinite exponent the CPU's series overflows to NaN, and anygpu gives the limit.
     "zeta": lambda x, q: torch.special.zeta(x.clamp(max=9), q),

@@ -51,6 +51,10 @@ def free_places(call: Call, actual: Tensor, expected: Tensor) -> Tensor | None:
     if is_one_of(call, "scatter scatter_ *index_put* index_copy* put put_"):
         writes = _writes(call)
         return writes > 1 if writes.shape == actual.shape else None
+    if (
+        call.name == "frexp" and actual.dtype == torch.int32
+    ):  # Microsoft's C library gives infinity another exponent
+        return torch.as_tensor(~call.get("self").isfinite())
     if is_one_of(call, f"{_PICKING} {_POOLING}") and not call.get("stable") and actual.dtype == torch.int64:
         return _picks_equal(call, actual, expected)
     return None

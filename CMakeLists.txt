@@ -59,6 +59,13 @@ endif()
 include(cmake/TorchFiles.cmake)
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+# PyTorch can be built without torch.distributed, and its headers do not say so.
+file(STRINGS ${TORCH_ROOT}/share/cmake/Caffe2/Caffe2Targets.cmake torch_has_distributed REGEX USE_DISTRIBUTED)
+if(NOT torch_has_distributed)
+  list(FILTER torch_sources EXCLUDE REGEX /distributed.cpp$)
+endif()
+# c10d's header declares global names.
+set_source_files_properties(src/torch/distributed.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(anygpu SHARED ${torch_sources})
 target_include_directories(anygpu SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
 # Kineto's headers stay in the Python package where conda-forge moves the others.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .declarations import ARRAYS
 from .folder import Variant, write_folder
+from .host_state import HostState
 from .owners import Owners
 from .planning import essence, state_of
 from .recording import Call, Port, Recording, as_port, memory_of, port_of
@@ -33,8 +34,13 @@ def export(functions: Any, inputs: Any, directory: str | os.PathLike[str]) -> No
     if len(devices) > 1 or device.type != "anygpu":
         raise ValueError(f"example_inputs must be on one anygpu device, not on {sorted(map(str, devices))}")
     owners = Owners()
-    recording, names = _record(jobs, device, owners)
-    variants = [_variant(job, number * _CALLS, recording, owners) for number, job in enumerate(jobs)]
+    roots: dict[str, object] = {name: function for name, function, _ in jobs}
+    roots |= {f"{type(x).__name__} {number}": x for number, x in enumerate(owners.schedulers)}
+    host = HostState(roots, owners.is_idle_count)
+    recording, names = _record(jobs, device, owners, host)
+    variants = [_variant(job, number * _CALLS, recording, owners, host) for number, job in enumerate(jobs)]
+    if host.refusal:
+        raise RuntimeError(f"The function cannot be exported. {host.refusal}")
     write_folder(Path(directory), recording, variants, names)
 
 
@@ -46,19 +52,33 @@ def _as_if_captured() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(module, "is_cuda_stream_capturing", lambda: True, create=True)
 
 
+def _without_compiling() -> contextlib.AbstractContextManager[object]:
+    """A compiled function runs the same operators, and Dynamo would trace into what watches it."""
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else contextlib.nullcontext()
+    )
+
+
 def _record(
-    jobs: list[_Job], device: torch.device, owners: Owners
+    jobs: list[_Job], device: torch.device, owners: Owners, host: HostState
 ) -> tuple[Recording, dict[int, tuple[str, Port]]]:
     copies = [[[as_port(x) for x in example.tensors] for _ in range(_CALLS)] for *_, example in jobs]
     with (
         torch.random.fork_rng([device.index], device_type="anygpu"),
         _as_if_captured(),
+        _without_compiling(),
         owners.watching(),
+        host.restoring(),
         Recording(device, runs=True) as recording,
     ):
         for (_, function, example), own in zip(jobs, copies, strict=True):
-            for number, copy in enumerate(own):
-                recording.call(example.bound(function), copy, example.tensors, lenient=number == 0)
+            watches: list[contextlib.AbstractContextManager[object]]
+            watches = [contextlib.nullcontext(), host.finding_changes(), host.finding_uses()]
+            for number, (copy, watch) in enumerate(zip(own, watches, strict=True)):
+                with watch:
+                    recording.call(example.bound(function), copy, example.tensors, lenient=number == 0)
         names = {
             memory_of(x): (name, port_of(x))
             for x, name in owners.named_tensors().items()
@@ -73,12 +93,12 @@ def _is_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes() > 0
 
 
-def _variant(job: _Job, start: int, recording: Recording, owners: Owners) -> Variant:
+def _variant(job: _Job, start: int, recording: Recording, owners: Owners, host: HostState) -> Variant:
     name, _, example = job
     warm_up, second, third = recording.calls[start : start + _CALLS]
     repeated = essence(recording, second)
     if essence(recording, third) != repeated:
-        cause = _why_calls_differ(recording, second, third, owners)
+        cause = _why_calls_differ(recording, second, third, owners, host)
         raise RuntimeError(f"The function cannot be exported: two calls of it differ. {cause}")
     for port in second.inputs + second.outputs:
         if port.dtype not in ARRAYS:
@@ -93,7 +113,9 @@ def _variant(job: _Job, start: int, recording: Recording, owners: Owners) -> Var
     return Variant(name, example.names, calls, start)
 
 
-def _why_calls_differ(recording: Recording, second: Call, third: Call, owners: Owners) -> str:
+def _why_calls_differ(
+    recording: Recording, second: Call, third: Call, owners: Owners, host: HostState
+) -> str:
     def used(call: Call) -> set[int]:
         return {index for step in call.steps for index in step.bound}
 
@@ -113,7 +135,7 @@ def _why_calls_differ(recording: Recording, second: Call, third: Call, owners: O
         if recording.memory[index].call >= 0
     ):
         return "It replaces a tensor that the next call reads. Update that tensor in place instead."
-    return (
+    return host.refusal or (
         "It depends on Python state that changes. "
         "Make that value an input, or keep it in an anygpu tensor and update that in place."
     )

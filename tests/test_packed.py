@@ -1,8 +1,11 @@
 """Products with quantized weights, against the same weights expanded in float64."""
 
+import io
 import itertools
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from parity import DEVICE, ROUNDS, Sampler, assert_same, check_error, twin
 
@@ -61,6 +64,67 @@ def test_int4_tiles_are_laid_out_as_cudas():
         row, first = 8 * tile + lane // 4, 64 * span + 32 * word + 2 * (lane % 4)
         stored = [tiles[place].item() >> 4 * i & 15 for i in range(8)]
         assert stored == [nibbles[row, first + i] if row < 13 else 0 for i in (0, 8, 16, 24, 1, 9, 17, 25)]
+
+
+def packed_by(packer, nibbles):
+    """What `_convert_weight_to_int4pack` gives there, with 8 inner tiles."""
+    rows, depth = nibbles.shape
+    if packer == "CUDA":
+        return torch._convert_weight_to_int4pack(paired(nibbles).to(DEVICE), 8).cpu()
+    if packer == "ROCm":  # 64 lanes hold 16 rows, and a lane holds two runs of four columns in a word
+        nibbles = nibbles.view(-1, 16, depth // 128, 4, 2, 4, 2, 2).permute(0, 2, 5, 1, 3, 7, 4, 6)
+    words = (nibbles.reshape(-1, 8) << torch.arange(0, 32, 4)).sum(1)
+    return words.to(torch.int32).view(rows // 8, depth // 128, 32, 4)
+
+
+def saved_on(location, content, **options):
+    file = io.BytesIO()
+    with mock.patch.object(torch.serialization, "location_tag", lambda storage: location):
+        torch.save(content, file, **options)
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize("group", [32, 64, 128, 256])
+def test_int4_checkpoints_are_right_or_refused(group):
+    sampler = Sampler(f"checkpoints {group}")
+    weights = torch.randn(48, 1024 // group, group, generator=sampler.generator)
+    least, greatest = weights.aminmax(dim=2, keepdim=True)
+    scale = (greatest - least) / 15
+    nibbles, x = (
+        ((weights - least) / scale).round().long().view(48, 1024),
+        sampler.tensor([1, 1024], torch.float32),
+    )
+    pairs = torch.cat([scale, least + 8 * scale], 2).transpose(0, 1).contiguous()
+    loaders = [
+        lambda content: torch.load(saved_on("cuda:0", content), DEVICE),
+        lambda content: torch.load(saved_on("anygpu:0", content)),
+        lambda content: torch.load(saved_on("cpu", content, _use_new_zipfile_serialization=False)),
+        lambda content: safetensors.torch.load(safetensors.torch.save(content)),
+    ]
+    for load in loaders:
+        for codes in (nibbles, draw(sampler, 16, 48, 1024), nibbles.clamp(2, 12), nibbles * 0):
+            expanded = ((codes.view_as(weights) - 8) * scale + (least + 8 * scale)).flatten(1)
+            tiles = load({"weight": packed_by("CUDA", codes), "scales": pairs})["weight"].to(DEVICE)
+            assert_product(
+                torch._weight_int4pack_mm(x.to(DEVICE), tiles, group, pairs.to(DEVICE)), x, expanded
+            )
+        for packer in ("MPS", "ROCm"):
+            with pytest.raises(RuntimeError, match=f"int4 weights that {packer} packed"):
+                load({"weight": packed_by(packer, nibbles), "scales": pairs})
+
+
+def test_the_device_in_a_checkpoint_tells_where_the_codes_do_not():
+    tiles, pairs = packed_by("MPS", draw(Sampler("mps"), 9, 8, 128)), torch.ones(4, 8, 2)
+    for location, is_zip in itertools.product(("cpu", DEVICE, lambda storage, _: storage), (True, False)):
+        with pytest.raises(RuntimeError, match="int4 weights that MPS packed"):
+            torch.load(saved_on("mps", [pairs, tiles], _use_new_zipfile_serialization=is_zip), location)
+    # Without scales that fit, it is just a tensor of integers.
+    assert torch.equal(torch.load(saved_on("mps", [tiles, pairs[:, :7]]), "cpu")[0], tiles)
+    for other_layout in (torch.zeros(8, 16, dtype=torch.int32), torch.zeros(8, 64, dtype=torch.uint8)):
+        with pytest.raises(RuntimeError, match="must come from _convert_weight_to_int4pack"):
+            torch._weight_int4pack_mm(
+                torch.ones(1, 128).to(DEVICE), other_layout.to(DEVICE), 32, pairs.to(DEVICE)
+            )
 
 
 @every_dtype

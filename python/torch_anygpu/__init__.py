@@ -59,7 +59,7 @@ def _register() -> None:
         raise RuntimeError(obstacle)
     torch.ops.load_library(_LIBRARY)
 
-    from torch_anygpu import _compile, _device_module, _integrations, _torch_tools
+    from torch_anygpu import _compile, _device_module, _int4_checkpoints, _integrations, _torch_tools
 
     backend_registration.rename_privateuse1_backend("anygpu")
     torch._register_device_module("anygpu", _device_module)
@@ -71,6 +71,7 @@ def _register() -> None:
 
         _distributed.install()
     _torch_tools.install()
+    _int4_checkpoints.install()
     if _integrations.are_on():
         _integrations.install()
 
@@ -86,7 +87,8 @@ def export_web(
     For several functions over the same weights and state, both arguments are dicts by the functions' names.
 
     `fn` may run backward and an optimizer's step. It is called three times, and the tensors that it
-    updates are then restored. Python state is frozen as it is in those calls.
+    updates are then restored. Python state is frozen, so `fn` is refused if it depends on state that it
+    changes there, as a learning-rate scheduler does.
     """
     from torch_anygpu._web.export import export
 

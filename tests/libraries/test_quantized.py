@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import bitsandbytes
 import peft
@@ -105,3 +106,30 @@ def test_torchao_int4():
     quantization.quantize_(layer.to(DEVICE), quantization.Int4WeightOnlyConfig(32, set_inductor_config=False))
     assert layer.weight.qdata.dtype == torch.int32
     assert_same(layer(x.to(DEVICE)), expected, rtol=0.02, atol=0.02)
+
+
+def test_torchao_int4_checkpoints_are_right_or_refused(tmp_path):
+    tiny.llama(hidden_size=256, intermediate_size=256).bfloat16().save_pretrained(tmp_path)
+    tiled = quantization.Int4WeightOnlyConfig(
+        32, False, int4_packing_format="tile_packed_to_4d", int4_tile_packed_ntile=16
+    )
+    load_model = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, device_map=DEVICE)
+    model = load_model(tmp_path, quantization_config=transformers.TorchAoConfig(tiled))
+    model.save_pretrained(folder := tmp_path / "packed")
+    torch.testing.assert_close(logits(load_model(folder)), logits(model), rtol=0, atol=0)
+
+    config = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(config.replace('_ntile": 8', '_ntile": 16'))
+    with pytest.raises(RuntimeError, match="int4 weights that ROCm packed"):
+        load_model(folder)
+
+    # The words of each row, one after another, as MPS has them.
+    weight = model.model.layers[0].mlp.up_proj.weight
+    rows = weight.qdata.unflatten(2, (8, 4)).permute(0, 2, 1, 4, 3)
+    weight.qdata.copy_(rows.reshape(weight.qdata.shape))
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    with pytest.raises(RuntimeError, match="int4 weights that MPS packed"):
+        torch.load(tmp_path / "weights.pt")
+    model.save_pretrained(folder)
+    with pytest.raises(RuntimeError):
+        load_model(folder)

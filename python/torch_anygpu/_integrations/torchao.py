@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours
 from torch_anygpu._patching import Function, around
 
@@ -36,8 +37,21 @@ def _int8_linear(
 def _int4_in_tiles(original: Function, weight: Tensor, config: Any) -> Any:
     if not is_ours(weight.device):
         return original(weight, config)
+    # The configuration is saved with the weights, where 16 would say that they have ROCm's layout.
+    if getattr(config, "int4_tile_packed_ntile", None) == 16:
+        config.int4_tile_packed_ntile = 8
     # The default format needs a CUDA extension. The tiled one only asks CUDA for its version.
     if config.int4_packing_format == "plain":
         config = dataclasses.replace(config, int4_packing_format="tile_packed_to_4d")
     with mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (8, 0)):
         return original(weight, config)
+
+
+@around(
+    "torchao.prototype.safetensors.safetensors_support", "unflatten_tensor_state_dict", "tensors_data_dict"
+)
+def _check_int4(
+    original: Function, tensors_data_dict: dict[str, Any], *arguments: Any, **options: Any
+) -> Any:
+    _int4_checkpoints.check_named(tensors_data_dict)
+    return original(tensors_data_dict, *arguments, **options)

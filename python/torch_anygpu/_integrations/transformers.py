@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
 from torch_anygpu._patching import Function, around
 
@@ -90,6 +91,20 @@ def _quantized_device(original: Function, quantizer: Any, device_map: Any) -> An
     if device_map is None and is_preferred():
         device_map = {"": torch.device("anygpu", anygpu.current_device())}
     return original(quantizer, device_map)
+
+
+@around("transformers.quantizers.quantizer_torchao", "TorchAoHfQuantizer.validate_environment")
+def _refuse_rocm_tiles(original: Function, quantizer: Any, *arguments: Any, **options: Any) -> Any:
+    config = quantizer.quantization_config.quant_type
+    for part in getattr(config, "fqn_to_config", {"": config}).values():
+        is_tiled = getattr(part, "int4_packing_format", None) == "tile_packed_to_4d"
+        is_rocms = (
+            quantizer.pre_quantized and is_tiled and getattr(part, "int4_tile_packed_ntile", None) == 16
+        )
+        if is_rocms and anygpu.is_available() and not (torch.version.hip and torch.cuda.is_available()):
+            advice = " If one of those did pack them, set int4_tile_packed_ntile to 8 in config.json."
+            _int4_checkpoints.refuse("ROCm", advice)
+    return original(quantizer, *arguments, **options)
 
 
 class _AsIfOnCuda:

@@ -1,8 +1,11 @@
 """A program that knows only CUDA. test_as_cuda.py runs it, and each function is one of its habits."""
 
+import copy
 import io
+import pickle
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -10,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.cuda.amp import GradScaler, autocast
+from torch.utils.checkpoint import checkpoint
 
 HABITS = []
 
@@ -20,7 +24,7 @@ def habit(function):
 
 
 def on_gpu(*tensors):
-    return all(x.is_cuda and x.device.type == "anygpu" for x in tensors)
+    return all(x.is_cuda and x.is_anygpu for x in tensors)
 
 
 @habit
@@ -41,6 +45,143 @@ def placing():
     thread.start()
     thread.join()
     assert on_gpu(made[0])
+
+
+def questions(x, device, gpu):
+    """What scripts ask about where a tensor is. `gpu` is the name of the kind of device that they want."""
+    first, kind = torch.device(gpu, 0), x.device.type
+    return (
+        (x.device == first, first == x.device, x.device != first, x.device == torch.device(gpu)),
+        (x.device in [first], x.device in {first}, {first: 1}.get(x.device), {x.device: 1}.get(first)),
+        (kind == gpu, kind in (gpu, "mps"), {gpu: 1}.get(kind), kind.startswith(gpu), device.type == gpu),
+        (str(x.device) == f"{gpu}:0", gpu in f"{x.device}", gpu in repr(x.device), gpu in x.type()),
+        (torch.device(kind, x.device.index) == x.device, device == x.device, x.device == f"{gpu}:0"),
+        (x.is_cuda, torch.cuda.is_available()),
+    )
+
+
+ON_CUDA = (
+    (True, True, False, False),
+    (True, True, 1, 1),
+    (True, True, 1, True, True),
+    (True, True, True, True),
+    (True, True, False),
+    (True, True),
+)
+
+
+@habit
+def asking_where_a_tensor_is():
+    x = torch.ones(2, device="cuda")
+    for fullgraph in (True, False):
+        torch.compiler.reset()
+        compiled = torch.compile(
+            lambda x, device: (x + 1, questions(x, device, "cuda")), fullgraph=fullgraph, backend="eager"
+        )
+        for _ in range(40):
+            for tensor in (x, x.cpu()):
+                eager = questions(tensor, tensor.device, "cuda")
+                assert (eager == ON_CUDA) == (tensor is x), eager
+                assert (answers := compiled(tensor, tensor.device)[1]) == eager, answers
+    assert x.device != torch.device("cuda:1") and x.device != torch.device("cpu", 0)
+    for twin in (copy.deepcopy(x.device), pickle.loads(pickle.dumps(x.device)), torch.device(str(x.device))):
+        assert questions(x, twin, "cuda") == ON_CUDA and on_gpu(torch.ones(1, device=twin))
+    assert x.untyped_storage().is_cuda and torch.Generator("cuda").device.type == "cuda"
+    assert on_gpu(torch.ones(1).type(x.type()), torch.ops.aten.ones([1], device=x.device))
+
+
+@habit
+def libraries_see_the_true_device():
+    source = "def ask(x): return x + 1, (x.device.type, str(x.device), x.is_cuda, torch.cuda.is_available())"
+    for module, expected in (
+        ("peft", ("anygpu", "anygpu:0", True, False)),
+        ("mine", ("cuda", "cuda:0", True, True)),
+    ):
+        library = types.ModuleType(module)
+        library.torch = torch
+        exec(source, vars(library))
+        for ask in (library.ask, torch.compile(library.ask, fullgraph=True)):
+            assert ask(torch.ones(1, device="cuda"))[1] == expected
+
+
+def train(device, **options):
+    """The name of the device goes back into PyTorch."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)).to(device)
+    kind = model[0].weight.device.type
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), **options), torch.amp.GradScaler(kind, 4)
+    for x in torch.utils.data.DataLoader(torch.randn(6, 4), 2, pin_memory=kind == "cuda"):
+        optimizer.zero_grad()
+        with torch.autocast(kind, torch.bfloat16):
+            y = checkpoint(model, x.to(kind), use_reentrant=False)
+        assert y.dtype == torch.bfloat16
+        scaler.scale(y.float().square().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    file = io.BytesIO()
+    torch.save([copy.deepcopy(model).state_dict(), optimizer.state_dict(), y.device], file)
+    weights, state, saved_device = torch.load(io.BytesIO(file.getvalue()))
+    optimizer.load_state_dict(state)
+    assert saved_device == y.device == weights["0.bias"].device
+    return weights
+
+
+@habit
+def training_by_the_name_of_the_device():
+    for options in ({"fused": True}, {"foreach": True}):
+        got, expected = train("cuda", **options), train("cpu", **options)
+        torch.testing.assert_close(got, expected, rtol=0, atol=2e-4, check_device=False)
+    torch.accelerator.synchronize(torch.device("cuda:0"))
+
+
+@habit
+def custom_operators():
+    @torch.library.custom_op("script::triple", mutates_args=(), device_types="cuda")
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        assert x.device.type == "cuda"
+        return x * 3
+
+    @torch.library.custom_op("script::sevens", mutates_args=(), device_types="cuda")
+    def sevens(device: torch.device) -> torch.Tensor:
+        return torch.full((2,), 7, device=device)
+
+    triple.register_fake(torch.empty_like)
+    triple.register_autograd(lambda _, gradient: gradient * 3)
+    triple.register_autocast("cuda", torch.float16)
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    for function in (triple, torch.compile(lambda x: triple(x), fullgraph=True)):
+        assert function(x).tolist() == torch.autograd.grad(function(x).sum(), x)[0].tolist() == [3, 3]
+        with torch.autocast("cuda"):
+            assert function(x).dtype == torch.float16
+    with pytest.raises(NotImplementedError):
+        triple(torch.ones(2))
+    triple.register_kernel("cuda")(lambda x: x * 4)
+    assert triple(x).tolist() == [4, 4] and on_gpu(sevens(x.device), sevens(torch.device("cuda")))
+
+    library, for_cuda = (
+        torch.library.Library("script", "FRAGMENT"),
+        torch.library.Library("script", "IMPL", "CUDA"),
+    )
+    registrations = [
+        lambda name, kernel: library.impl(name, kernel, "CUDA"),
+        lambda name, kernel: library.impl(name, kernel, "AutogradCUDA"),
+        for_cuda.impl,
+        lambda name, kernel: torch.library.impl(library, name, "CUDA")(kernel),
+        lambda name, kernel: torch.library.impl(f"script::{name}", "cuda", kernel),
+        lambda name, kernel: torch.library.register_kernel(f"script::{name}", ["cpu", "cuda"], kernel),
+    ]
+    for number, register in enumerate(registrations):
+        library.define(f"negate{number}(Tensor x) -> Tensor")
+        register(f"negate{number}", lambda x: -x)
+        assert getattr(torch.ops.script, f"negate{number}")(x.detach()).tolist() == [-1, -1]
+    torch.library.register_autocast("script::negate0", "cuda", torch.bfloat16)
+    with torch.autocast("cuda"):
+        assert torch.ops.script.negate0(x.detach()).dtype == torch.bfloat16
+    for name, keys in (("before", ["PrivateUse1", "CUDA"]), ("after", ["CUDA", "PrivateUse1"])):
+        library.define(f"{name}(Tensor x) -> str")
+        for key in keys:
+            library.impl(name, lambda x, key=key: key, key)
+        assert getattr(torch.ops.script, name)(x) == "PrivateUse1"
 
 
 @habit

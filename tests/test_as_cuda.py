@@ -7,7 +7,7 @@ RUN = ("-m", "torch_anygpu", "run")
 
 def test_a_script_for_cuda_runs_unedited(run_python):
     done = run_python(*RUN, Path(__file__).with_name("cuda_script.py"), "-m", "--help", "a b")
-    assert done.stdout.endswith("12 ['-m', '--help', 'a b']\n")
+    assert done.stdout.endswith("16 ['-m', '--help', 'a b']\n")
 
 
 def test_a_script_is_run_as_python_would(run_python, tmp_path):
@@ -23,14 +23,18 @@ def test_one_call_does_the_same(run_python):
 import torch, torch_anygpu
 from torch import zeros
 from torch.cuda import is_available
+early = torch.device("cuda:0")
+ask = torch.compile(lambda x: x + x.is_cuda + torch.cuda.is_available(), backend="eager", fullgraph=True)
 torch_anygpu.enable(as_cuda=True)
 torch_anygpu.enable(as_cuda=True)
+assert zeros(1, device=early).device == early and ask(zeros(1, device=early)).item() == 2
 print(is_available(), zeros(1, device="cuda").device)
 """
-    assert run_python("-c", code).stdout == "True anygpu:0\n"
+    assert run_python("-c", code).stdout == "True cuda:0\n"
 
 
 def test_it_is_off_by_default():
+    assert torch.device("anygpu") != torch.device("cuda") and torch.device("anygpu").type == "anygpu"
     assert (
         not torch.ones(1, device="anygpu").is_cuda and torch.cuda.synchronize is not torch.anygpu.synchronize
     )

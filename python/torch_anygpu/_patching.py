@@ -1,10 +1,12 @@
 """Wrapping other packages' functions, where they offer no way to register a device."""
 
+import contextlib
+import ctypes
 import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -63,6 +65,22 @@ def replace(owner: Any, attribute: str, replacement: object) -> None:
                     names[attribute] = replacement
 
 
+@contextlib.contextmanager
+def unfrozen(kind: type) -> Iterator[None]:
+    """In the block, an extension's class can be changed, by clearing CPython's flag that forbids it."""
+    words_before_flags, immutable = 19, 1 << 8  # in PyTypeObject, after the header of every object
+    address = id(kind) + object.__basicsize__ + words_before_flags * ctypes.sizeof(ctypes.c_void_p)
+    flags = ctypes.c_ulong.from_address(address)
+    if flags.value != kind.__flags__:
+        raise RuntimeError(f"torch-anygpu cannot change {kind.__name__} in this version of Python")
+    was_immutable = flags.value & immutable
+    flags.value &= ~immutable
+    try:
+        yield
+    finally:
+        flags.value |= was_immutable
+
+
 def wrapped(original: Any, wrapper: Function) -> Any:
     """The same kind of object as `original`, which calls `wrapper`."""
     if isinstance(original, staticmethod | classmethod | functools.cached_property):
@@ -86,7 +104,7 @@ def _function_of(original: Any) -> Any:
 
 
 def _stand_in(original: type, wrapper: Function) -> type:
-    """An extension's class cannot be changed, and a function would not do for `isinstance` or annotations."""
+    """An extension's constructor is fixed, and a function would not do for `isinstance` or annotations."""
 
     class StandIn(type):
         def __call__(cls, *arguments: Any, **options: Any) -> Any:

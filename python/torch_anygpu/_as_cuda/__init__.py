@@ -4,7 +4,7 @@ import os
 
 from torch_anygpu import _AS_CUDA_VARIABLE, _choice
 
-from . import arguments, cuda_module
+from . import arguments, cuda_module, identity, operators
 
 
 def install() -> None:
@@ -13,3 +13,5 @@ def install() -> None:
         os.environ[_AS_CUDA_VARIABLE] = "1"
         arguments.install()
         cuda_module.install()
+        identity.install()
+        operators.install()

@@ -3,7 +3,6 @@
 They are wrapped one by one, because a TorchFunctionMode would slow every operator and serve one thread.
 """
 
-import sys
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch_anygpu._choice import translated
 from torch_anygpu._device_module.devices import index_of
 from torch_anygpu._patching import Function, around, replace, wrapped
 
-from .cuda_module import asks_for_real_cuda
+from .callers import is_script
 
 # Those with a `device` that `_device_constructors` leaves out.
 _FACTORIES = (
@@ -36,7 +35,7 @@ def install() -> None:
         _wrap(torch, name)
     for owner in (torch.Tensor, torch.UntypedStorage):
         replace(owner, "cuda", _cuda)
-    replace(torch.Tensor, "is_cuda", property(lambda tensor: tensor.device.type in ("anygpu", "cuda")))
+    around("torch.accelerator._utils", "_get_device_index")(_translating)
     around("torch.random", "fork_rng")(_fork_rng)
     torch.serialization.register_package(5, lambda storage: None, _restore_storage)
     _install_autocast()
@@ -133,4 +132,4 @@ def _over_gloo(original: Function, *arguments: Any, **options: Any) -> Any:
 
 
 def _nccl_for_scripts(original: Function) -> bool:
-    return not asks_for_real_cuda(sys._getframe(2))
+    return is_script()

@@ -1,16 +1,14 @@
 """`torch.cuda`, filled with the functions of `torch.anygpu`."""
 
 import contextlib
-import sys
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from torch_anygpu import _integrations
 from torch_anygpu._patching import Function, around, replace
 
 from . import tensor_types
+from .callers import is_script
 
 anygpu = torch.get_device_module("anygpu")
 
@@ -44,22 +42,13 @@ def install() -> None:
     tensor_types.install()
 
 
-def asks_for_real_cuda(caller: FrameType) -> bool:
-    """PyTorch and the integrated libraries have a path for anygpu, and theirs for CUDA needs the real one."""
-    module = caller.f_globals.get("__name__", "")
-    if module.startswith("torch._dynamo.variables"):  # which asks on behalf of the code that it traces
-        return False
-    package = module.partition(".")[0]
-    return package in ("torch", "triton", "torch_anygpu") or (
-        package in _integrations.FILE_OF_LIBRARY and _integrations.are_on()
-    )
-
-
 def _for_scripts(query: Function) -> Function:
     def answer() -> Any:
         value = query()
-        return type(value)() if asks_for_real_cuda(sys._getframe(1)) else value
+        return value if is_script() else type(value)()
 
+    # So that Dynamo calls it, and does not trace it.
+    answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return answer
 
 

@@ -29,6 +29,7 @@ def install() -> None:
         on_cpu = getattr(torch, name)
         setattr(torch.cuda, name, _TensorType(name, (), {"dtype": on_cpu.dtype, "on_cpu": on_cpu}))
     around("torch", "Tensor.type")(_convert)
+    around("torch._dynamo.variables.tensor", "TensorVariable.call_method", "tx", "name")(_convert_when_traced)
     around("torch", "set_default_tensor_type")(_set_default)
 
 
@@ -41,7 +42,22 @@ def _resolved(kind: Any) -> Any:
 def _convert(original: Function, tensor: torch.Tensor, dtype: Any = None, *rest: Any, **options: Any) -> Any:
     if isinstance(kind := _resolved(dtype), _TensorType):
         return tensor.to("anygpu", kind.dtype)
-    return original(tensor, dtype, *rest, **options)
+    result = original(tensor, dtype, *rest, **options)
+    return _renamed(result) if dtype is None else result
+
+
+def _convert_when_traced(
+    original: Function, variable: Any, tx: Any, name: str, *rest: Any, **options: Any
+) -> Any:
+    result = original(variable, tx, name, *rest, **options)
+    if name == "type" and result.is_python_constant():
+        return type(result).create(_renamed(result.as_python_constant()))
+    return result
+
+
+def _renamed(name: str) -> str:
+    kind = name.removeprefix("torch.anygpu.")
+    return f"torch.cuda.{kind}" if kind.removesuffix("Tensor") in _NAMES.split() else name
 
 
 def _set_default(original: Function, kind: Any, /) -> None:

@@ -25,6 +25,11 @@ class DeviceProperties:
     major: int = 8
     minor: int = 0
 
+    @property
+    def gcnArchName(self) -> str:
+        """As on CUDA. Where "cuda" stands for anygpu, Inductor reads it even to compile for the CPU."""
+        return self.name
+
 
 def index_of(which: Device) -> int:
     which = translated(which)

@@ -142,3 +142,11 @@ def test_an_infinity_where_strips_overlap_counts_once():
     x, weight = torch.ones(1, 2, 19, 4), torch.ones(2, 1, 3, 1)
     x[0, 0, 12:15, 0] = math.inf
     check(lambda x, w: torch.autograd.grad(F.conv2d(x, w.requires_grad_(), groups=2).sum(), w), x, weight)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("padding", [1, 2])
+def test_a_transposed_convolution_cannot_be_cropped_to_nothing(rank, padding):
+    x, weight = (torch.ones(1, 1, *[size] * rank, device=DEVICE) for size in (1, 2))
+    with pytest.raises(RuntimeError, match="too small"):
+        getattr(F, f"conv_transpose{rank}d")(x, weight, padding=padding)

@@ -141,9 +141,8 @@ AttentionPass::AttentionPass(Launch& launch, const Attention& attention, const B
   if (!drops_) return;
   drop_below_ = launch.param(drop_threshold(attention));
   keep_factor_ = launch.param(keep_factor_bits(attention));
-  generator_ = launch.param(static_cast<int64_t>(attention.offset));
-  for (const uint64_t word : {attention.offset >> 32, attention.seed, attention.seed >> 32})
-    launch.param(static_cast<int64_t>(word));
+  generator_ = launch.long_param(attention.offset);
+  launch.long_param(attention.seed);
   if (launch.specialize(attention.generator.has_value()))
     state_ = launch.bind(attention.generator.value(), false);
 }

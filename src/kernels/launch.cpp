@@ -37,8 +37,7 @@ Bound Launch::bind(const View& view, bool writes) {
   expect_owner(launcher_.owner(), *view.storage);
   const uint64_t size = size_of(specialize(view.dtype));
   if (view.end > view.begin) uses_.push_back({view.storage, view.begin * size, view.end * size, writes});
-  const uint32_t binding = param(static_cast<int64_t>(view.storage->address)).slot;
-  param(static_cast<int64_t>(view.storage->address >> 32));
+  const uint32_t binding = long_param(view.storage->address).slot;
   buffers_.push_back({binding, view.storage});
   return {{binding, view.dtype}, param(view.offset)};
 }

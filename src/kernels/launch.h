@@ -6,6 +6,13 @@
 
 namespace anygpu::kernels {
 
+// Negative numbers wrap, which suits strides. A number that would lose bits is refused.
+inline uint32_t to_word(int64_t number) {
+  if (number > int64_t{UINT32_MAX} || number < -int64_t{UINT32_MAX})
+    throw Unsupported("a size or an argument does not fit in 32 bits");
+  return static_cast<uint32_t>(number);
+}
+
 // A word that may change from launch to launch without a new kernel.
 struct Param {
   uint32_t slot = 0;
@@ -101,10 +108,14 @@ class Launch {
     return choice;
   }
 
-  // Negative numbers wrap, which suits strides.
   Param param(int64_t word) {
-    parameters_.push_back(static_cast<uint32_t>(word));
+    parameters_.push_back(to_word(word));
     return {static_cast<uint32_t>(parameters_.size() - 1)};
+  }
+  // The low word, which the high one follows.
+  Param long_param(uint64_t bits) {
+    const Param first = param(static_cast<uint32_t>(bits));
+    return param(static_cast<uint32_t>(bits >> 32)), first;
   }
   // A number of items, which must fit in a word.
   Param count(int64_t items);

@@ -10,9 +10,7 @@ struct Operand {
   enum class Kind : uint8_t { Placeholder, Constant, Element, Position, Table, OutputTable, Fault };
 
   static Operand constant(DType dtype, const void* bytes);
-  static Operand word(int64_t number) {
-    return {.kind = Kind::Constant, .words = {static_cast<uint32_t>(number)}};
-  }
+  static Operand word(int64_t number) { return {.kind = Kind::Constant, .words = {to_word(number)}}; }
   // The view's element at the current place, cast to `as`.
   static Operand element(View view, DType as) { return {Kind::Element, as, {}, std::move(view)}; }
   static Operand element(const View& view) { return element(view, view.dtype); }

@@ -7,6 +7,14 @@ const Array& Domain::held(const Array& array) {
   return array;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
+Input Domain::position(Dims strides, int64_t offset) {
+  int64_t last = offset;
+  for (size_t axis = 0; axis < std::min(shape.size(), strides.size()); ++axis)
+    last += (shape[axis] - 1) * strides[axis];
+  expect(last <= UINT32_MAX || product(shape) == 0, "a position does not fit in 32 bits");
+  return add(Operand::position(std::move(strides), offset));
+}
+
 Input Domain::coordinate(size_t axis, int64_t offset) {
   Dims strides(shape.size(), 0);
   if (!shape.empty()) strides[axis] = 1;

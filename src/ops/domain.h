@@ -25,9 +25,7 @@ class Domain {
   Input word(int64_t value) { return add(Operand::word(value)); }
   Input flag(bool value) { return number(value, DType::Bool); }
   // These are words that follow from the place.
-  Input position(Dims strides, int64_t offset = 0) {
-    return add(Operand::position(std::move(strides), offset));
-  }
+  Input position(Dims strides, int64_t offset = 0);
   Input coordinate(size_t axis, int64_t offset = 0);
   Input flat_position() { return position(row_major_strides(shape)); }
   // The offset in an array whose first `axes` are this shape's, or all but its last.

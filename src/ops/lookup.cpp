@@ -73,18 +73,18 @@ class Lookup::Locator {
  public:
   Locator(Domain& each, const Lookup& lookup) : base_(each.position(lookup.strides_)) {
     for (const auto& [index, fault, size, stride, wraps] : lookup.indices_)
-      steps_.push_back(
-          {each.add(index), each.word(size), each.word(stride), each.operands.check(fault), wraps});
+      steps_.push_back({each.add(index), each.number(size, DType::I64), each.word(stride),
+                        each.operands.check(fault), wraps});
   }
 
   // Calls `access` with the offset if it is in range.
   void visit(const std::function<void(Value)>& access) const {
     Value offset = base_, valid = constant(Type::Bool, 1);
     for (const Step& step : steps_) {
-      const Value written = convert(step.index, Type::I64), size = convert(step.size, Type::I64);
+      const Value written = convert(step.index, Type::I64), size = step.size;
       const Value index = step.wraps ? select(written < 0, written + size, written) : written;
       const Value inside = index >= 0 && index < size;
-      step.check.fail_if(!inside, written, step.size);
+      step.check.fail_if(!inside, written, low(size));
       valid = valid && inside;
       offset = offset + low(index) * step.stride;
     }
@@ -124,8 +124,9 @@ Lookup& Lookup::by(const Operand& index, int64_t axis, int64_t size, int64_t str
   const std::string op = op_;
   // The CPU raises RuntimeError for these, and IndexError for the others.
   const bool is_index = op != "gather" && !op.starts_with("scatter") && !op.starts_with("max_unpool");
-  const std::string message =
-      op + ": index {index} is out of bounds for dimension " + std::to_string(axis) + " with size {size}";
+  // A kernel reports only a word of the size, which an expanded axis can exceed.
+  const std::string message = op + ": index {index} is out of bounds for dimension " + std::to_string(axis) +
+                              " with size " + (size > UINT32_MAX ? std::to_string(size) : "{size}");
   indices_.push_back({index, table_.launcher().fault(message, is_index), size, stride, wraps});
   return *this;
 }

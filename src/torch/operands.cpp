@@ -143,7 +143,10 @@ View raw_view(const at::TensorBase& tensor, DType dtype, bool writes) {
 
 Array raw_array(const at::TensorBase& tensor, DType dtype, bool writes) {
   const View view = raw_view(tensor, dtype, writes);
-  return {view.storage, dtype, view.offset, to_dims(tensor.sizes()), to_dims(tensor.strides())};
+  Dims strides = to_dims(tensor.strides());
+  // No storage is that long, so such a stride is never taken: it belongs to a slice of one element.
+  for (int64_t& stride : strides) stride = stride > UINT32_MAX ? 1 : stride;
+  return {view.storage, dtype, view.offset, to_dims(tensor.sizes()), std::move(strides)};
 }
 
 Array to_array(const at::TensorBase& tensor, bool writes) {

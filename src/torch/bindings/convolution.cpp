@@ -31,6 +31,9 @@ Tensor convolve(T input, T weight, Optional optional_bias, IntArrayRef stride, I
       transposed ? native::conv_input_size(input.sizes(), weight.sizes(), padding, output_padding, stride,
                                            dilation, groups)
                  : native::conv_output_size(input.sizes(), weight.sizes(), padding, stride, dilation);
+  TORCH_CHECK(std::all_of(sizes.begin() + 2, sizes.end(), [](int64_t size) { return size > 0; }),
+              "Given input size ", input.sizes(), ", the calculated output size ", IntArrayRef(sizes),
+              " is too small");
   const at::MemoryFormat format =
       transposed && input.dim() == 5 ? at::MemoryFormat::Contiguous : result_format(input, weight);
   return computed(empty(sizes, input.options().memory_format(format)), ops::convolve, input, weight, bias,

@@ -115,8 +115,8 @@ struct Flat {
   Flat(const char* op, T self, T index, bool writes) {
     const int64_t count = self.numel();
     expect_valid(index.scalar_type() == at::kLong && (count > 0 || index.numel() == 0));
-    const bool by_offsets =
-        !self.is_contiguous() && self.dim() > 1 && 32 * index.numel() < count && count <= INT32_MAX;
+    const bool by_offsets = !self.is_contiguous() && self.dim() > 1 && 32 * index.numel() < count &&
+                            (!writes || count <= INT32_MAX);
     row = by_offsets ? self : self.reshape(-1);
     lookup =
         std::make_unique<Lookup>(op, to_array(row, writes), to_dims(index.sizes()), Dims(index.dim(), 0));

@@ -58,8 +58,6 @@ def test_pointwise(name):
         "sinc": lambda x: 1,
     }
     arguments = mixture(name, F32, ARITY[name])
-    if name in ("floor_divide", "remainder"):  # a subnormal remainder may be flushed before its sign counts
-        arguments = [torch.where(x.abs() < 1e-30, 0, x) for x in arguments]
     check_rounding(getattr(torch, name), *arguments, sizes=sizes.get(name))
 
 

@@ -1,6 +1,7 @@
 #include "kernels/reducer.h"
 
 #include "math/elementary.h"
+#include "math/soft_double.h"
 
 // Extremes fold integer keys, so that NaN and subnormals survive any GPU. A minimum complements its keys.
 namespace anygpu::kernels {
@@ -43,6 +44,8 @@ bool has_position(Kind kind) { return kind == Kind::ArgMax || kind == Kind::ArgM
 bool has_exponent(const Reducer& reducer) {
   return reducer.kind == Kind::Product && is_float(real_type(reducer.type));
 }
+
+bool is_soft(const Reducer& reducer) { return reducer.kind == Kind::WideSum && reducer.type == Type::I64; }
 
 Value clamp(Value x, int limit) { return max(min(x, limit), -limit); }
 
@@ -88,6 +91,8 @@ Values Reducer::identity() const {
 }
 
 Values Reducer::lift(const Values& element) const {
+  if (is_soft(*this)) return {math::soft_double::from_float(element[0])};
+  if (kind == Kind::WideSum) return {math::cast(element[0], type)};
   const Value x = typed(element[0], type);
   if (has_exponent(*this)) return normalized(x, constant(Type::I32, 0));
   switch (kind) {
@@ -111,6 +116,7 @@ Values Reducer::combine(const Values& a, const Values& b) const {
     return {max(a[0], b[0]), select(second, b[1], a[1]), select(second, b[2], a[2])};
   }
   if (has_exponent(*this)) return normalized(a[0] * b[0], a[1] + b[1]);
+  if (kind == Kind::WideSum) return {is_soft(*this) ? math::soft_double::add(a[0], b[0]) : a[0] + b[0]};
   if (kind == Kind::Xor) return {a[0] ^ b[0]};
   if (kind == Kind::LogSumExp) return {math::logaddexp(a[0], b[0])};
   for (size_t i = 0; i < a.size(); ++i) {
@@ -130,6 +136,8 @@ Values Reducer::result(const Values& state) const {
     case Kind::Xor:
     case Kind::LogSumExp:
     case Kind::Product: return state;
+    case Kind::WideSum:
+      return {is_soft(*this) ? math::soft_double::to_float(state[0]) : math::cast(state[0], Type::F32)};
     case Kind::Max:
     case Kind::Min: return {from_key(state[0], type, kind == Kind::Min)};
     case Kind::MinMax: return {from_key(state[0], type, true), from_key(state[1], type, false)};

@@ -8,6 +8,7 @@ namespace anygpu::kernels {
 struct Reducer {
   enum class Kind : uint8_t {
     Sum,      // of each of `count` values; on Bool, `any`
+    WideSum,  // of float32, in a state of type F64, or else I64 for math::soft_double
     Product,  // on Bool, `all`
     Xor,
     LogSumExp,

@@ -2,7 +2,7 @@
 
 #include "kernels/fold.h"
 #include "lang/group.h"
-#include "math/bits.h"
+#include "math/soft_double.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -21,19 +21,22 @@ enum class Pass : uint8_t { Whole, Totals, Continued };
 // different paths: searches and sampling rely on that. So wherever two runs are joined, the first one's last
 // sum is added to each sum of the second.
 bool is_monotonic(const Reducer& reducer) {
-  return reducer.kind == Reducer::Kind::Sum && is_float(real_type(reducer.type));
+  return reducer.kind == Reducer::Kind::WideSum ||
+         (reducer.kind == Reducer::Kind::Sum && is_float(real_type(reducer.type)));
 }
+
+Value sum_of(const Reducer& reducer, Value a, Value b) { return reducer.combine({a}, {b})[0]; }
 
 // `start + local`, for a segment whose local sums end at `total`. The next segment starts from `end`, which
 // was rounded along another path, so each sum is kept on the side of `end` that `local` is of `total`.
-Value within_segment(Value local, Value start, Value end, Value total) {
+Value within_segment(const Reducer& reducer, Value local, Value start, Value end, Value total) {
   if (is_complex(local.type())) {
-    return complex(within_segment(real(local), real(start), real(end), real(total)),
-                   within_segment(imag(local), imag(start), imag(end), imag(total)));
+    return complex(within_segment(reducer, real(local), real(start), real(end), real(total)),
+                   within_segment(reducer, imag(local), imag(start), imag(end), imag(total)));
   }
-  const Value sum = start + local;
-  return select(!math::is_finite(end) || (local < total && sum < end) || (local > total && sum > end), sum,
-                end);
+  const Value sum = sum_of(reducer, start, local),
+              is_finite = is_float(end.type()) ? math::is_finite(end) : math::soft_double::is_finite(end);
+  return select(!is_finite || (local < total && sum < end) || (local > total && sum > end), sum, end);
 }
 
 // Joins the running states of all lanes, after `carry`, and returns their total.
@@ -49,16 +52,16 @@ Values join_lanes(const Reducer& reducer, std::vector<Values>& running, const Va
 }
 
 // The same for a monotonic sum.
-Values join_sums(std::vector<Values>& running, Value carry, Value lane, Value lanes) {
+Values join_sums(const Reducer& reducer, std::vector<Values>& running, Value carry, Value lane, Value lanes) {
   Values own;
   for (const Values& state : running) own.push_back(state[0]);
   Variables total(running.back()), sums(own);
   butterfly(total, 1, lanes, [&](Value distance, const Values& theirs) {
     const Value earlier = select((lane & distance) != 0, theirs[0], 0);
-    for (size_t i = 0; i < own.size(); ++i) sums[i] = earlier + sums[i];
-    total[0] = theirs[0] + total[0];
+    for (size_t i = 0; i < own.size(); ++i) sums[i] = sum_of(reducer, earlier, sums[i]);
+    total[0] = sum_of(reducer, theirs[0], total[0]);
   });
-  for (size_t i = 0; i < own.size(); ++i) running[i] = {carry + sums[i]};
+  for (size_t i = 0; i < own.size(); ++i) running[i] = {sum_of(reducer, carry, sums[i])};
   return total;
 }
 
@@ -120,12 +123,13 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
       std::vector<Values> running = along.load({chunk}, input.range());
       for (size_t i = 0; i < running.size(); ++i)
         running[i] = i == 0 ? lift(running[i]) : reducer.combine(running[i - 1], lift(running[i]));
-      const Values total = monotonic ? join_sums(running, carry[0], lane, lanes)
+      const Values total = monotonic ? join_sums(reducer, running, carry[0], lane, lanes)
                                      : join_lanes(reducer, running, carry, lane, lanes);
       carry = reducer.combine(carry, total);
       if (pass == Pass::Totals) return;
       for (Values& state : running)
-        state = finish(bounded ? Values{within_segment(state[0], start, end, segment_total)} : state);
+        state =
+            finish(bounded ? Values{within_segment(reducer, state[0], start, end, segment_total)} : state);
       when(exists && item < along.count(), [&] { along.store(chunk, output, running); });
     });
     if (pass != Pass::Totals) return;

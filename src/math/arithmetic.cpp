@@ -120,14 +120,15 @@ Value fmod(Value a, Value b) {
 
 Value remainder(Value a, Value b) {
   const Value rest = fmod(a, b);
-  return select(signs_differ(rest, b), rest + b, rest);
+  return select(signs_differ(rest, b), gradual_add(rest, b), rest);
 }
 
 Value floor_divide(Value a, Value b) {
   const Value rest = fmod(a, b), adjustment = convert(signs_differ(rest, b), a.type());
   if (!is_float(a.type())) return a / b - adjustment;
   // Python's rule: the quotient of what is left after the remainder, which is whole but for rounding.
-  const Value quotient = divide(a - rest, b) - adjustment, whole = floor(quotient), plain = divide(a, b);
+  const Value quotient = divide(gradual_add(a, -rest), b) - adjustment, whole = floor(quotient),
+              plain = divide(a, b);
   const Value nearest = select(less(0.5, quotient - whole), whole + 1, whole);
   return select(is_zero(b), plain, select(is_zero(quotient), copysign(0, plain), nearest));
 }

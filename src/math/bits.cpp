@@ -28,6 +28,14 @@ Value ordered(Value a, Value b, Value (*compare)(Value, Value)) {
   return compare(order_key(a), order_key(b)) && !is_nan(a) && !is_nan(b);
 }
 
+// In two steps, each by a normal number.
+Value times_power_of_two(Value x, Value exponent) {
+  const Value half = exponent >> 1;
+  return x * power_of_two(half, x.type()) * power_of_two(exponent - half, x.type());
+}
+
+Value is_below_normal(Value x) { return magnitude_below(x, 1 - Format(x).bias); }
+
 }  // namespace
 
 Format::Format(Type type)
@@ -155,8 +163,39 @@ Value power_of_two(Value exponent, Type type) {
 }
 
 Value scale(Value x, Value exponent) {
-  const Value half = exponent >> 1;
-  return x * power_of_two(half, x.type()) * power_of_two(exponent - half, x.type());
+  const Format format(x);
+  const Value product = times_power_of_two(x, exponent),
+              units = times_power_of_two(abs(x), min(exponent + format.unit_bits(), 2 * format.bias));
+  return select(is_below_normal(product), copysign(subnormal_of(units), x), product);
+}
+
+// Between 2^fraction_bits and its double, a float's fraction is a whole number, as a subnormal's is.
+Value to_units(Value x) {
+  const Format format(x);
+  const Value raised = with_top_word(x, top_word(abs(x)) + top_word_of_power(format, format.fraction_bits));
+  return select(is_below_normal(x), copysign(raised - std::ldexp(1.0, format.fraction_bits), x),
+                product_in_units(x, like(x, 1)));
+}
+
+Value product_in_units(Value a, Value b) {
+  const int bits = Format(a).unit_bits();
+  return (a * std::ldexp(1.0, bits / 2)) * (b * std::ldexp(1.0, bits - bits / 2));
+}
+
+Value subnormal_of(Value units) {
+  const Format format(units);
+  const Value raised = units + std::ldexp(1.0, format.fraction_bits);
+  return with_top_word(raised, top_word(raised) - top_word_of_power(format, format.fraction_bits));
+}
+
+Value is_tiny(Value x) { return magnitude_below(x, 64 - Format(x).bias); }
+
+Value gradual_add(Value a, Value b) {
+  if (!is_float(a.type())) return a + b;
+  return choose(
+      is_tiny(a) && is_tiny(b),
+      [&] { return scale(to_units(a) + to_units(b), constant(Type::I32, -Format(a).unit_bits())); },
+      [&] { return a + b; });
 }
 
 }  // namespace anygpu::math

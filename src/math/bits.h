@@ -19,6 +19,7 @@ struct Format {
   int top_fraction_bits;  // those in the word that also holds the sign and the exponent
   int bias;
   uint32_t top_infinity;
+  int unit_bits() const { return bias - 1 + fraction_bits; }  // the smallest subnormal is 2^-unit_bits
 };
 
 Value nan_like(Value x);
@@ -58,8 +59,23 @@ Decomposed decompose(Value x, double lowest = 1);
 Value integer_mantissa(Value x);
 // 2^exponent, which must be a normal number.
 Value power_of_two(Value exponent, Type type);
-// x * 2^exponent, for an exponent up to twice as far from zero as a normal number's.
+// x * 2^exponent, for an exponent up to twice as far from zero as a normal number's. The result may be
+// subnormal, but `x` may not.
 Value scale(Value x, Value exponent);
+
+// GPUs flush subnormals in arithmetic. Counted in units of the smallest one, tiny numbers are normal.
+
+// It overflows for numbers that are not tiny.
+Value to_units(Value x);
+// Of a * b, neither of which is subnormal.
+Value product_in_units(Value a, Value b);
+// The nearest subnormal, or the smallest normal number, for units that are not negative.
+Value subnormal_of(Value units);
+// Whether numbers as small as `x` can be counted in units, and summed. Beside a larger one, subnormals
+// vanish.
+Value is_tiny(Value x);
+// a + b, where either of them or the sum may be subnormal.
+Value gradual_add(Value a, Value b);
 
 // The CPU's conversion. Floats that no integer of the type holds become its lowest value, as on x86.
 Value cast(Value x, Type type);

@@ -35,6 +35,8 @@ Value exp2(Value x);
 Value expm1(Value x);
 // exp(x) * 2^exponent, which overflows only if the result does.
 Value scaled_exp(Value x, int exponent);
+// exp(x) * factor, which may be subnormal, for a factor from 2^-32 to 1.
+Value exp_times(Value x, Value factor);
 // Rounded almost to the nearest float, so that results which a float can hold are exact.
 Value exp_extended(const Extended& x);
 

@@ -111,6 +111,13 @@ Value scaled_exp(Value x, int exponent) {
   return assemble_exp(x, 1 + expm1_reduced(rounded(reduced.rest)), reduced.exponent + exponent);
 }
 
+Value exp_times(Value x, Value factor) {
+  const ExpReduction reduced(x);
+  const Value product =
+      assemble_exp(x, (1 + expm1_reduced(rounded(reduced.rest))) * factor, reduced.exponent);
+  return select(is_nan(factor), factor, product);
+}
+
 Value exp(Value x) { return is_complex(x.type()) ? complex_exp(x) : scaled_exp(x, 0); }
 
 Value exp_extended(const Extended& x) {

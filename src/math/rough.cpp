@@ -10,6 +10,12 @@ using std::numbers::log2e;
 // Within the range where every GPU's is defined.
 Value bounded_exp2(Value x) { return native_exp2(max(min(x, 125), -125)); }
 
+// For factors that are not negative.
+Value gradual_product(Value a, Value b) {
+  const Value product = a * b;
+  return select(magnitude_below(product, -126), subnormal_of(product_in_units(a, b)), product);
+}
+
 }  // namespace
 
 // The square reaches the ends of the range.
@@ -21,6 +27,18 @@ Value exp(Value x) {
 Value sigmoid(Value x) {
   const Value root = bounded_exp2(abs(x) * (-log2e / 2)), small = root * root;
   return select(is_nan(x), x, select(sign_bit(x), small, 1) / (1 + small));
+}
+
+Value exp_times(Value x, Value factor) {
+  const Value root = bounded_exp2(x * (log2e / 2));
+  return select(is_nan(x), x, gradual_product(root, root * factor));
+}
+
+// The CPU's 1 / (1 + exp(-x)) is zero once that exponential overflows.
+Value gradual_sigmoid(Value x) {
+  const Value root = bounded_exp2(abs(x) * (-log2e / 2)), vanishes = x < -128 * std::numbers::ln2;
+  return select(sign_bit(x) && !magnitude_below(x, 6) && !is_nan(x),
+                select(vanishes, 0, gradual_product(root, root)), sigmoid(x));
 }
 
 Value tanh(Value x) {

@@ -11,6 +11,11 @@ Value exp(Value x);
 Value sigmoid(Value x);
 Value tanh(Value x);
 
+// These keep such results, which bfloat16 holds too, for a few more instructions.
+Value exp_times(Value x, Value factor);
+inline Value gradual_exp(Value x) { return exp_times(x, like(x, 1)); }
+Value gradual_sigmoid(Value x);
+
 // Of the standard normal distribution. They are junk for NaN.
 struct Normal {
   Value cdf, density;

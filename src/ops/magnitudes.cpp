@@ -6,6 +6,20 @@ namespace {
 
 Value squared_length(Value x) { return is_complex(x.type()) ? real(x) * real(x) + imag(x) * imag(x) : x * x; }
 
+// Each square is rounded to whole units, as the CPU's subnormal is.
+Value squared_length_in_units(Value x) {
+  if (is_complex(x.type())) return squared_length_in_units(real(x)) + squared_length_in_units(imag(x));
+  return native_round(product_in_units(x, x));
+}
+
+// A norm's terms are summed twice in one pass: as they are, and in units, for when a GPU has flushed them.
+Values both_ways(Value term) { return {term, to_units(term)}; }
+Value gradual_total(Value plain, Value units) {
+  return choose(
+      is_tiny(plain), [&] { return scale(units, constant(Type::I32, -Format(plain).unit_bits())); },
+      [&] { return plain; });
+}
+
 // A power of two that brings a row's size near 1, and before it a rough mean of the row so scaled.
 Values centre_and_scale(Value total, Value half_size, Value count) {
   const Values totals = parts(total), sizes = parts(half_size);
@@ -59,7 +73,9 @@ void variance(const Output& out, const Output& mean, const Array& input, AxisSet
   const auto [spread, average] = row.fold<2>(deviation_terms, sums, [=](Value squares, Value drift) {
     const Moments moments = corrected_moments(centre, real(squares), drift, share);
     const Value unit = reciprocal(real(scale)), scaled = divide(moments.squares, divisor);
-    return Values{(root ? sqrt(scaled) : scaled * unit) * unit, moments.mean * unit};
+    const Value exponent = decompose(unit).exponent;
+    return Values{root ? math::scale(sqrt(scaled), exponent) : math::scale(scaled, 2 * exponent),
+                  moments.mean * unit};
   });
   row.keep(spread, out);
   row.keep(average, mean);
@@ -75,20 +91,27 @@ void norm(const Output& out, const Dims& shape, const Array& input, double order
   const Input element = each.element(input, is_complex(input.type()) ? complex_dtype : out.dtype),
               from = origin.exists() ? each.element(origin) : Input();
   const auto x = [=]() -> Value { return from.exists() ? element - from : element; };
-  const auto fold = [&](Fold kind, const Function& term, const Expression& finish = {}) {
-    each.reduce(axes, {out}, term, {kind, out.type()}, finish);
+  const auto fold = [&](Fold kind, const Function& term) {
+    each.reduce(axes, {out}, term, {kind, out.type()});
+  };
+  const auto sum_both_ways = [&](const Function& terms, const Expression& finish) {
+    each.reduce(axes, {out}, terms, {Fold::Sum, out.type(), 2}, finish);
   };
   const auto length = [=] { return abs(x()); };
   if (order == 0) return fold(Fold::Sum, [=] { return convert(!is_zero(x()), real_type(element.type())); });
-  if (order == 1 || product(without_axes(shape, ~axes)) == 1) return fold(Fold::Sum, length);
-  if (order == 2) return fold(Fold::Sum, [=] { return squared_length(x()); }, {sqrt, {}});
+  if (order == 1 || product(without_axes(shape, ~axes)) == 1)
+    return sum_both_ways([=] { return both_ways(length()); }, {gradual_total, {}});
+  if (order == 2) {
+    return sum_both_ways([=] { return Values{squared_length(x()), squared_length_in_units(x())}; },
+                         {[](Value plain, Value units) { return sqrt(gradual_total(plain, units)); }, {}});
+  }
   if (std::isinf(order))
     return fold(product(shape) == 0 ? Fold::Sum : order > 0 ? Fold::Max : Fold::Min, length);
   Domain last(out);
   const Input power = each.number(order, out.dtype), inverse = last.number(1 / order, out.dtype);
-  fold(
-      Fold::Sum, [=] { return pow(length(), power); },
-      last.with([=](Value total) { return pow(total, inverse); }));
+  sum_both_ways([=] { return both_ways(pow(length(), power)); }, last.with([=](Value plain, Value units) {
+    return pow(gradual_total(plain, units), inverse);
+  }));
 }
 
 void renorm(const Output& out, const Array& input, double order, AxisSet axes, const Operand& limit) {

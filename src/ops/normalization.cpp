@@ -9,6 +9,12 @@ namespace {
 // As precise as a result of `dtype` needs.
 Value exp_for(DType dtype, Value x) { return size_of(dtype) == 2 ? rough::exp(x) : exp(x); }
 
+// Its logarithm may be taken, so it must not be flushed. Float16 ends long before that matters.
+Value probability(DType dtype, Value x, Value factor) {
+  if (dtype == DType::F16) return rough::exp(x) * factor;
+  return dtype == DType::BF16 ? rough::exp_times(x, factor) : exp_times(x, factor);
+}
+
 }  // namespace
 
 void softmax(const Output& out, const Array& input, AxisSet axes, Softmax flavour) {
@@ -26,7 +32,8 @@ void softmax(const Output& out, const Array& input, AxisSet axes, Softmax flavou
                     if (flavour == Softmax::Log) return log(sum);
                     return is_safe ? select(is_zero(sum), 0, reciprocal(sum)) : reciprocal(sum);
                   });
-  row.run({out}, [=] { return flavour == Softmax::Log ? x - top - scale : exp_for(dtype, x - top) * scale; });
+  row.run({out},
+          [=] { return flavour == Softmax::Log ? x - top - scale : probability(dtype, x - top, scale); });
 }
 
 void softmax_backward(const Output& out, const Array& grad, const Array& result, AxisSet axes,
@@ -48,8 +55,11 @@ void normalize(const Output& out, const Statistics& statistics, const Array& inp
   const Input x = row.element(input), gain = row.element(affine.weight.or_else(1, dtype)),
               shift = row.element(affine.bias.or_else(0, dtype)), count = row.number(length, dtype),
               share = row.number(1 / length, dtype), floor = row.number(epsilon, dtype);
-  const auto [centre] = row.fold<1>([=] { return x; }, {Fold::Sum, input.type()},
-                                    [=](Value total) { return divide(total, count); });
+  // A power of two keeps the sum from overflowing, and rounds nothing.
+  const Input shrink =
+      row.number(1 / static_cast<double>(std::bit_ceil(static_cast<uint64_t>(length))), dtype);
+  const auto [centre] = row.fold<1>([=] { return x * shrink; }, {Fold::Sum, input.type()},
+                                    [=](Value total) { return divide(total, count * shrink); });
   const auto deviations = [=] { return Values{(x - centre) * (x - centre), x - centre}; };
   const auto [mean, inverse, variance] =
       row.fold<3>(deviations, {Fold::Sum, input.type(), 2}, [=](Value squares, Value drift) {

@@ -1,6 +1,20 @@
 #include "ops/reductions.h"
 
 namespace anygpu::ops {
+namespace {
+
+// A complex64 array as float32, with the two parts along a new last axis.
+Array as_pairs(const Array& array) {
+  Array pairs = array;
+  pairs.dtype = DType::F32;
+  pairs.offset *= 2;
+  for (int64_t& stride : pairs.strides) stride *= 2;
+  pairs.shape.push_back(2);
+  pairs.strides.push_back(1);
+  return pairs;
+}
+
+}  // namespace
 
 void fold(const Output& out, const Array& input, AxisSet axes, Fold kind, DType as, const Output& second) {
   Domain each(input);
@@ -56,11 +70,18 @@ void hash(const Output& out, const Array& input, AxisSet axes) {
 void cumulate(const Output& out, const Array& input, int64_t axis, Fold kind) {
   const auto run = [&](const Array& to, const Array& from, bool in_order) {
     Scan steps = {to.shape, static_cast<int>(axis), {from.element(to.rank(), to.dtype)}, {kind, to.type()}};
+    // As on the CPU, float32 is summed in float64, so a sum can come back from beyond the range.
+    if (kind == Fold::Sum && to.dtype == DType::F32)
+      steps.reducer = {Fold::WideSum, to.launcher().target().has(kFloat64) ? Type::F64 : Type::I64};
     steps.outputs = {to.view()};
     steps.in_order = in_order;
     scan(to.launcher(), steps);
   };
   if (input.rank() == 0) return copy(out, input);
+  if (kind == Fold::Sum && out.dtype == DType::C64) {
+    if (input.dtype != out.dtype) copy(out, input);
+    return run(as_pairs(out), as_pairs(input.dtype == out.dtype ? input : out), false);
+  }
   if (kind != Fold::LogSumExp || !is_complex(input.type())) return run(out, input, false);
   // The order picks the branch of a complex logarithm, so one thread takes a line. It goes in spans for the
   // watchdog, each starting from the last result of the one before.

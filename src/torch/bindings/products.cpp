@@ -153,6 +153,16 @@ Tensor distances(T first, T second, double order, std::optional<int64_t>) {
   return computed(empty(paired_shape(first, second), first.options()), ops::distances, first, second, order);
 }
 
+// What cdist takes for many rows: a product, in which a GPU would flush the squares of tiny points.
+Tensor euclidean_distances(T first, T second) {
+  if (first.numel() == 0 || second.numel() == 0 ||
+      (first.dtype() != at::kFloat && first.dtype() != at::kBFloat16))
+    return native::_euclidean_dist(first, second);
+  const Tensor is_tiny = first.abs().max().maximum(second.abs().max()).lt(0x1p-40),
+               zoom = first.new_ones({}).masked_fill_(is_tiny, 0x1p64);
+  return native::_euclidean_dist(first.mul(zoom), second.mul(zoom)).div_(zoom);
+}
+
 Tensor distances_backward(T grad, T first, T second, double order, T distance) {
   const at::DimVector shape = paired_shape(first, second);
   return computed(empty(paired_shape(first, second, first.size(-1)), first.options()),
@@ -219,6 +229,7 @@ ANYGPU_OPERATORS {
   add_forms<widened_sum<&Tensor::addmm>, T, T, T, ScalarType, S, S>("addmm");
   add_forms<widened_sum<&Tensor::baddbmm>, T, T, T, ScalarType, S, S>("baddbmm");
 
+  implement("_euclidean_dist", euclidean_distances);
   implement("_cdist_forward", distances);
   implement("_cdist_backward", distances_backward);
   implement("_pdist_forward", pair_distances);

@@ -60,14 +60,14 @@ ANYGPU_OPERATORS {
   pointwise<structured_sqrt>(kFloating, math::sqrt);
   pointwise<structured_rsqrt>(kFloating, math::rsqrt);
 
-  pointwise<structured_exp>(kFloating, math::exp, math::rough::exp);
+  pointwise<structured_exp>(kFloating, math::exp, math::rough::gradual_exp);
   pointwise<structured_exp2>(kFloating, math::exp2);
   pointwise<structured_expm1>(kFloating, math::expm1);
   pointwise<structured_log>(kFloating, math::log);
   pointwise<structured_log2>(kFloating, math::log2);
   pointwise<structured_log10>(kFloating, math::log10);
   pointwise<structured_log1p>(kFloating, math::log1p);
-  pointwise<structured_sigmoid>(kFloating, math::sigmoid, math::rough::sigmoid);
+  pointwise<structured_sigmoid>(kFloating, math::sigmoid, math::rough::gradual_sigmoid);
   pointwise<structured_sin>(kFloating, math::sin);
   pointwise<structured_cos>(kFloating, math::cos);
   pointwise<structured_tan>(kFloating, math::tan);

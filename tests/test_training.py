@@ -18,6 +18,8 @@ OPTIMIZERS = {
     "fused AdamW": partial(optim.AdamW, lr=torch.tensor(0.01), fused=True),
     "RMSprop": optim.RMSprop,
     "Adagrad": optim.Adagrad,
+    "fused Adagrad": partial(optim.Adagrad, lr_decay=0.1, weight_decay=0.1, maximize=True, fused=True),
+    "fused Adagrad, rate in a tensor": partial(optim.Adagrad, lr=torch.tensor(0.1), eps=0.01, fused=True),
 }
 
 

@@ -73,6 +73,21 @@ void take_step(const Step& step, const Adam& adam) {
            });
 }
 
+void take_step(const Step& step, const Adagrad& adagrad) {
+  const DType exact = math_dtype(step.parameter.dtype);
+  Domain each(step.parameter);
+  const Common in(each, step);
+  const Input old_squares = each.element(adagrad.squares, exact), count = each.element(adagrad.step, exact),
+              rate_decay = each.number(adagrad.rate_decay, exact),
+              epsilon = each.number(adagrad.epsilon, exact);
+  each.map({step.parameter, gradient_output(step), adagrad.squares}, [=] {
+    const Value gradient = in.decayed_gradient(), squares = fma(gradient, gradient, old_squares),
+                rate = divide(in.rate, fma(count - 1, rate_decay, 1));
+    return in.results(in.parameter - divide(rate * gradient, sqrt(squares) + epsilon),
+                      {{old_squares, squares}});
+  });
+}
+
 void take_step(const Step& step, const Sgd& sgd) {
   const DType exact = math_dtype(step.parameter.dtype);
   Domain each(step.parameter);

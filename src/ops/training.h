@@ -64,6 +64,13 @@ struct Sgd {
   bool nesterov, is_first;
 };
 
+struct Adagrad {
+  Output squares;
+  Array step;
+  double rate_decay, epsilon;
+};
+
+void take_step(const Step& step, const Adagrad& adagrad);
 void take_step(const Step& step, const Adam& adam);
 void take_step(const Step& step, const Sgd& sgd);
 

@@ -44,6 +44,19 @@ void adam(List parameters, List grads, List means, List squares, List peaks, Lis
 }
 
 template <class Rate>
+void adagrad(List parameters, List grads, List squares, List steps, Rate rate, double rate_decay,
+             double decay, double epsilon, bool maximize, Optional grad_scale, Optional found_inf) {
+  for (const List list : {grads, squares, steps}) expect_valid(list.size() == parameters.size());
+  expect_steps(parameters, {parameters, grads, squares});
+  const Array learning_rate = as_number(rate), scale = as_number(given(grad_scale)),
+              overflow = as_number(given(found_inf));
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    ops::take_step({parameters[i], grads[i], learning_rate, decay, maximize, scale, overflow},
+                   ops::Adagrad{squares[i], as_number(steps[i]), rate_decay, epsilon});
+  }
+}
+
+template <class Rate>
 void sgd(List parameters, List grads, List velocities, double decay, double momentum, Rate rate,
          double dampening, bool nesterov, bool maximize, bool is_first, Optional grad_scale,
          Optional found_inf) {
@@ -78,6 +91,8 @@ ANYGPU_OPERATORS {
   implement("_fused_adam_.tensor_lr", adam<T, false>);
   implement("_fused_adamw_", adam<double, true>);
   implement("_fused_adamw_.tensor_lr", adam<T, true>);
+  implement("_fused_adagrad_", adagrad<double>);
+  implement("_fused_adagrad_.tensor_lr", adagrad<T>);
   implement("_fused_sgd_", sgd<double>);
   implement("_fused_sgd_.tensor_lr", sgd<const Tensor&>);
   implement("_amp_foreach_non_finite_check_and_unscale_", unscale);

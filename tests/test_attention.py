@@ -150,3 +150,42 @@ def test_scores_far_from_the_highest_so_far(kind):
     )
     for got, want in zip(actual, expected, strict=True):
         assert_same(got.double(), want, rtol=1e-2, atol=1e-2 * want.nan_to_num().abs().max().item())
+
+
+@pytest.mark.parametrize(("dtype", "features"), [(torch.float32, 320), (torch.float64, 8)], ids=str)
+def test_heads_that_no_kernel_takes_stay_interleaved(dtype, features):
+    def attend(q, k, v, mask):
+        causal = mask is None
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+        return out, torch.autograd.grad(out, (q, k, v), q.detach())
+
+    q, k, v = (
+        torch.randn(2, 5, heads, features, dtype=dtype).transpose(1, 2).requires_grad_()
+        for heads in (4, 2, 2)
+    )
+    hides_a_row = (torch.rand(5, 5) < 0.7).index_fill_(0, torch.tensor(1), False)
+    for mask in (None, hides_a_row):
+        check(attend, q, k, v, mask, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_dropout_survives_hooks_that_move_saved_tensors(create_graph):
+    q = torch.randn(1, 2, 9, 8, device=DEVICE, requires_grad=True)
+
+    def gradient(pack=torch.Tensor.detach, unpack=torch.Tensor.detach):
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            out = F.scaled_dot_product_attention(q, q, q, dropout_p=0.4)
+        return torch.autograd.grad(out, q, q.detach(), create_graph=create_graph)[0]
+
+    def after_seeding(work):
+        torch.manual_seed(1)
+        return [work().cpu(), work().cpu()]
+
+    expected = after_seeding(gradient)
+    assert not torch.equal(*expected)
+    offloaded = after_seeding(lambda: gradient(torch.Tensor.cpu, lambda x: x.to(DEVICE)))
+    torch.testing.assert_close(offloaded, expected, rtol=0, atol=0)
+    graph = torch.anygpu.Graph()
+    with torch.anygpu.graph(graph):
+        result = gradient(torch.Tensor.clone, lambda x: x.to(DEVICE))
+    torch.testing.assert_close(after_seeding(lambda: graph.replay() or result), expected, rtol=0, atol=0)

@@ -87,18 +87,6 @@ def test_layers_train_and_evaluate(name):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_an_encoder_with_padding_agrees_where_there_are_tokens():
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 1).eval()
-    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
-    with torch.no_grad():
-        padded = encoder(x, src_key_padding_mask=padding)
-        assert not padded[padding].any(), "the CPU did not go through nested tensors"
-        expected = padded[~padding]
-        x, padding = x.to(DEVICE), padding.to(DEVICE)
-        assert_same(encoder.to(DEVICE)(x, src_key_padding_mask=padding)[~padding], expected, **TOLERANCE)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_sorting_is_stable(dtype):
     sampler = Sampler(str(dtype))

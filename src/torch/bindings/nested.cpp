@@ -54,7 +54,7 @@ constexpr std::string_view kPortable =
     "detach "
     "transpose view clone _to_copy copy empty_like ones_like fill zero is_same_size to_padded_tensor "
     "add mul matmul matmul_backward _softmax _safe_softmax _softmax_backward_data where eq isneginf all "
-    "native_dropout native_dropout_backward";
+    "native_dropout native_dropout_backward linear relu gelu _transformer_encoder_layer_fwd";
 
 ANYGPU_OPERATORS {
   implement("_jagged_to_padded_dense_forward", pad);

@@ -170,3 +170,29 @@ def test_moving_a_module_keeps_its_weights_tied():
         model.to(device)
         assert model[1].weight is model[0].weight
         assert model[0].weight.device.type == device
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.uint16, torch.float8_e5m2], ids=str)
+def test_deterministic_mode_fills_new_memory(dtype, monkeypatch):
+    def allocate(device):
+        x = torch.ones(2, 3).to(device, dtype)
+        made = [
+            torch.empty(5, dtype=dtype, device=device),
+            torch.empty_strided((2, 3), (1, 2), dtype=dtype, device=device),
+            torch.empty_permuted((2, 3), (1, 0), dtype=dtype, device=device),
+            torch.empty_like(x.T),
+            x.new_empty(4),
+            x.clone().resize_(11),
+            x.new_empty(0).resize_as_(x),
+        ]
+        return [tensor.to(torch.complex128) for tensor in made]
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same(allocate(DEVICE), allocate("cpu"), **EXACT)
+        monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        before = torch.anygpu.stats()["launches"]
+        kept = torch.empty(5, dtype=dtype, device=DEVICE).new_empty(0).resize_(9)
+        assert (torch.anygpu.stats()["launches"], len(kept)) == (before, 9)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,3 +1,5 @@
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 
 #include "torch/registry.h"
 
@@ -11,6 +13,17 @@ at::TensorOptions options(std::optional<ScalarType> dtype, std::optional<at::Lay
   return at::TensorOptions().dtype(dtype).layout(layout).device(device.value_or(kDeviceType));
 }
 
+// Under torch.use_deterministic_algorithms, new memory holds NaN or the largest integer.
+bool fills_new_memory() {
+  return at::globalContext().deterministicAlgorithms() &&
+         at::globalContext().deterministicFillUninitializedMemory();
+}
+
+Tensor filled_if_asked(Tensor tensor) {
+  if (fills_new_memory()) native::fill_empty_deterministic_(tensor);
+  return tensor;
+}
+
 void fit_storage(T tensor) {
   if (tensor.numel() == 0) return;
   const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
@@ -20,6 +33,7 @@ void fit_storage(T tensor) {
 
 const Tensor& resize(T self, IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
+  const auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
   if (self.sizes() != sizes) {
     // The storage grows first, so that a failure leaves the tensor as it was.
     at::detail::check_size_nonnegative(sizes);
@@ -31,6 +45,7 @@ const Tensor& resize(T self, IntArrayRef sizes, std::optional<at::MemoryFormat> 
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   fit_storage(self);
+  if (fills_new_memory()) native::fill_resize_deterministic_(self, old_bytes);
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
@@ -46,15 +61,15 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArray
 
 ANYGPU_OPERATORS {
   using std::optional;
-  implement("empty.memory_format",
-            [](IntArrayRef sizes, optional<ScalarType> dtype, optional<at::Layout> layout,
-               optional<at::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
-              return empty(sizes, options(dtype, layout, device, pinned).memory_format(format));
-            });
+  implement("empty.memory_format", [](IntArrayRef sizes, optional<ScalarType> dtype,
+                                      optional<at::Layout> layout, optional<at::Device> device,
+                                      optional<bool> pinned, optional<at::MemoryFormat> format) {
+    return filled_if_asked(empty(sizes, options(dtype, layout, device, pinned).memory_format(format)));
+  });
   implement("empty_strided",
             [](IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype,
                optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
-              return empty_strided(sizes, strides, options(dtype, layout, device, pinned));
+              return filled_if_asked(empty_strided(sizes, strides, options(dtype, layout, device, pinned)));
             });
   implement("resize_", resize);
   implement("set_.source_Storage_storage_offset", set_storage);

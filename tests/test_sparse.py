@@ -343,6 +343,44 @@ def test_modules_and_files_keep_sparse_tensors(layout):
     assert f"device='{DEVICE}:0'" in repr(module.mask)
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.parametrize("layout", [COO, CSR, CSC, torch.sparse_bsr, torch.sparse_bsc], ids=str)
+def test_the_old_file_format(layout):
+    blocks = (2, 3) if layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+    x = torch.randn(4, 6).relu().to_sparse(layout=layout, blocksize=blocks)
+    for saved_from, location in ((DEVICE, None), ("cpu", DEVICE)):
+        file = io.BytesIO()
+        torch.save(x.to(saved_from), file, _use_new_zipfile_serialization=False)
+        assert_same_parts(torch.load(io.BytesIO(file.getvalue()), location), x)
+
+
+@pytest.mark.parametrize("softmax", [torch.sparse.softmax, torch.sparse.log_softmax])
+def test_softmax_and_its_gradient(softmax):
+    def run(x, upstream, dim):
+        # The CPU's gradient is wrong for a negative dim.
+        out = softmax(x.requires_grad_(), dim % x.dim() if x.is_cpu else dim)
+        return out, torch.autograd.grad(out, x, upstream)
+
+    draw = Sampler("softmax")
+    for _ in range(16 * ROUNDS):
+        shape, dtype = sizes(draw, draw.randint(1, 3)), draw.choice([torch.float32, torch.float64])
+        sparse_dim = draw.randint(1, len(shape))
+        x, upstream = (draw_sparse(draw, shape, dtype, COO, sparse_dim) for _ in range(2))
+        compare(run, x * draw.choice([1, 100]), upstream, draw.randrange(-len(shape), len(shape)))
+
+
+def test_index_select():
+    for draw, dtype in rounds("index_select"):
+        shape = sizes(draw, draw.randint(1, 3))
+        x = draw_sparse(draw, shape, dtype, COO, draw.randint(1, len(shape)))
+        for dim, size in enumerate(shape):
+            lowest = -size if dim < x.sparse_dim() else 0
+            index = [draw.randrange(lowest, size) for _ in range(draw.choice([0, 1, 6]))]
+            compare(torch.index_select, x, dim, torch.tensor(index, dtype=torch.long))
+    with pytest.raises(IndexError, match="contains 3"):
+        torch.eye(3).to_sparse().to(DEVICE).index_select(0, torch.tensor([0, 3], device=DEVICE))
+
+
 def bad_matrices():
     """Each is 2 x 3. Flattened, some of the indices would land on another element."""
     for indices in ([[0, 1], [3, 0]], [[0, 1], [-1, 0]], [[2, 0], [0, 0]], [[0, 1 << 40], [0, 0]]):
@@ -395,18 +433,18 @@ def test_bad_arguments_raise():
 
 
 def test_other_operators_fall_back(monkeypatch):
-    def run(a, index):
+    def run(a):
         into = a.clone()
         torch.hspmm(a, a.to_dense(), out=into)
-        return torch.sparse.softmax(a, 1), a.index_select(0, index), torch.sparse.mm(a, a), into
+        return torch.sparse.mm(a, a), into
 
-    a, index = torch.randn(4, 4).relu().to_sparse(), torch.tensor([2, 0, 2])
+    a = torch.randn(4, 4).relu().to_sparse()
     with pytest.raises(NotImplementedError, match="ANYGPU_STRICT"):
-        run(a.to(DEVICE), index.to(DEVICE))
+        run(a.to(DEVICE))
     monkeypatch.setenv("ANYGPU_STRICT", "0")
     before = torch.anygpu.stats()["fallbacks"]
-    compare(run, a, index)
-    assert torch.anygpu.stats()["fallbacks"] == before + 4
+    compare(run, a)
+    assert torch.anygpu.stats()["fallbacks"] == before + 2
 
 
 def test_a_fallback_keeps_what_its_gradient_needs(fallback_allowed):

@@ -59,7 +59,15 @@ def _register() -> None:
         raise RuntimeError(obstacle)
     torch.ops.load_library(_LIBRARY)
 
-    from torch_anygpu import _compile, _device_module, _int4_checkpoints, _integrations, _torch_tools
+    from torch_anygpu import (
+        _compile,
+        _device_module,
+        _int4_checkpoints,
+        _integrations,
+        _old_sparse_files,
+        _torch_tools,
+        _traced_strides,
+    )
 
     backend_registration.rename_privateuse1_backend("anygpu")
     torch._register_device_module("anygpu", _device_module)
@@ -72,6 +80,8 @@ def _register() -> None:
         _distributed.install()
     _torch_tools.install()
     _int4_checkpoints.install()
+    _traced_strides.install()
+    _old_sparse_files.install()
     if _integrations.are_on():
         _integrations.install()
 

@@ -47,6 +47,7 @@ ANYGPU_OPERATORS {
   torch::Library &coo = library_for(kCoo), &compressed = library_for(kCompressed);
   add_arithmetic(coo, compressed);
   add_products(coo, compressed);
+  add_slices(coo);
   serve_the_rest<DispatchKey::SparseCPU>(coo, kCoo);
   serve_the_rest<DispatchKey::SparseCsrCPU>(compressed, kCompressed);
   implement_like(aten_library(), DispatchKey::PrivateUse1, DispatchKey::CPU, kConversions,

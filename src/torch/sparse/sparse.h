@@ -40,5 +40,6 @@ Tensor& assign(Tensor& out, T result);
 // Each registers its kernels for COO, and for the compressed layouts.
 void add_arithmetic(torch::Library& coo, torch::Library& compressed);
 void add_products(torch::Library& coo, torch::Library& compressed);
+void add_slices(torch::Library& coo);
 
 }  // namespace anygpu::backend::sparse

@@ -3,7 +3,7 @@ export const MAP_READ = 1, COPY_SRC = 4, COPY_DST = 8, UNIFORM = 64, STORAGE = 1
 const LEAST_CACHE = 256 << 20;
 
 /** @typedef {{pending?: Promise<void>, failure?: Error}} Awaited What WebGPU makes in the background, and may fail to make. */
-/** @typedef {Awaited & {buffer: GPUBuffer, id: number, isBorrowed?: boolean}} Slot */
+/** @typedef {Awaited & {buffer: GPUBuffer, isBorrowed?: boolean}} Slot */
 /** @typedef {{bytes: number, slot?: Slot, failure?: Error}} Memory
  * It gets a buffer when a command first needs one, so what fusion removes takes none. */
 
@@ -17,7 +17,6 @@ export class Buffers {
   allocated = 0;
   cached = 0;
   #peak = 0;
-  #count = 0;
   /** @type {Map<number, Slot[]>} */
   #spare = new Map();
   #device;
@@ -36,7 +35,7 @@ export class Buffers {
   slotOf(memory) {
     if (memory.slot) return memory.slot;
     // Eight sizes to each doubling.
-    const unit = 2 ** Math.max(Math.floor(Math.log2(memory.bytes + 1)) - 3, 8);
+    const unit = 1 << Math.max(28 - Math.clz32(memory.bytes + 1), 8);
     const size = Math.min(roundUp(memory.bytes || 1, unit), this.#largest), spare = this.#spare.get(size);
     let slot;
     while ((slot = spare?.pop())) {
@@ -56,7 +55,7 @@ export class Buffers {
 
   /** @param {Memory} memory @param {GPUBuffer} buffer */
   borrow(memory, buffer) {
-    memory.slot = { buffer, id: this.#count++, isBorrowed: true };
+    memory.slot = { buffer, isBorrowed: true };
   }
 
   /** @param {Memory} memory */
@@ -80,7 +79,7 @@ export class Buffers {
     if (this.cached > Math.max(this.#peak, LEAST_CACHE)) this.trim();
     this.#device.pushErrorScope("out-of-memory");
     /** @type {Slot} */
-    const slot = { buffer: this.#device.createBuffer({ size, usage: STORAGE | COPY_SRC | COPY_DST }), id: this.#count++ };
+    const slot = { buffer: this.#device.createBuffer({ size, usage: STORAGE | COPY_SRC | COPY_DST }) };
     slot.pending = this.#device.popErrorScope().catch(() => null).then((error) => {
       slot.pending = undefined;
       if (!error) return;

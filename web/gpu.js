@@ -2,8 +2,9 @@
 import { Buffers, COPY_DST, MAP_READ, UNIFORM, roundUp } from "./buffers.js";
 
 /** @import {Awaited, Memory, Slot} from "./buffers.js" */
-/** @typedef {Awaited & {id: number, layout: GPUBindGroupLayout, writes: boolean[], pipeline?: GPUComputePipeline}} Kernel */
+/** @typedef {Awaited & {layout: GPUBindGroupLayout, writes: boolean[], pipeline?: GPUComputePipeline}} Kernel */
 /** @typedef {{encoder: GPUCommandEncoder, pass?: GPUComputePassEncoder, bytes: number, work: number, count: number}} Batch */
+/** @typedef {{group?: GPUBindGroup, next?: Map<Awaited, BindGroups>}} BindGroups A tree, by the kernel and then by each slot. */
 
 const PARAMETER_SPACE = 1 << 16, MOST_PARAMETER_BYTES = 4096, PARAMETER_ALIGNMENT = 256;
 // A browser does not say how fast its GPU is, so a batch gets the work that a slow one does within its watchdog.
@@ -34,13 +35,21 @@ export async function whenMade(all) {
   }
 }
 
+/** @param {BindGroups} tree @param {Awaited} key */
+function branch(tree, key) {
+  let next = tree.next?.get(key);
+  if (!next) (tree.next ??= new Map()).set(key, (next = {}));
+  return next;
+}
+
 /** Runs commands in order. From one that needs a new pipeline or buffer, they wait, and the caller goes on. */
 export class Gpu {
   counts = { launches: 0, compiles: 0, submits: 0 };
   /** Why no result can be had any more. @type {Error | undefined} */
   failure;
-  /** @type {Map<string, GPUBindGroup>} */
-  #bindGroups = new Map();
+  /** @type {BindGroups} */
+  #bindGroups = {};
+  #bindGroupCount = 0;
   #words = new Uint32Array(PARAMETER_SPACE / 4);
   #parameters;
   /** @type {GPUBuffer[]} */
@@ -63,7 +72,7 @@ export class Gpu {
     this.buffers = new Buffers(device, (buffers) =>
       this.#enqueue([], () => {
         this.#submit();
-        this.#bindGroups.clear();
+        this.#forgetBindGroups();
         for (const buffer of buffers) buffer.destroy();
       }),
     );
@@ -80,8 +89,9 @@ export class Gpu {
     const layouts = writes.map((x) => ({ type: x ? "storage" : "read-only-storage" }));
     layouts.unshift({ type: "uniform", hasDynamicOffset: true });
     const layout = device.createBindGroupLayout({ entries: layouts.map((buffer, binding) => ({ binding, visibility, buffer })) });
+    ++this.counts.compiles;
     /** @type {Kernel} */
-    const kernel = { id: this.counts.compiles++, layout, writes };
+    const kernel = { layout, writes };
     kernel.pending = device
       .createComputePipelineAsync({ layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }), compute: { module } })
       .then(
@@ -176,7 +186,7 @@ export class Gpu {
   close(memories, reason) {
     this.failure = reason;
     this.#batch = undefined;
-    this.#bindGroups.clear();
+    this.#forgetBindGroups();
     for (const { slot } of [this.status, ...memories]) slot?.buffer.destroy();
     for (const buffer of [this.#parameters, ...this.#smallReads]) buffer.destroy();
   }
@@ -235,16 +245,19 @@ export class Gpu {
 
   /** A loop gets the same buffers back in each round, so its bind groups recur.
    * @param {Kernel} kernel @param {Slot[]} slots */
-  #bindGroup({ id, layout }, slots) {
-    let key = `${id}`;
-    for (const slot of slots) key += ` ${slot.id}`;
-    let group = this.#bindGroups.get(key);
-    if (group) return group;
+  #bindGroup(kernel, slots) {
+    if (this.#bindGroupCount >= MOST_BIND_GROUPS) this.#forgetBindGroups();
+    const leaf = slots.reduce(branch, branch(this.#bindGroups, kernel));
+    if (leaf.group) return leaf.group;
     const resources = [{ buffer: this.#parameters, size: MOST_PARAMETER_BYTES }, ...slots.map(({ buffer }) => ({ buffer }))];
-    group = this.device.createBindGroup({ layout, entries: resources.map((resource, binding) => ({ binding, resource })) });
-    if (this.#bindGroups.size >= MOST_BIND_GROUPS) this.#bindGroups.clear();
-    this.#bindGroups.set(key, group);
-    return group;
+    const entries = resources.map((resource, binding) => ({ binding, resource }));
+    ++this.#bindGroupCount;
+    return (leaf.group = this.device.createBindGroup({ layout: kernel.layout, entries }));
+  }
+
+  #forgetBindGroups() {
+    this.#bindGroups = {};
+    this.#bindGroupCount = 0;
   }
 
   #submit() {

@@ -64,7 +64,6 @@ export class Core {
     const unpacked = new Response(packed.stream().pipeThrough(new DecompressionStream("gzip")));
     const module = await WebAssembly.compile(await unpacked.arrayBuffer());
     const ready: { core?: Core } = {};
-    const words = (address: number, count: number) => new Uint32Array(ready.core!.exports.memory.buffer, address, count);
     const memoryAt = (block: number) => ready.core!.memories.get(block)!;
     const instance = await WebAssembly.instantiate(module, {
       host: {
@@ -75,7 +74,9 @@ export class Core {
         },
         compile: (code: number) => ready.core!.kernels.push(ready.core!.gpu.compile(ready.core!.text(code))),
         dispatch(kernel: number, groups: number, first: number, count: number, blocks: number, bound: number, work: number) {
-          ready.core!.gpu.dispatch(ready.core!.kernels[kernel], groups, words(first, count), Array.from(words(blocks, bound), memoryAt), work);
+          const core = ready.core!, { buffer } = core.exports.memory, addresses = new Uint32Array(buffer, blocks, bound), memories = [];
+          for (let i = 0; i < bound; ++i) memories.push(memoryAt(addresses[i]));
+          core.gpu.dispatch(core.kernels[kernel], groups, new Uint32Array(buffer, first, count), memories, work);
         },
       },
       // The C++ library asks for an environment and for files. Memory starts as zeros, which says that there are none.
@@ -142,18 +143,28 @@ export class Core {
 
   // As Reader in src/web/calls.h takes them.
   private put(x: Argument): void {
+    const { numbers } = this;
     if (typeof x === "string") {
-      this.numbers[this.length++] = this.constant(x);
+      numbers[this.length++] = this.constant(x);
     } else if (typeof x !== "object" || x === null) {
-      this.numbers[this.length++] = Number(x ?? 0);
+      numbers[this.length++] = Number(x ?? 0);
     } else if ("length" in x) {
-      this.put(x.length);
+      numbers[this.length++] = x.length;
       for (const item of x) this.put(item);
-    } else if ("value" in x) {
-      for (const part of [1, DTYPES[x.dtype].code, x.value]) this.put(part);
     } else {
-      for (const part of [2, DTYPES[x.dtype].code, x.storage.block, x.offset, x.shape, x.strides]) this.put(part);
+      numbers[this.length++] = "value" in x ? 1 : 2;
+      numbers[this.length++] = this.constant(DTYPES[x.dtype].code);
+      if ("value" in x) return void (numbers[this.length++] = x.value);
+      numbers[this.length++] = x.storage.block;
+      numbers[this.length++] = x.offset;
+      this.putSizes(x.shape);
+      this.putSizes(x.strides);
     }
+  }
+
+  private putSizes(sizes: Shape): void {
+    this.numbers[this.length++] = sizes.length;
+    for (let i = 0; i < sizes.length; ++i) this.numbers[this.length++] = sizes[i];
   }
 
   private text(address: number): string {

@@ -1,14 +1,14 @@
-/** Of each dtype: its number in the kernels, an element's bytes, its kind, and its name in safetensors. */
+/** Of each dtype: its name in the kernels, an element's bytes, and its kind. */
 export const DTYPES = {
-  bool: { code: 0, bytes: 1, kind: 0, stored: "BOOL" },
-  uint8: { code: 1, bytes: 1, kind: 1, stored: "U8" },
-  int8: { code: 2, bytes: 1, kind: 1, stored: "I8" },
-  int16: { code: 4, bytes: 2, kind: 1, stored: "I16" },
-  int32: { code: 6, bytes: 4, kind: 1, stored: "I32" },
-  int64: { code: 8, bytes: 8, kind: 1, stored: "I64" },
-  float16: { code: 9, bytes: 2, kind: 2, stored: "F16" },
-  bfloat16: { code: 10, bytes: 2, kind: 2, stored: "BF16" },
-  float32: { code: 11, bytes: 4, kind: 2, stored: "F32" },
+  bool: { code: "DType::Bool", bytes: 1, kind: 0 },
+  uint8: { code: "DType::U8", bytes: 1, kind: 1 },
+  int8: { code: "DType::I8", bytes: 1, kind: 1 },
+  int16: { code: "DType::I16", bytes: 2, kind: 1 },
+  int32: { code: "DType::I32", bytes: 4, kind: 1 },
+  int64: { code: "DType::I64", bytes: 8, kind: 1 },
+  float16: { code: "DType::F16", bytes: 2, kind: 2 },
+  bfloat16: { code: "DType::BF16", bytes: 2, kind: 2 },
+  float32: { code: "DType::F32", bytes: 4, kind: 2 },
 } as const;
 
 export type DType = keyof typeof DTYPES;

@@ -111,6 +111,7 @@ def pytorchs(path):
         overloads = [
             of_stub(one.args) for one in stubs(*STUBS.get(space, ["nn/functional.pyi"])) if one.name == name
         ]
-        operator = getattr(torch.ops.aten, name.replace("logsigmoid", "log_sigmoid"), None)
+        prefix = {"torch.fft": "fft_", "torch.linalg": "linalg_"}.get(space, "")
+        operator = getattr(torch.ops.aten, prefix + name.replace("logsigmoid", "log_sigmoid"), None)
         overloads += [of_schema(schema) for schema in operator._schemas.values()] if operator else []
     return [[one._replace(name="input") if one.name == "self" else one for one in each] for each in overloads]

@@ -169,6 +169,8 @@ def test_a_bad_file_is_named_and_leaves_nothing_behind(project):
           [whole, { dtype: "int32" }, /float16/],
           [new Blob([whole]), { onProgress: fail }, /mine/],
           [{}, {}, /Blob/],
+          [whole, { key: [] }, /no option "key"/],
+          [whole, { dtype: () => "int32" }, /float16/],
         ]) await assert.rejects(async () => torch.load(source, options), message);
         assert.equal(torch.stats().allocated_bytes, before);
 
@@ -185,25 +187,31 @@ def test_a_bad_file_is_named_and_leaves_nothing_behind(project):
     project.run(HELPERS + script, files=listed, good=good.hex(), scaled=scaled.hex())
 
 
-def test_a_tensor_over_the_limit_streams_in_as_float16(project):
+def test_a_tensor_over_the_limit_streams_in_as_float16_or_in_parts(project):
     """No more than a few pieces of it are ever on the host."""
     script = """
         await torch.init({ device: await (await gpu.requestAdapter()).requestDevice() });
-        const chunk = new Uint8Array(new Float32Array(1 << 18).fill(1.5).buffer), count = 130;
+        const chunk = (value) => new Uint8Array(new Float32Array(1 << 18).fill(value).buffer), count = 130;
         let sent = 0, most = 0;
         const file = () => new Response(new ReadableStream({
           start: (out) => ((sent = 0), out.enqueue(Buffer.from(header, "hex"))),
-          pull: (out) => (sent++ < count ? out.enqueue(chunk.slice()) : out.close()),
+          pull: (out) =>
+            sent++ < count ? out.enqueue(chunk(sent).subarray(sent === count ? 1024 : 0)) : out.close(),
         }));
-        await assert.rejects(torch.load(file()), /table takes 136314880 bytes.*dtype: "float16"/);
+        await assert.rejects(torch.load(file()), /table takes 136313856 bytes.*dtype: "float16"/);
         const measure = () =>
           sent % 16 || (gc(), (most = Math.max(most, process.memoryUsage().arrayBuffers)));
         const { table } = await torch.load(file(), { dtype: "float16", onProgress: measure });
         assert(most > 0 && most < 40e6, `${most}`);
-        assert.deepEqual(await table.index("::43", -1).tolist(), [1.5, 1.5, 1.5, 1.5]);
+        assert.deepEqual(await table.index("::14790", -1).tolist(), [1, 44, 87, 130]);
+        table.dispose();
+        const { table: [head, tail] } = await torch.load(file(), { split: true });
+        assert.deepEqual([head.dtype, head.shape, tail.shape], ["float32", [43688, 768], [685, 768]]);
+        assert.deepEqual(await torch.cat([head.index(-1), tail.index(":", 0)]).tolist(), seam);
     """
-    header = with_header({"table": {"dtype": "F32", "shape": [130, 2**18], "data_offsets": [0, 130 << 20]}})
-    project.run(script, opens=False, header=header.hex())
+    header = with_header({"table": {"dtype": "F32", "shape": [44373, 768], "data_offsets": [0, 136313856]}})
+    places = [*range(43687 * 768, 43688 * 768), *range(43688 * 768, 44373 * 768, 768)]
+    project.run(script, opens=False, header=header.hex(), seam=[1 + (place >> 18) for place in places])
 
 
 def test_a_write_does_not_overtake_what_reads_its_buffer(project):

@@ -3,13 +3,14 @@
 import pytest
 from declarations import CATALOGUE, REQUIRED, declared, pytorchs
 
-# They take a function, a file or modules, or are no part of PyTorch.
-UNDECLARED = """no_grad enable_grad scope init load save load_export stats synchronize empty_cache Tensor
+# They take a function or modules, or are no part of PyTorch.
+UNDECLARED = """no_grad enable_grad scope Tensor
     nn.Module nn.ModuleList nn.ModuleDict nn.Sequential optim.Optimizer optim.lr_scheduler.Scheduler
     optim.lr_scheduler.LRScheduler Tensor.index Tensor.keep Tensor.dispose Tensor.toString Tensor.laidOut
     Tensor.become Tensor.belongTo Tensor.claimFor Tensor.abandon"""
 # Those of the package's own, and those whose signature in PyTorch is *args.
-UNCOMPARED = "from_gpu_buffer Tensor.to_gpu_buffer nn.Module.to einsum"
+UNCOMPARED = """init stats synchronize empty_cache load save load_export from_image_data to_image_data
+    from_gpu_buffer Tensor.to_gpu_buffer nn.Module.to einsum"""
 # What the package takes beyond PyTorch's parameters, or states in other words.
 EXTRA = {
     "tensor": "shape",
@@ -74,7 +75,8 @@ def test_what_is_not_honoured_is_refused_by_name(project, declarations):
         const x = torch.ones([1]), optimizer = new optim.SGD([x]), odd = Symbol("odd");
         const samples = [1, x, [1], [x], "relu", "int8", () => 1, optimizer, optimizer.state_dict(),
           { params: x },
-          { last_epoch: 0, _last_lr: [] }, [], true, { mapAsync() {} }];
+          { last_epoch: 0, _last_lr: [] }, [], true, { mapAsync() {} }, torch.complex(x, x),
+          { data: [], width: 0, height: 0 }];
         for (const [path, names] of Object.entries(refused)) {
           for (const signature of catalogue.get(path).signatures) {
             const named = Object.fromEntries(signature.parameters.map((one) =>
@@ -83,7 +85,9 @@ def test_what_is_not_honoured_is_refused_by_name(project, declarations):
               named[one.name]);
             const refuses = (given, words) => assert.throws(() => signature.bind(given), (error) =>
               error.message.includes(words) && error.message.includes(`${signature}`), `${path}: ${words}`);
-            signature.bind(positional);
+            const keywords = signature.parameters.filter((one) => !one.isPositional).map((one) =>
+              [one.name, named[one.name]]);
+            signature.bind(keywords.length > 0 ? [...positional, Object.fromEntries(keywords)] : positional);
             for (const name of [...names, ...Object.keys(named)]) {
               const { [signature.parameters[0]?.name]: _, ...others } = named;
               if (name !== signature.parameters[0]?.name) refuses([...positional.slice(0, 1),

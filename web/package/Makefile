@@ -23,9 +23,11 @@ $(OUT)/anygpu.tgz: $(OBJECTS)/binary.js $(wildcard web/package/*.json web/packag
 $(OBJECTS)/binary.js: $(OBJECTS)/core.wasm
 	{ printf 'export default "'; gzip -9n < $< | base64 | tr -d '\n'; echo '";'; } > $@
 
+# Above -O1, em++ would run wasm-opt itself, with options that conda-forge's release of it lacks.
 $(OBJECTS)/core.wasm: $(SOURCES:%.cpp=$(OBJECTS)/%.o)
 	em++ -O1 -fwasm-exceptions -Wl,--strip-all $^ -o $@ --no-entry -sSTANDALONE_WASM -sALLOW_MEMORY_GROWTH \
 		-sSTACK_SIZE=1MB -sFILESYSTEM=0
+	wasm-opt -Os $@ -o $@
 
 $(OBJECTS)/standard.pch: src/standard.h
 	mkdir -p $(@D)

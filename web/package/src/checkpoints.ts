@@ -36,7 +36,7 @@ export function flattened(checkpoint: object): { tensors: Map<string, Tensor>; m
 }
 
 /** Tensors that were not loaded are left out of their objects. */
-export function nested(tensors: Map<string, Tensor>, { [OUTLINE]: outline }: Record<string, string>): unknown {
+export function nested(tensors: Map<string, Tensor | Tensor[]>, { [OUTLINE]: outline }: Record<string, string>): unknown {
   function filled(part: Outline): unknown {
     if (typeof part !== "object" || part === null) return part;
     if (Array.isArray(part)) return part.map(filled);

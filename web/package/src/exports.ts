@@ -1,8 +1,15 @@
 import { open } from "../../loader.js";
-import type { Options } from "../../manifest.js";
 import { core } from "./device.js";
+import { SOURCE } from "./files.js";
+import { declared } from "./operator.js";
 
-/** Opens a folder from Python's `export_web`, on the device of `init`. */
-export function load_export(url: string | URL, options: Pick<Options, "weights" | "onProgress"> = {}): ReturnType<typeof open> {
-  return open({ ...options, url, device: core().gpu.device });
+declare module "./signature_types.js" {
+  interface Types {
+    Export: Awaited<ReturnType<typeof open>>;
+  }
 }
+
+/** Opens a folder from Python's `export_web`, on the device of `init`. In Node, `url` may be a path. */
+export const load_export = declared("load_export", `(url: string | URL, *, weights: ${SOURCE} = null,
+    onProgress: OnProgress = null) => Promise<Export>`)(({ url, weights, onProgress }) =>
+  open({ url, weights: weights ?? undefined, onProgress: onProgress ?? undefined, device: core().gpu.device }));

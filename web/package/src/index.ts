@@ -4,16 +4,20 @@ import "./methods.js";
 export { cat, diag, flip, meshgrid, repeat_interleave, roll, stack, tile, tril, triu } from "./arranging.js";
 export { enable_grad, is_grad_enabled, no_grad } from "./autograd.js";
 export { allclose, equal } from "./comparing.js";
-export { empty_cache, init, stats, synchronize } from "./device.js";
+export { complex, polar, view_as_complex, view_as_real } from "./complex.js";
+export type { ComplexTensor } from "./complex.js";
 export type { DType } from "./dtypes.js";
 export { einsum } from "./einsum.js";
 export { load_export } from "./exports.js";
 export {
   arange, empty, empty_like, eye, from_gpu_buffer, full, full_like, linspace, ones, ones_like, tensor, zeros, zeros_like,
 } from "./factories.js";
+export * as fft from "./fft.js";
 export { load, save } from "./files.js";
 export * as autograd from "./gradients.js";
+export { from_image_data, to_image_data } from "./images.js";
 export { gather, index_add, index_copy, index_fill, index_put, index_select, scatter, scatter_add, take_along_dim } from "./indexing.js";
+export * as linalg from "./linalg.js";
 export * as nn from "./nn/index.js";
 export type { StateDict } from "./nn/module.js";
 export * as optim from "./optim/index.js";
@@ -33,6 +37,7 @@ export {
   all, amax, amin, any, argmax, argmin, argsort, count_nonzero, cumsum, log_softmax, logsumexp, max, mean, min, norm, prod,
   softmax, sort, std, sum, topk, var,
 } from "./reductions.js";
+export { empty_cache, init, stats, synchronize } from "./runtime.js";
 export { scope } from "./scope.js";
 export { Tensor } from "./tensor.js";
 export {

@@ -2,8 +2,33 @@ import { core } from "./device.js";
 import { isPlain } from "./signature.js";
 import { Tensor } from "./tensor.js";
 
+/** Something that shows a tensor in another way, and that scopes free as they would that tensor. */
+export class Wrapper {
+  /** @internal */
+  readonly wrapped: Tensor;
+
+  /** @internal */
+  constructor(wrapped: Tensor) {
+    this.wrapped = wrapped;
+  }
+
+  keep(): this {
+    this.wrapped.keep();
+    return this;
+  }
+
+  dispose(): void {
+    this.wrapped.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+}
+
 function visitTensors(value: unknown, visit: (tensor: Tensor) => void): void {
   if (value instanceof Tensor) return visit(value);
+  if (value instanceof Wrapper) return visit(value.wrapped);
   const parts = value instanceof Map || value instanceof Set ? value.values() : Array.isArray(value) || isPlain(value) ? Object.values(value) : [];
   for (const part of parts) visitTensors(part, visit);
 }

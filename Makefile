@@ -135,6 +135,7 @@ lint: build
 	"$(BIN)/mypy"
 	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc
 	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc --project examples/spiral
+	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc --project examples/gpt2
 	"$(BIN)/python" tools/tidy.py $(BUILD)
 
 format: .conda/environment.yml

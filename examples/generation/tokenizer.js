@@ -9,9 +9,9 @@ const LETTERS = Array.from({ length: 256 }, (_, byte) => {
   return String.fromCharCode(isVisible ? byte : spare++);
 });
 
-/** @param {{vocab: Record<string, number>, merges: [string, string][]}} model */
+/** @param {{vocab: Record<string, number>, merges: (string | string[])[]}} model */
 export function tokenizer({ vocab, merges }) {
-  const ranks = new Map(merges.map((pair, rank) => [pair.join(" "), rank]));
+  const ranks = new Map(merges.map((pair, rank) => [[pair].flat().join(" "), rank]));
   const spellings = new Map(Object.entries(vocab).map(([spelling, token]) => [token, spelling]));
 
   /** @param {string} word */

@@ -75,6 +75,7 @@ void Recorder::launched(const LaunchRecord& launch, int64_t most_groups) {
   for (int64_t first = 0; first < launch.groups; first += most_groups) {
     step.parameters[0] = first;
     step.groups = std::min(most_groups, launch.groups - first);
+    step.work = launch.work / launch.groups * step.groups;
     recording_.calls.back().push_back(step);
   }
 }

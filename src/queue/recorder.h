@@ -9,7 +9,7 @@ namespace anygpu::queue {
 // A program's launches as WGSL, and the memory that they touch.
 struct Recording {
   struct Step {
-    int64_t kernel, groups;
+    int64_t kernel, groups, work;  // see Launch::work
     std::vector<int64_t> parameters;
     std::vector<int64_t> bound, written;  // indices into `memory`; `bound` is in the order of the bindings
   };

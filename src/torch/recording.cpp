@@ -67,8 +67,8 @@ auto stop() {
 
   std::vector<std::vector<Numbers>> steps;
   for (int64_t call = 0; call < std::ssize(recording.calls); ++call) {
-    for (const auto& [kernel, groups, parameters, bound, written] : recording.calls[call])
-      steps.push_back({{call, kernel, groups}, parameters, bound, written});
+    for (const auto& [kernel, groups, work, parameters, bound, written] : recording.calls[call])
+      steps.push_back({{call, kernel, groups, work}, parameters, bound, written});
   }
   std::vector<Numbers> memory;
   c10::Dict<int64_t, Tensor> contents;

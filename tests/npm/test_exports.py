@@ -1,5 +1,6 @@
 """An export in a bundled project, alone and through the package."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -94,6 +95,25 @@ def test_a_failed_load_names_its_cause_and_frees_its_buffers(project):
         assert.equal(await torch.ones([3]).sum().item(), 3);
     """
     project.run(script, folder=str(STORED / "format2"))
+
+
+def test_a_long_step_is_cut_into_several_submits(project):
+    folder, x = project.folder / "long", torch.randn(1 << 21)
+    export_web(lambda x: x * 2 + 1, (x.to(DEVICE),), folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (step,) = manifest["functions"][0]["programs"]["next"]["steps"]
+    assert step["work"] >= 2 * x.nbytes and step["groups"] > 512
+    step["work"] <<= 20  # as if each element took that much longer
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    script = """
+        const model = await torch.load_export("long"), submit = device.queue.submit.bind(device.queue);
+        let submits = 0;
+        device.queue.submit = (commands) => (++submits, submit(commands));
+        const x = Float32Array.from({ length: 1 << 21 }, (_, i) => i), [y] = await model.run(x);
+        assert(y.every((value, i) => value === 2 * i + 1));
+        assert.equal(submits, Math.ceil(groups / 256));
+    """
+    project.run(script, groups=step["groups"])
 
 
 def test_the_runtime_of_an_export_is_small(project):

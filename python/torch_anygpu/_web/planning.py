@@ -71,6 +71,7 @@ class Plan:
                 {
                     "kernel": self._kernels.setdefault(step.kernel, len(self._kernels)),
                     "groups": step.groups,
+                    "work": step.work,
                     "parameters": step.parameters,
                     "buffers": [buffer_of(index) for index in step.bound],
                 }

@@ -19,6 +19,7 @@ FAULTS = 0  # the memory where kernels report bad data
 class Step:
     kernel: str
     groups: int
+    work: int  # by which the browser keeps a submit short
     parameters: list[int]
     bound: list[int]  # memory, in the order of the bindings
     written: list[int]
@@ -94,9 +95,9 @@ class Recording:
             Memory(size, call, bool(is_constant), contents.get(index))
             for index, (size, call, is_constant) in enumerate(memory)
         ]
-        for (call, kernel, groups), *rest in steps:
+        for (call, kernel, groups, work), *rest in steps:
             if call < len(self.calls):  # the last call may have failed
-                self.calls[call].steps.append(Step(kernels[kernel], groups, *rest))
+                self.calls[call].steps.append(Step(kernels[kernel], groups, work, *rest))
 
     def call(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], like: Sequence[Tensor], lenient: bool

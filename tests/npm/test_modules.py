@@ -126,6 +126,8 @@ def test_composed_schedules_and_recurrent_states(project):
             "through(make(nn.LSTMCell, 6, 6), a, [b, b.cos()])",
             "through(make(nn.GRUCell, 6, 6), a, b)",
             "through(make(nn.MultiheadAttention, 6, 2, {'kdim': 4, 'vdim': 1}), a, b.t(), row.view(6, 1))",
+            "through(make(nn.Conv3d, 3, 2, [2, 1, 2], {'padding': 'same'}), cube.view(3, 4, 1, 5))",
+            "through(make(nn.ConvTranspose1d, 4, 2, 3, 2), cube)",
             "through(make(nn.PixelShuffle, 2), a.view(4, 2, 3))",
             "through(make(nn.Unflatten, 1, [2, -1]), a)",
             "through(make(nn.AdaptiveAvgPool1d, 2), cube)",

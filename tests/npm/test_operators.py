@@ -20,6 +20,7 @@ CASES = {
         "torch.where(mask, a, row).masked_fill(mask.logical_not(), 2.5).add(a.where(mask, 0))",
         "a.clone().mul_(b).add_(row).relu_()",
         "a.clone().copy_(row).div_(3)",
+        "a.round().add(a.sub(a.detach())).clamp(row.sub(row.detach()), b.sub(b.detach()).add(whole.sign()))",
     ],
     "specials": [f"odd.{name}()" for name in [*UNARY.split(), "isnan", "isinf", "isfinite"]]
     + [f"odd.unsqueeze(1).{name}(odd)" for name in [*BINARY.split(), "eq", "ne", "lt", "le", "gt", "ge"]]

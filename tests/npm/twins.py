@@ -28,7 +28,7 @@ const helpers = {
       torch.no_grad(() => parameter.copy_(wave(parameter, i)));
       leaves.push([name, parameter]);
     }
-    const [like] = module.parameters(), input = (x) => (like && x.is_floating_point?.() ? x.to(like) : x);
+    const [like] = module.parameters(), input = (x) => (like && x?.is_floating_point?.() ? x.to(like) : x);
     const call = () => module.call(...given.map(input));
     return [call(), module.eval() && call(), Object.values(module.state_dict()).map((x) => x.detach())];
   },

@@ -23,7 +23,7 @@ function dispatching(signatures: readonly Signature[]): unknown {
   const call = (...given: unknown[]) => {
     for (let i = 0; i < signatures.length; ++i) {
       const bound = signatures[i].match(given);
-      if (typeof bound !== "function") return ordered[i](bound as never);
+      if (typeof bound !== "string") return ordered[i](bound as never);
     }
     throw misfit(signatures, given);
   };

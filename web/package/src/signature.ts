@@ -102,31 +102,33 @@ class Parameter {
 /** A name and its parameters. */
 export class Signature<Text extends string = string> {
   private readonly parameters: Parameter[];
+  private readonly names: Set<string>;
   private readonly positions: number;
 
   /** @internal */
   constructor(readonly name: string, readonly text: Text) {
     const listed = text.slice(1, text.indexOf(")")).split(", "), star = listed.includes("*") ? listed.indexOf("*") : Infinity;
     this.parameters = listed.flatMap((one, i) => (one === "" || one === "*" ? [] : new Parameter(one, i < star)));
+    this.names = new Set(this.parameters.map((one) => one.name));
     this.positions = this.parameters.filter((one) => one.isPositional).length;
   }
 
-  /** @internal The values by name, or a function that says why the call does not fit. */
-  match(given: readonly unknown[]): Bound<Text> | (() => string) {
+  /** @internal The values by name, or why the call does not fit. */
+  match(given: readonly unknown[]): Bound<Text> | string {
     const { parameters, positions } = this, last = given.at(-1);
     const hasNames = isPlain(last) && !(given.length <= positions && parameters[given.length - 1].takes(last));
     const named = hasNames ? last : undefined, count = given.length - Number(hasNames);
-    for (const key in named) if (!parameters.some((one) => one.name === key)) return () => `there is no option "${key}"`;
+    for (const key in named) if (!this.names.has(key)) return `there is no option "${key}"`;
     if (count > positions && !parameters[positions - 1]?.takesRest)
-      return () => `it takes at most ${positions} by position, so ${described(given[positions])} is an argument too many`;
+      return `it takes at most ${positions} by position, so ${described(given[positions])} is an argument too many`;
     const bound: Record<string, unknown> = {};
     for (let i = 0; i < parameters.length; ++i) {
       const parameter = parameters[i], { name } = parameter, byName = named?.[name];
       let value = i < count && i < positions ? given[i] : undefined;
       if (parameter.takesRest && !(count === i + 1 && Array.isArray(value)) && (count > i || byName === undefined)) value = given.slice(i, count);
-      if (value !== undefined && byName !== undefined) return () => `${name} is given both by position and by name`;
+      if (value !== undefined && byName !== undefined) return `${name} is given both by position and by name`;
       if (value === undefined) value = byName === undefined ? parameter.fallback : byName;
-      if (!parameter.takes(value)) return () => parameter.faultOf(value);
+      if (!parameter.takes(value)) return parameter.faultOf(value);
       if (parameter.type) bound[name] = value;
     }
     return bound as Bound<Text>;
@@ -135,7 +137,7 @@ export class Signature<Text extends string = string> {
   /** @internal */
   bind(given: Call<Text>): Bound<Text> {
     const bound = this.match(given);
-    if (typeof bound === "function") throw misfit([this], given);
+    if (typeof bound === "string") throw misfit([this], given);
     return bound;
   }
 
@@ -146,7 +148,7 @@ export class Signature<Text extends string = string> {
 
 /** @internal For a call that fits none of the signatures. */
 export function misfit(signatures: readonly Signature[], given: readonly unknown[]): TypeError {
-  const faults = signatures.map((one) => `${one.name}: ${(one.match(given) as () => string)()}.\n  The signature is ${one}`);
+  const faults = signatures.map((one) => `${one.name}: ${one.match(given)}.\n  The signature is ${one}`);
   return new TypeError(faults.join("\n"));
 }
 

@@ -216,12 +216,17 @@ const clamping = (name: string) =>
   operator(name, "(input: Tensor, min: Operand = null, max: Operand = null) => Tensor")(({ input, min, max }) => {
     if (min === null && max === null) throw new TypeError(`${name} needs a min or a max.`);
     const above = min === null ? input : formula("maximum", [input, min], kept);
-    const saved = [input, min ?? -Infinity, max ?? Infinity];
+    const result = max === null ? above : formula("minimum", [above, max], kept), saved = [input, min ?? -Infinity, max ?? Infinity];
+    // As from PyTorch 2.14, an element on a bound shares the gradient with a tensor, and gets none beside a number.
+    if (!(min instanceof Tensor || max instanceof Tensor))
+      return derived(result, [input, saved, (g, x: Tensor, low: number, high: number) => where(x.gt(low).logical_and(x.lt(high)), g, 0)]);
+    const share = (wins: (x: Tensor, low: Operand, high: Operand) => Tensor) => (g: Tensor, x: Tensor, low: Operand, high: Operand) =>
+      where(wins(x, low, high), where(x.eq(low).logical_or(x.eq(high)).logical_and(lt(low, high)), g.mul(0.5), g), 0);
     return derived(
-      max === null ? above : formula("minimum", [above, max], kept),
-      [input, saved, (g, x: Tensor, low: Operand, high: Operand) => where(x.ge(low).logical_and(x.le(high)), g, 0)],
-      [min, saved, (g, x: Tensor, low: Tensor, high: Operand) => where(x.lt(low).logical_and(low.lt(high)), g, 0)],
-      [max, saved, (g, x: Tensor, low: Operand, high: Tensor) => where(x.gt(high).logical_or(high.lt(low)), g, 0)],
+      result,
+      [input, saved, share((x, low, high) => x.lt(low).logical_or(x.gt(high)).logical_not())],
+      [min, saved, share((x, low, high) => where(lt(low, high), x.le(low), eq(low, high).logical_and(x.lt(low))))],
+      [max, saved, share((x, low, high) => where(lt(low, high), x.ge(high), gt(low, high).logical_or(x.gt(high))))],
     );
   });
 export const clamp = clamping("clamp"), clip = clamping("clip");

@@ -69,6 +69,9 @@ CASES = {
     ],
     "in place": [
         "a.mul(2).max(1).values.mul_(row.sum())",
+        "F.relu(F.dropout(a.mul(b).contiguous(), 0.5, false), true)",
+        "[(c := a.mul(b)), c.float().mul_(row)]",
+        "[(c := torch.ones([6])), c.float().add_(row)]",
         "F.group_norm(images, 3).add_(images)",
         "F.embedding(labels, a.t()).add_(a.matmul(b.t())).tril_().exp_()",
         "a.clone().index_put_([mask], row.sum()).fill_(b.sum()).addcmul_(a, b)",

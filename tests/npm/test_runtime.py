@@ -180,6 +180,8 @@ def test_mistakes_are_named_and_lose_nothing(project):
           [() => F.mse_loss(x, x, true), /size_average is not supported/],
           [() => new nn.ReLU().call(x, x), /too many/],
           [() => x.sum() < 1, /await x.item/],
+          [() => (x[0] = 1), /Use x.index/],
+          [() => leaf.float().add_(1), /has views/],
           [() => x + x, /is no number/],
           [() => torch.tensor([[1], [2, 3]]), /equal lengths/],
           [() => torch.ones([1], { dtype: "float64" }), /no dtype/],

@@ -170,7 +170,7 @@ def on_the_cpu(source, differentiates=True):
 def compare(project, sources, differentiates=True):
     save_file(inputs(), project.folder / "inputs.safetensors")
     dtype = r"torch\.(u?int\d+|b?float\d+|bool)\b"
-    cases = [re.sub(dtype, lambda found: json.dumps(found[1]), source) for source in sources]
+    cases = [re.sub(dtype, lambda found: json.dumps(found[1]), one).replace(":=", "=") for one in sources]
     project.run(SCRIPT, cases=cases, differentiates=differentiates)
     results, faults = load_file(project.folder / "results.safetensors"), []
     for number, source in enumerate(sources):

@@ -62,3 +62,9 @@ Object.defineProperties(Tensor.prototype, {
   mT: { get(this: Tensor) { return this.transpose(-2, -1); } },
   index: { value(this: Tensor, ...subscripts: Subscript[]) { return indexing.index(this, subscripts); } },
 });
+
+// Brackets would do nothing in silence. Only a proxy could catch every place, and it would slow each call down.
+function refuseBrackets(): never {
+  throw new TypeError("Brackets do not index a tensor. Use x.index(0), and x.index(0).copy_(y) to assign.");
+}
+for (const place of [-1, 0, 1, 2]) Object.defineProperty(Tensor.prototype, place, { get: refuseBrackets, set: refuseBrackets });

@@ -30,6 +30,8 @@ export class Tensor implements View {
   static scope: Set<Tensor> | undefined;
 
   readonly shape: Shape;
+  /** @internal The tensor that PyTorch would have returned in place of this one. */
+  original: Tensor | undefined;
   private readonly holdings: Holdings;
   private home: Set<Tensor> | undefined;
   private gradient: Tensor | null = null;
@@ -152,6 +154,7 @@ export class Tensor implements View {
   /** Its memory is freed once no view and no pending backward pass needs it. */
   dispose(): void {
     this.grad = null;
+    this.original = undefined;
     giveBack(this.holdings);
   }
 

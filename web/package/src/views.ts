@@ -28,7 +28,7 @@ function copied(x: Tensor, dtype: DType): Tensor {
 }
 
 // Where PyTorch returns the tensor itself, these give a view of all of it, which can be freed apart.
-const whole = (x: Tensor): Tensor => viewOf(x, x.shape, x.strides, x.offset, same);
+const whole = (x: Tensor): Tensor => Object.assign(viewOf(x, x.shape, x.strides, x.offset, same), { original: x });
 const cast = (x: Tensor, dtype: DType, copies = false): Tensor => (dtype === x.dtype && !copies ? whole(x) : copied(x, dtype));
 const casting = (name: string, dtype: DType) => declared(name, "(input: Tensor) => Tensor")(({ input }) => cast(input, dtype));
 

@@ -3,6 +3,7 @@ import type { DType } from "../dtypes.js";
 import type { Constructor } from "../operator.js";
 import { uniform } from "../random.js";
 import { local } from "../scope.js";
+import { checkedShape } from "../shapes.js";
 import type { Shape } from "../shapes.js";
 import { signature } from "../signature.js";
 import type { Bound, Call, OneLine } from "../signature_types.js";
@@ -61,4 +62,4 @@ export const learned = (make: () => Tensor): Tensor => local(() => Parameter(mak
 
 /** @internal PyTorch's first values for most weights and biases. */
 export const drawn = (shape: Shape, fanIn: number, dtype: DType | null): Tensor =>
-  learned(() => uniform(shape, fanIn && -(fanIn ** -0.5), fanIn && fanIn ** -0.5, { dtype }));
+  learned(() => uniform(checkedShape(shape), fanIn && -(fanIn ** -0.5), fanIn && fanIn ** -0.5, { dtype }));

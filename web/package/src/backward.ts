@@ -97,7 +97,8 @@ export const grad = operator("grad", `(outputs: Tensors, inputs: Tensors, grad_o
   const wanted = listOf(inputs), arrived = propagate(listOf(outputs), [grad_outputs].flat(), wanted, retain_graph ?? false);
   return wanted.map((x, i) => {
     const gradient = arrived.get(targetOf(x));
-    check(gradient || (allow_unused ?? materialize_grads), () => `The outputs do not stem from input ${i}. To allow that, give { allow_unused: true }.`);
+    check(gradient || (allow_unused ?? materialize_grads), () =>
+      `The outputs do not stem from input ${i}. To allow that, give { allow_unused: true }.`);
     return (gradient?.laidOut() ?? (materialize_grads ? x.new_zeros(x.shape) : null)) as Tensor;
   });
 });

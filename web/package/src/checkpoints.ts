@@ -21,7 +21,7 @@ export function flattened(checkpoint: object): { tensors: Map<string, Tensor>; m
     if (value === null || typeof value === "number" || typeof value === "boolean" || typeof value === "string") return value;
     if (Array.isArray(value)) return Array.from(value, (item, i) => outlined(item, [...path, `${i}`]));
     if (!(value instanceof Map) && !isPlain(value))
-      throw new TypeError(`save takes tensors, numbers and text in arrays, objects and maps, such as a state_dict(), but ${name || "this"} is ${described(value)}.`);
+      throw new TypeError(`save takes a state_dict(), or tensors and plain data, but ${name || "this"} is ${described(value)}.`);
     const entries: [unknown, unknown][] = value instanceof Map ? [...value] : Object.entries(value);
     return { object: entries.map(([key, item]) => {
       if (typeof key !== "string") throw new TypeError(`Nothing can be saved under the key ${described(key)}, which is no text.`);

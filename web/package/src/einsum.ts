@@ -52,7 +52,8 @@ function broadcastTogether(terms: Term[]): Term[] {
   for (const term of terms) {
     for (const label of term.labels) {
       const size = sizeOf(term, label), known = sizes.get(label) ?? 1;
-      check(size === known || size === 1 || known === 1, () => `The shapes ${terms.map(({ x }) => `[${x.shape}]`).join(" and ")} do not suit the equation.`);
+      check(size === known || size === 1 || known === 1, () =>
+        `The shapes ${terms.map(({ x }) => `[${x.shape}]`).join(" and ")} do not suit the equation.`);
       sizes.set(label, size === 1 ? known : size);
     }
   }

@@ -101,7 +101,8 @@ function elementwise(x: Tensor, dim: number, index: Tensor, source: Tensor | num
 }
 
 function slicewise(x: Tensor, dim: number, index: Tensor, source: Tensor | number | boolean, adds: boolean): Scattering {
-  const axis = wrapDim(dim, x.ndim), places = vectorOver(x, axis, index), values = source instanceof Tensor ? source : spread(x, source, places.shape);
+  const axis = wrapDim(dim, x.ndim), places = vectorOver(x, axis, index);
+  const values = source instanceof Tensor ? source : spread(x, source, places.shape);
   check(equal(values.shape, places.shape), () => `The source must have the shape [${places.shape}], not [${values.shape}].`);
   return { axis, index: places, values, adds };
 }
@@ -150,7 +151,8 @@ class Selection {
     this.axis = axes.at(-1)! - axes[0] === axes.length - 1 ? axes[0] : 0;
     // Each index is looked up in a count, which checks its range and wraps it.
     const wrapped = (axis: number) => gathered(arange(whole[axis]), 0, checkedIndex(indices[axis]!).flatten(), true).view(indices[axis]!.shape);
-    this.places = axes.length === 1 ? indices[axes[0]]! : axes.slice(1).reduce((sum, axis) => sum.mul(whole[axis]).add(wrapped(axis)), wrapped(axes[0]));
+    const combined = () => axes.slice(1).reduce((sum, axis) => sum.mul(whole[axis]).add(wrapped(axis)), wrapped(axes[0]));
+    this.places = axes.length === 1 ? indices[axes[0]]! : combined();
     this.shape = whole.filter((_, axis) => !axes.includes(axis)).toSpliced(this.axis, 0, ...this.places.shape);
   }
 

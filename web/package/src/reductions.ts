@@ -122,7 +122,9 @@ export const cumsum = operator("cumsum", "(input: Tensor, dim: int, *, dtype: DT
 });
 
 /** `pick` fills `count` elements along the axis, and says where each came from. */
-function picked(input: Tensor, dim: number, count: number, keepdim: boolean, pick: (values: Tensor, indices: Tensor, x: Tensor, axis: number) => void): Picked {
+function picked(
+  input: Tensor, dim: number, count: number, keepdim: boolean, pick: (values: Tensor, indices: Tensor, x: Tensor, axis: number) => void,
+): Picked {
   const x = withAxis(input), { shape } = x, axis = wrapDim(dim, x.ndim);
   const chosen = Tensor.empty(replaced(shape, axis, count), x.dtype), places = Tensor.empty(chosen.shape, "int64");
   pick(chosen, places, x, axis);
@@ -139,7 +141,8 @@ const pickExtreme = (kind: Named, input: Tensor, dim: number, keepdim: boolean):
 
 const extremeOf = (name: string, kind: Named, whole: (x: Tensor) => Tensor, pairwise: (a: Tensor, b: Tensor) => Tensor) =>
   overloaded(
-    operator(name, "(input: Tensor, dim: int, keepdim: boolean = false) => Picked")(({ input, dim, keepdim }) => pickExtreme(kind, input, dim, keepdim)),
+    operator(name, "(input: Tensor, dim: int, keepdim: boolean = false) => Picked")(
+      ({ input, dim, keepdim }) => pickExtreme(kind, input, dim, keepdim)),
     operator(name, "(input: Tensor) => Tensor")(({ input }) => whole(input)),
     operator(name, "(input: Tensor, other: Tensor) => Tensor")(({ input, other }) => pairwise(input, other)),
   );
@@ -163,7 +166,8 @@ export const topk = operator("topk", "(input: Tensor, k: int, dim: int = -1, lar
 
 const SORT = "(input: Tensor, dim: int = -1, descending: boolean = false, *, stable: boolean = false)";
 /** It is always stable. */
-export const sort = operator("sort", `${SORT} => Picked`)(({ input, dim, descending }) => topk(input, withAxis(input).size(dim), dim, descending));
+export const sort = operator("sort", `${SORT} => Picked`)(
+  ({ input, dim, descending }) => topk(input, withAxis(input).size(dim), dim, descending));
 export const argsort = operator("argsort", `${SORT} => Tensor`)(({ input, dim, descending }) => sort(input, dim, descending).indices);
 
 /** @internal */

@@ -79,7 +79,8 @@ export const unsqueeze = declared("unsqueeze", "(input: Tensor, dim: int) => Ten
 export const permute = declared("permute", "(input: Tensor, ...dims: int[]) => Tensor")(({ input, dims }) => {
   check(dims.length === input.ndim, () => `[${dims}] is no order of ${input.ndim} dimensions.`);
   const order = wrapDims(dims, input.ndim), pick = (list: Shape) => order.map((axis) => list[axis]);
-  return viewOf(input, pick(input.shape), pick(input.strides), input.offset, (grad) => permute(grad, order.map((_, axis) => order.indexOf(axis))));
+  return viewOf(input, pick(input.shape), pick(input.strides), input.offset, (grad) =>
+    permute(grad, order.map((_, axis) => order.indexOf(axis))));
 });
 
 export const transpose = declared("transpose", "(input: Tensor, dim0: int, dim1: int) => Tensor")(({ input, dim0, dim1 }) => {

@@ -9,7 +9,8 @@ import type { Tensor } from "./tensor.js";
 /** `x`, and the tensors that would be the same object in PyTorch, such as the input of `contiguous` or of an idle dropout. */
 function aliasesOf(x: Tensor): Tensor[] {
   const aliases = [x];
-  for (let one = x.original; one && !one.is_disposed && one.storage === x.storage && one.is_leaf === x.is_leaf; one = one.original) aliases.push(one);
+  for (let one = x.original; one && !one.is_disposed && one.storage === x.storage && one.is_leaf === x.is_leaf; one = one.original)
+    aliases.push(one);
   return aliases;
 }
 
@@ -19,7 +20,8 @@ function aliasesOf(x: Tensor): Tensor[] {
  */
 export function overwrite(x: Tensor, operands: unknown[], compute: (old: Tensor) => Tensor, directly?: () => void): Tensor {
   const isRecorded = isTracked(x) || operands.some(isTracked), aliases = isRecorded ? aliasesOf(x) : [];
-  if (aliases.some((one) => one.requires_grad && one.is_leaf)) throw new Error("A leaf that requires a gradient can be changed in place only under no_grad.");
+  if (aliases.some((one) => one.requires_grad && one.is_leaf))
+    throw new Error("A leaf that requires a gradient can be changed in place only under no_grad.");
   if (isRecorded && x.storage.tensors > aliases.length)
     throw new Error("Autograd cannot follow a change in place to a tensor that has views, or is one. Make a new tensor instead.");
   check(x.shape.every((size, axis) => size <= 1 || x.strides[axis] !== 0), () => "An expanded tensor cannot be written to; clone it.");

@@ -65,7 +65,8 @@ const convolution = (rank: number) =>
 
 const transposedConvolution = (rank: number) =>
   operator(`conv_transpose${rank}d`, `(input: Tensor, weight: Tensor, bias: Tensor = null, stride: Ints = 1, padding: Ints = 0,
-    output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1) => Tensor`)((given) => batched(given.input, rank, (x) => convolved(x, rank, given)));
+    output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1) => Tensor`)(
+    (given) => batched(given.input, rank, (x) => convolved(x, rank, given)));
 
 export const conv1d = convolution(1), conv2d = convolution(2), conv3d = convolution(3);
 export const conv_transpose1d = transposedConvolution(1), conv_transpose2d = transposedConvolution(2);

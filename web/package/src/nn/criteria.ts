@@ -26,7 +26,8 @@ export class SmoothL1Loss extends criterion("SmoothL1Loss", `(${OLD_AND_NEW}, be
 export class HuberLoss extends criterion("HuberLoss", `(${REDUCTION}, delta: number = 1)`, (named) => F.huber_loss(named)) {}
 export class KLDivLoss extends criterion("KLDivLoss", `(${DIVERGENCE})`, (named) => F.kl_div(named)) {}
 export class NLLLoss extends criterion("NLLLoss", `(${LABELS})`, (named) => F.nll_loss(named)) {}
-export class CrossEntropyLoss extends criterion("CrossEntropyLoss", `(${LABELS}, label_smoothing: number = 0)`, (named) => F.cross_entropy(named)) {}
+export class CrossEntropyLoss extends criterion("CrossEntropyLoss", `(${LABELS}, label_smoothing: number = 0)`, (named) =>
+  F.cross_entropy(named)) {}
 export class BCELoss extends criterion("BCELoss", `(weight: Tensor = null, ${OLD_AND_NEW})`, (named) => F.binary_cross_entropy(named)) {}
 export class BCEWithLogitsLoss extends criterion("BCEWithLogitsLoss", `(weight: Tensor = null, ${OLD_AND_NEW}, pos_weight: Tensor = null)`,
   (named) => F.binary_cross_entropy_with_logits(named)) {}

@@ -11,7 +11,8 @@ function filled(tensor: Tensor, fill: () => unknown): Tensor {
   return tensor;
 }
 
-export const constant_ = declared("constant_", "(tensor: Tensor, val: number) => Tensor")(({ tensor, val }) => filled(tensor, () => tensor.fill_(val)));
+export const constant_ = declared("constant_", "(tensor: Tensor, val: number) => Tensor")(
+  ({ tensor, val }) => filled(tensor, () => tensor.fill_(val)));
 export const zeros_ = declared("zeros_", "(tensor: Tensor) => Tensor")(({ tensor }) => constant_(tensor, 0));
 export const ones_ = declared("ones_", "(tensor: Tensor) => Tensor")(({ tensor }) => constant_(tensor, 1));
 
@@ -58,7 +59,8 @@ export const kaiming_uniform_ = kaiming("kaiming_uniform_", uniformly), kaiming_
 /** The bounds `a` and `b` must enclose at least `mean - std` to `mean + std`. */
 export const trunc_normal_ = declared("trunc_normal_", "(tensor: Tensor, mean: number = 0, std: number = 1, a: number = -2, b: number = 2) => Tensor")(
   ({ tensor, mean, std, a, b }) => {
-    check(a <= mean - std && mean + std <= b, () => `The bounds ${a} and ${b} are within one standard deviation of the mean, which is not supported.`);
+    check(a <= mean - std && mean + std <= b, () =>
+      `The bounds ${a} and ${b} are within one standard deviation of the mean, which is not supported.`);
     // Nothing can wait to see whether a draw fell outside. Each does with a chance under a third, so after these rounds none is left.
     const rounds = 24;
     return filled(tensor, () => {

@@ -22,7 +22,8 @@ export class Linear extends layer("Linear", `(in_features: int, out_features: in
   }
 }
 
-export class Embedding extends layer("Embedding", "(num_embeddings: int, embedding_dim: int, padding_idx: int = null, *, device = null, dtype: DType = null)") {
+export class Embedding extends layer("Embedding", `(num_embeddings: int, embedding_dim: int, padding_idx: int = null, *,
+  ${FACTORY})`) {
   weight: Tensor = learned(() => {
     const rows = randn([this.num_embeddings, this.embedding_dim], { dtype: this.options.dtype });
     if (this.padding_idx !== null) rows.select(0, this.padding_idx).zero_();
@@ -39,7 +40,8 @@ function filtersOf(rank: number, first: number, second: number, { groups, kernel
   return [first, second / groups, ...each(kernel_size, rank, 1, "kernel_size")];
 }
 
-const drawnFor = (filters: Shape, shape: Shape, { dtype }: Pick<Linear["options"], "dtype">): Tensor => drawn(shape, countOf(filters.slice(1)), dtype);
+const drawnFor = (filters: Shape, shape: Shape, { dtype }: Pick<Linear["options"], "dtype">): Tensor =>
+  drawn(shape, countOf(filters.slice(1)), dtype);
 
 const CHANNELS = "in_channels: int, out_channels: int, kernel_size: Ints, stride: Ints = 1";
 const CONVOLUTION = `(${CHANNELS}, padding: Ints | 'same' | 'valid' = 0, dilation: Ints = 1, groups: int = 1, bias: boolean = true,
@@ -60,7 +62,8 @@ const convolution = (rank: number, convolve: typeof F.conv2d): Weighted<typeof C
     forward(...given: [input: Tensor]): Tensor {
       const { weight, bias, stride, padding, dilation, groups, padding_mode } = this;
       if (padding_mode === "zeros") return convolve(sole(given), weight, bias, stride, padding, dilation, groups);
-      return local(() => convolve(F.pad(sole(given), marginsOf(this).toReversed().flat(), padding_mode), weight, bias, stride, 0, dilation, groups));
+      const margins = marginsOf(this).toReversed().flat();
+      return local(() => convolve(F.pad(sole(given), margins, padding_mode), weight, bias, stride, 0, dilation, groups));
     }
   };
 

@@ -106,5 +106,6 @@ export const cross_entropy = operator("cross_entropy", `(input: Tensor, target: 
     if (smoothing === 0) return sharp;
     const even = weighted().sum(axis).neg().masked_fill(target.eq(ignore_index), 0);
     const totalWeight = () => nll_loss(logs.new_full([], -1).expand(logs.shape), { ...given, reduction: "sum" });
-    return sharp.mul(1 - smoothing).add(reduction === "mean" ? even.sum().div(totalWeight()) : reduced(even, reduction), { alpha: smoothing / classes });
+    return sharp.mul(1 - smoothing).add(reduction === "mean" ? even.sum().div(totalWeight()) : reduced(even, reduction),
+      { alpha: smoothing / classes });
   });

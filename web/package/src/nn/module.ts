@@ -79,7 +79,8 @@ export class Module {
     const missing_keys = [...own].filter(([, x]) => !loaded.has(x)).map(([name]) => name);
     const unexpected_keys = [...state.keys()].filter((name) => !own.has(name));
     const faults = pairs.flatMap(({ name, x, source }) => {
-      if (!(source instanceof Tensor && equal(x.shape, source.shape))) return `${name} must be a tensor of [${x.shape}], not ${described(source)}`;
+      if (!(source instanceof Tensor && equal(x.shape, source.shape)))
+        return `${name} must be a tensor of [${x.shape}], not ${described(source)}`;
       if (assign && x.requires_grad && !isFloating(source.dtype)) return `${name} must be floats, not ${source.dtype}`;
       return source.is_disposed ? `${name} has been freed` : [];
     });

@@ -87,7 +87,8 @@ function swept(module: Stack, rule: Rule, suffix: string, x: Tensor, first: Tens
 }
 
 function unrolled(module: Stack, rule: Rule, input: Tensor, given: readonly Tensor[] | null): [Tensor, Tensor[]] {
-  check([2, 3].includes(input.ndim) && input.numel() > 0, () => `The input must be a sequence or a batch of them, not the shape [${input.shape}].`);
+  check([2, 3].includes(input.ndim) && input.numel() > 0, () =>
+    `The input must be a sequence or a batch of them, not the shape [${input.shape}].`);
   const timeFirst = (x: Tensor) => (module.batch_first && x.ndim === 3 ? x.transpose(0, 1) : x);
   return local(() => {
     let x = timeFirst(input);
@@ -106,7 +107,8 @@ function unrolled(module: Stack, rule: Rule, input: Tensor, given: readonly Tens
   });
 }
 
-const WITH_CELL = signature("forward", "(input: Tensor, hx: Tensor[] = null)"), WITH_HIDDEN = signature("forward", "(input: Tensor, hx: Tensor = null)");
+const WITH_CELL = signature("forward", "(input: Tensor, hx: Tensor[] = null)");
+const WITH_HIDDEN = signature("forward", "(input: Tensor, hx: Tensor = null)");
 
 /** Its parameters have PyTorch's names, such as `weight_ih_l0`. */
 export class LSTM extends layer("LSTM", STACK) {

@@ -40,7 +40,8 @@ function windows(x: Tensor, rank: number, given: Pooling): [Shape, Shape[]] {
     // The last window must start before the padding.
     return given.ceil_mode && Math.ceil(steps) * stride[d] < size + padding[d] ? Math.ceil(steps) + 1 : Math.floor(steps) + 1;
   });
-  check(sizes.every((size, d) => size > 0 && 2 * padding[d] <= kernel[d]), () => `The window [${kernel}] and its padding do not fit [${x.shape}].`);
+  check(sizes.every((size, d) => size > 0 && 2 * padding[d] <= kernel[d]), () =>
+    `The window [${kernel}] and its padding do not fit [${x.shape}].`);
   return [[x.shape[0], x.shape[1], ...sizes], [kernel, stride, padding, dilation]];
 }
 
@@ -68,7 +69,8 @@ const averaged = (rank: number, given: Pooling & { input: Tensor; count_include_
   });
 
 export const avg_pool1d = operator("avg_pool1d", `(input: Tensor, ${AVERAGE}) => Tensor`)((given) => averaged(1, given));
-export const avg_pool2d = operator("avg_pool2d", `(input: Tensor, ${AVERAGE}, divisor_override: int = null) => Tensor`)((given) => averaged(2, given));
+export const avg_pool2d = operator("avg_pool2d", `(input: Tensor, ${AVERAGE}, divisor_override: int = null) => Tensor`)(
+  (given) => averaged(2, given));
 
 const adaptivePooling = (rank: number) =>
   operator(`adaptive_avg_pool${rank}d`, "(input: Tensor, output_size: Ints) => Tensor")(({ input, output_size }) =>

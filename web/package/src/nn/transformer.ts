@@ -63,7 +63,8 @@ export class MultiheadAttention extends layer("MultiheadAttention", `(embed_dim:
 
   #attended(inputs: Tensor[], options: Bound<typeof ATTEND.text>): [Tensor, Tensor | null] {
     const { attn_mask, key_padding_mask, need_weights, average_attn_weights } = options, heads = this.num_heads;
-    const weights = this.in_proj_weight?.chunk(3) ?? [this.q_proj_weight!, this.k_proj_weight!, this.v_proj_weight!], biases = this.in_proj_bias?.chunk(3);
+    const weights = this.in_proj_weight?.chunk(3) ?? [this.q_proj_weight!, this.k_proj_weight!, this.v_proj_weight!];
+    const biases = this.in_proj_bias?.chunk(3);
     const [query, key, value] = inputs.map((x, i) => F.linear(x, weights[i], biases?.[i]).unflatten(2, [heads, -1]).transpose(1, 2));
     const [batch, , queries, features] = query.shape, keys = key.shape[2], chance = this.training ? this.dropout : 0;
     // As in PyTorch, `is_causal` promises that any `attn_mask` is the causal one.
@@ -97,7 +98,8 @@ export class TransformerEncoderLayer extends layer("TransformerEncoderLayer", `(
   forward(...given: Call<typeof ENCODE.text>): Tensor {
     const { src, src_mask: attn_mask, src_key_padding_mask: key_padding_mask, is_causal } = ENCODE.bind(given), { activation } = this;
     const activated = (x: Tensor) => (typeof activation === "string" ? F[activation](x) : (activation(x) as Tensor));
-    const attend = (x: Tensor) => this.dropout1.call(this.self_attn.call(x, x, x, { attn_mask, key_padding_mask, is_causal, need_weights: false })[0]);
+    const options = { attn_mask, key_padding_mask, is_causal, need_weights: false };
+    const attend = (x: Tensor) => this.dropout1.call(this.self_attn.call(x, x, x, options)[0]);
     const feed = (x: Tensor) => this.dropout2.call(this.linear2.call(F.dropout(activated(this.linear1.call(x)), this.dropout, this.training)));
     const residual = (x: Tensor, block: (x: Tensor) => Tensor, norm: LayerNorm) =>
       local(() => (this.norm_first ? x.add(block(norm.call(x))) : norm.call(x.add(block(x)))));

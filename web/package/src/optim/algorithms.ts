@@ -11,7 +11,9 @@ import type { Algorithm, State } from "./optimizer.js";
 export type OptionsOf<Text> = Omit<Bound<Text>, "params"> & { lr: number };
 type Rules<Text extends string> = Omit<Algorithm<OptionsOf<OneLine<Text>>>, "signature">;
 
-function optimizer<Text extends string>(name: string, text: Text, rules: Rules<Text>): Constructor<OneLine<Text>, Optimizer<OptionsOf<OneLine<Text>>>> {
+function optimizer<Text extends string>(
+  name: string, text: Text, rules: Rules<Text>,
+): Constructor<OneLine<Text>, Optimizer<OptionsOf<OneLine<Text>>>> {
   const own = signature(name, text);
   return class extends Optimizer<OptionsOf<OneLine<Text>>> {
     static readonly signature = own;
@@ -34,7 +36,8 @@ const counted = (state: State): number => (state.step = ((state.step as number |
 /** A step is one launch for each parameter. */
 export class SGD extends optimizer("SGD", `(params: Params, lr: number = 0.001, momentum: number = 0, dampening: number = 0,
   weight_decay: number = 0, nesterov: boolean = false, *, maximize: boolean = false)`, {
-  validate: ({ nesterov, momentum, dampening }) => check(!nesterov || (momentum > 0 && dampening === 0), () => "nesterov needs a momentum, and no dampening."),
+  validate: ({ nesterov, momentum, dampening }) =>
+    check(!nesterov || (momentum > 0 && dampening === 0), () => "nesterov needs a momentum, and no dampening."),
   update(parameter, gradient, { lr, momentum, dampening, weight_decay, nesterov, maximize }, state) {
     // The velocity starts as zeros, so only with dampening does the first step need a kernel of its own.
     const isFirst = dampening !== 0 && !state.momentum_buffer, velocity = momentum ? moment(state, "momentum_buffer", parameter) : null;
@@ -46,7 +49,8 @@ const ADAM = `(params: Params, lr: number = 0.001, betas: number[] = [0.9,0.999]
   amsgrad: boolean = false, *, maximize: boolean = false, decoupled_weight_decay: boolean = false)`;
 
 const ADAM_RULES: Rules<typeof ADAM> = {
-  validate: ({ betas }) => check(betas.length === 2 && betas.every((x) => x >= 0 && x < 1), () => `betas are two numbers from 0 to below 1, not [${betas}].`),
+  validate: ({ betas }) => check(betas.length === 2 && betas.every((x) => x >= 0 && x < 1), () =>
+    `betas are two numbers from 0 to below 1, not [${betas}].`),
   update(parameter, gradient, { lr, betas, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay }, state) {
     const step = counted(state), moments = ["exp_avg", "exp_avg_sq"].map((name) => moment(state, name, parameter));
     const peak = amsgrad ? moment(state, "max_exp_avg_sq", parameter) : null;

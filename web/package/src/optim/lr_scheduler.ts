@@ -167,7 +167,8 @@ export class OneCycleLR extends scheduler("OneCycleLR", `(optimizer: Optimizer, 
   epochs: int = null, steps_per_epoch: int = null, pct_start: number = 0.3, anneal_strategy: 'cos' | 'linear' = 'cos',
   cycle_momentum: boolean = true, base_momentum: number | number[] = 0.85, max_momentum: number | number[] = 0.95,
   div_factor: number = 25, final_div_factor: number = 10000, three_phase = false, last_epoch = -1)`, (self, _, group) => {
-  const { last_epoch: step, pct_start, anneal_strategy, div_factor } = self, own = (values: number | readonly number[]) => ofGroup(values, group, self);
+  const { last_epoch: step, pct_start, anneal_strategy, div_factor } = self;
+  const own = (values: number | readonly number[]) => ofGroup(values, group, self);
   const total = positive(self.total_steps ?? (self.epochs ?? 0) * (self.steps_per_epoch ?? 0), "total_steps, or epochs times steps_per_epoch,");
   check(step <= total, () => `The cycle has only ${total} steps.`);
   const peak = pct_start * total - 1, rises = step <= peak, progress = rises ? step / peak : (step - peak) / (total - 1 - peak);
@@ -189,7 +190,8 @@ export class OneCycleLR extends scheduler("OneCycleLR", `(optimizer: Optimizer, 
 }
 
 /** Each scheduler takes over at its milestone, and starts from the first rate. */
-export class SequentialLR extends scheduler("SequentialLR", "(optimizer: Optimizer, schedulers: LRScheduler[], milestones: int[], last_epoch = -1)",
+export class SequentialLR extends scheduler("SequentialLR",
+  "(optimizer: Optimizer, schedulers: LRScheduler[], milestones: int[], last_epoch = -1)",
   ({ optimizer, schedulers, milestones, last_epoch, base_lrs }, lr, group) => {
     check(schedulers.length === milestones.length + 1 && schedulers.every((one) => one.optimizer === optimizer), () =>
       "SequentialLR needs one more scheduler than milestones, and all for its optimizer.");

@@ -105,7 +105,8 @@ export class Optimizer<Options extends { lr: number } = { lr: number }> {
     const places = new Map(this.#parameters().map((parameter, i) => [parameter, i]));
     return {
       state: Object.fromEntries([...this.state].map(([parameter, state]) => [places.get(parameter), { ...state }])),
-      param_groups: this.param_groups.map(({ params, ...options }) => ({ ...structuredClone(options), params: params.map((x) => places.get(x)!) })),
+      param_groups: this.param_groups.map(({ params, ...options }) =>
+        ({ ...structuredClone(options), params: params.map((x) => places.get(x)!) })),
     };
   }
 
@@ -115,7 +116,8 @@ export class Optimizer<Options extends { lr: number } = { lr: number }> {
     const [sizes, ownSizes] = [param_groups, this.param_groups].map((groups) => groups.map(({ params }) => params.length));
     check(equal(sizes, ownSizes), () => `The state has groups of [${sizes}] parameters, and this optimizer has [${ownSizes}].`);
     const options = param_groups.map(({ params: _, ...saved }) => this.#checked(structuredClone(saved)));
-    const copies = no_grad(() => local(() => param_groups.flatMap(({ params }) => params).map((place, i) => copyFor(own[i], state[place] ?? {}))));
+    const places = param_groups.flatMap(({ params }) => params);
+    const copies = no_grad(() => local(() => places.map((place, i) => copyFor(own[i], state[place] ?? {}))));
     this.dispose();
     for (const [i, copy] of copies.entries()) {
       for (const tensor of tensorsOf(copy)) tensor.keep();
@@ -142,7 +144,8 @@ export class Optimizer<Options extends { lr: number } = { lr: number }> {
   #checked({ initial_lr, ...own }: Record<string, unknown>): Options {
     const named = Object.fromEntries(Object.entries(own).filter(([, value]) => value !== undefined));
     const { params: _, ...options } = this.#algorithm.signature.bind([[], { ...this.defaults, ...named }] as never) as Record<string, unknown>;
-    for (const [name, value] of Object.entries(options)) check(typeof value !== "number" || value >= 0, () => `${name} must be a number from 0, not ${value}.`);
+    for (const [name, value] of Object.entries(options))
+      check(typeof value !== "number" || value >= 0, () => `${name} must be a number from 0, not ${value}.`);
     this.#algorithm.validate(options as Options);
     return { ...options, ...(initial_lr !== undefined && { initial_lr }) } as Options;
   }

@@ -12,7 +12,8 @@ LEAST_DRAWS, MOST_TRIES = 2, 300
 # They are random, are not PyTorch's, or differ from one that is drawn only in their rank.
 TESTED_ELSEWHERE = """rand randn rand_like randn_like randint randperm multinomial uniform_ normal_ empty
     empty_like new_empty tensor from_gpu_buffer to_gpu_buffer slice backward allclose requires_grad_ Parameter
-    conv3d conv_transpose1d Conv1d Conv3d ConvTranspose1d BatchNorm1d BatchNorm3d"""
+    conv3d conv_transpose1d Conv1d Conv3d ConvTranspose1d BatchNorm1d BatchNorm3d init load load_export
+    from_image_data"""
 
 # What a parameter is drawn from, unless its callable's entry says otherwise. Every boolean is both.
 USUAL = {

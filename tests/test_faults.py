@@ -93,6 +93,39 @@ assert torch.ones(2).sum() == 2
     assert done.stdout.count("the device was lost") == 4 and "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("timeline", ["largest", "usual", "stuck"])
+def test_a_loss_that_the_driver_does_not_report_never_gives_the_previous_answer(
+    run_python, mock_loader, timeline
+):
+    code = """
+def poll(x):
+    event = torch.anygpu.Event()
+    event.record()
+    while not event.query():
+        pass
+def time(x):
+    start, end = (torch.anygpu.Event(enable_timing=True) for _ in range(2))
+    start.record(), end.record()
+    start.elapsed_time(end)
+def copy_to_pinned(x):
+    x.to("cpu", non_blocking=True)
+    torch.anygpu.synchronize()
+ways = [torch.Tensor.item, copy_to_pinned, time, lambda x: torch.anygpu.synchronize()]
+ways += [] if sys.argv[1] == "stuck" else [poll]
+counters = [torch.zeros((), device=f"anygpu:{index}") for index in range(len(ways))]
+assert all(x.add_(1).item() == 1 for x in counters)
+os.environ["MOCK_LOSE_QUIETLY"] = sys.argv[1]
+for learn, x in zip(ways, counters):
+    with torch.anygpu.device_of(x):
+        pytest.raises(RuntimeError, learn, x.add_(1)).match("the device was lost")
+del os.environ["MOCK_LOSE_QUIETLY"]
+for x in counters:
+    pytest.raises(RuntimeError, x.item).match("the device was lost")
+"""
+    gpus = " ".join(f"software:{index}" for index in range(5))
+    run_python("-c", START + code, timeline, MOCK_GPUS=gpus, **mock_loader, VK_INSTANCE_LAYERS="")
+
+
 def test_two_devices_in_one_process(run_python, mock_loader):
     code = """
 first, second = torch.nn.Linear(4, 8), torch.nn.Linear(8, 1)

@@ -15,7 +15,12 @@ constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_
 }  // namespace
 
 Device::Device(const Adapter& adapter)
-    : adapter_(adapter), device_(adapter), vk_(device_.vk), compiler_(device_) {
+    : adapter_(adapter),
+      device_(adapter),
+      vk_(device_.vk),
+      compiler_(device_),
+      receipts_(device_, kMaxBatches * sizeof(uint32_t), Placement::Host) {
+  std::memset(receipts_.mapped, 0, kMaxBatches * sizeof(uint32_t));
   const VkCommandPoolCreateInfo commands = {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                             .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
                                             .queueFamilyIndex = adapter.queue_family};
@@ -37,6 +42,12 @@ Device::Device(const Adapter& adapter)
 void Device::check_work(VkResult result, const char* action) const {
   if (result < VK_SUCCESS) is_lost_ = true;
   check(is_lost_ ? VK_ERROR_DEVICE_LOST : result, action);
+}
+
+// A later batch may have taken its place since, and the numbers wrap around.
+bool Device::has_receipt(Serial serial) const {
+  const uint32_t receipt = reinterpret_cast<const volatile uint32_t*>(receipts_.mapped)[serial % kMaxBatches];
+  return static_cast<int32_t>(receipt - static_cast<uint32_t>(serial)) >= 0;
 }
 
 VkCommandBuffer Device::recording() {
@@ -134,9 +145,9 @@ void Device::stamp(queue::Timer timer) {
 double Device::milliseconds_between(queue::Timer start, queue::Timer end) const {
   const auto read = [&](queue::Timer timer) {
     uint64_t ticks = 0;
-    check(vk_.GetQueryPoolResults(device_.handle, timers_[timer - 1], 0, 1, sizeof ticks, &ticks,
-                                  sizeof ticks, VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
-          "read a timer");
+    check_work(vk_.GetQueryPoolResults(device_.handle, timers_[timer - 1], 0, 1, sizeof ticks, &ticks,
+                                       sizeof ticks, VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+               "read a timer");
     return ticks;
   };
   const uint32_t unused = 64 - adapter_.timestamp_bits;
@@ -145,6 +156,9 @@ double Device::milliseconds_between(queue::Timer start, queue::Timer end) const 
 }
 
 void Device::submit() {
+  const Serial serial = submitted_ + 1;
+  vk_.CmdFillBuffer(recording(), receipts_.buffer(), serial % kMaxBatches * sizeof(uint32_t),
+                    sizeof(uint32_t), static_cast<uint32_t>(serial));
   memory_barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
   const Batch& batch = batches_.back();
   open_ = false;
@@ -163,9 +177,13 @@ void Device::submit() {
 }
 
 bool Device::is_done(Serial serial) const {
-  if (serial <= known_done_ && !is_lost_) return true;
+  const Serial known = known_done_;
+  if (serial <= known && !is_lost_) return true;
   Serial done = 0;
   check_work(vk_.GetSemaphoreCounterValue(device_.handle, timeline_, &done), "check on the GPU");
+  for (Serial next = known + 1; next <= done; ++next) {
+    if (!has_receipt(next)) check_work(VK_ERROR_DEVICE_LOST, "finish its work");
+  }
   known_done_ = done;
   return serial <= done;
 }
@@ -180,7 +198,9 @@ void Device::wait(Serial serial) const {
                                       .semaphoreCount = 1,
                                       .pSemaphores = &timeline_,
                                       .pValues = &serial};
-    check_work(vk_.WaitSemaphores(device_.handle, &info, UINT64_MAX), "wait for the GPU");
+    const VkResult result = vk_.WaitSemaphores(device_.handle, &info, UINT64_MAX);
+    check_work(result, "wait for the GPU");
+    if (result == VK_SUCCESS && !is_done(serial)) check_work(VK_ERROR_DEVICE_LOST, "wait for the GPU");
   }
 }
 

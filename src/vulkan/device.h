@@ -44,6 +44,7 @@ class Device final : public queue::Device {
   };
 
   void check_work(VkResult result, const char* action) const;
+  bool has_receipt(Serial serial) const;
   VkCommandBuffer recording();
   void bind_long_parameters(std::span<const uint32_t> parameters);
   void memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access);
@@ -52,6 +53,8 @@ class Device final : public queue::Device {
   LogicalDevice device_;
   const DeviceApi& vk_;
   Compiler compiler_;
+  // Each batch ends by writing its number here. A driver that has lost the device may say that all is done.
+  Memory receipts_;
   VkCommandPool command_pool_ = VK_NULL_HANDLE;
   VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
   VkSemaphore timeline_ = VK_NULL_HANDLE;

@@ -1,9 +1,9 @@
 // Stands in for the Vulkan loader, and passes calls on to the real one, with the faults that a test asks for.
 //
 //   MOCK_LOSE_AT        "submit" or "wait": the device is lost there
-//   MOCK_MEMORY         the bytes that can be allocated
-//   MOCK_GPUS           the first GPU stands for several, by kind and UUID: "discrete:1 integrated:2 old:3"
-//   MOCK_VENDOR         Vulkan's number for it
+//   MOCK_LOSE_QUIETLY   batches no longer run, but all calls succeed, and the timeline is "largest", "usual"
+//   or "stuck" MOCK_MEMORY         the bytes that can be allocated MOCK_GPUS           the first GPU stands
+//   for several, by kind and UUID: "discrete:1 integrated:2 old:3" MOCK_VENDOR         Vulkan's number for it
 //   MOCK_DRIVER         likewise
 //   MOCK_OTHER_DRIVER   another pipeline cache UUID
 //   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
@@ -35,17 +35,32 @@ bool fails(std::string_view name) {
   return asked("MOCK_LOSE_AT") != nullptr && name == asked("MOCK_LOSE_AT");
 }
 
+std::string_view quiet_loss() {
+  return asked("MOCK_LOSE_QUIETLY") != nullptr ? asked("MOCK_LOSE_QUIETLY") : "";
+}
+
 template <class Number>
 void replace_if_asked(Number& number, const char* variable) {
   if (const char* text = asked(variable)) number = static_cast<Number>(std::stoul(text, nullptr, 0));
 }
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* batches, VkFence fence) {
-  return fails("submit") ? VK_ERROR_DEVICE_LOST : pass_on<submit>(queue, count, batches, fence);
+  if (fails("submit")) return VK_ERROR_DEVICE_LOST;
+  if (quiet_loss().empty()) return pass_on<submit>(queue, count, batches, fence);
+  VkSubmitInfo only_signal = *batches;
+  only_signal.commandBufferCount = 0;
+  return quiet_loss() == "usual" ? pass_on<submit>(queue, 1U, &only_signal, fence) : VK_SUCCESS;
 }
 
 VkResult poll(VkDevice device, VkSemaphore semaphore, uint64_t* value) {
-  return fails("wait") ? VK_ERROR_DEVICE_LOST : pass_on<poll>(device, semaphore, value);
+  if (fails("wait")) return VK_ERROR_DEVICE_LOST;
+  const VkResult result = pass_on<poll>(device, semaphore, value);
+  if (quiet_loss() == "largest") *value = UINT64_MAX;
+  return result;
+}
+
+VkResult await(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t patience) {
+  return quiet_loss() == "stuck" ? VK_SUCCESS : pass_on<await>(device, info, patience);
 }
 
 std::map<VkDeviceMemory, uint64_t> allocations;
@@ -227,6 +242,7 @@ PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
   const std::string_view name = text;
   if (name == "vkQueueSubmit") return replace<submit>(function);
   if (name == "vkGetSemaphoreCounterValue") return replace<poll>(function);
+  if (name == "vkWaitSemaphores") return replace<await>(function);
   if (name == "vkAllocateMemory") return replace<allocate>(function);
   if (name == "vkFreeMemory") return replace<release>(function);
   if (name == "vkGetBufferMemoryRequirements") return replace<describe_needs>(function);

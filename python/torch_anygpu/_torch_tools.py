@@ -1,39 +1,23 @@
 """The parts of PyTorch that know only its built-in devices, or take any accelerator unasked."""
 
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
-from torch_anygpu import _choice
+from torch_anygpu import _choice, _sharing
 from torch_anygpu._device_module.devices import index_of
 from torch_anygpu._patching import Function, around
 
 
 def install() -> None:
-    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    _sharing.install()
     around("torch", "Tensor.__dlpack_device__")(_dlpack_device)
     around("torch.nn.parallel", "DataParallel.__init__", "module", "device_ids")(_wrap_on_one_device)
     around("torch.nn.parallel", "DataParallel.forward")(_forward_where_the_data_is)
     around("torch.nn.parallel", "DataParallel.scatter", "inputs", "kwargs", "device_ids")(_move_inputs)
     around("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__", "loader")(_pin_only_if_used)
-
-
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if storage.device.type != "anygpu":
-        return reduce_storage(storage)
-    content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
-    return _rebuild_storage, (content, storage.device.index)
-
-
-def _rebuild_storage(content: torch.Tensor, index: int) -> torch.UntypedStorage:
-    import torch_anygpu
-
-    torch_anygpu._register()
-    return content.to(torch.device("anygpu", index)).untyped_storage()
 
 
 def _dlpack_device(original: Function, tensor: torch.Tensor) -> Any:

@@ -22,21 +22,23 @@ Allocator::Allocator(Device& device, Stream& stream, kernels::Launcher& owner, s
       stream_(stream),
       owner_(owner),
       finish_(std::move(finish)),
-      pools_{new_pool(Placement::Device), new_pool(Placement::Host), new_pool(Placement::Download)} {
+      pools_{Pool(source(Placement::Device)), Pool(source(Placement::Host)),
+             Pool(source(Placement::Download))},
+      shared_(device, source(Placement::Shared), pool(Placement::Device)) {
   // Downloads must still work when tensors have taken all the memory.
   pool(Placement::Download).allocate(1);
 }
 
-Pool Allocator::new_pool(Placement placement) {
-  return Pool([this, placement](uint64_t bytes) {
-    if (placement == Placement::Device && figures().reserved_bytes.current + bytes > limit_)
+Pool::Source Allocator::source(Placement placement) {
+  return [this, placement](uint64_t bytes) {
+    if (holds_tensors(placement) && figures().reserved_bytes.current + bytes > limit_)
       throw OutOfMemory("the process's limit is reached");
     return device_.allocate(bytes, placement);
-  });
+  };
 }
 
-Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
-  MemoryFigures& figures = pool.figures();
+template <class Attempt>
+auto Allocator::insist(uint64_t bytes, MemoryFigures& figures, const Attempt& attempt) {
   const auto failure = [&](const std::string& reason) {
     ++figures.failures;
     return OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " +
@@ -44,20 +46,16 @@ Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
   };
   if (bytes > properties_.max_allocation)
     throw failure("where one tensor can have at most " + mebibytes(properties_.max_allocation));
-  if (may_trim && pool.would_hoard(bytes)) {
-    stream_.wait(stream_.latest());
-    pool.trim();
-  }
   try {
-    return pool.allocate(bytes);
+    return attempt();
   } catch (const OutOfMemory&) {
     ++figures.retries;
     empty_cache();
   }
   try {
-    return pool.allocate(bytes);
+    return attempt();
   } catch (const OutOfMemory&) {
-    if (drop_expendables()) return take(bytes, pool, may_trim);
+    if (drop_expendables()) return insist(bytes, figures, attempt);
     throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
                   mebibytes(std::min(limit_, device_.total_memory())));
   }
@@ -67,6 +65,14 @@ bool Allocator::drop_expendables() {
   bool has_freed = false;
   for (const auto& [owner, give_way] : expendables_) has_freed |= give_way();
   return has_freed;
+}
+
+Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
+  if (may_trim && pool.would_hoard(bytes)) {
+    stream_.wait(stream_.latest());
+    pool.trim();
+  }
+  return insist(bytes, pool.figures(), [&] { return pool.allocate(bytes); });
 }
 
 Block* Allocator::allocate(uint64_t bytes, Placement placement, const std::shared_ptr<Pool>& graph_pool) {
@@ -83,6 +89,7 @@ void Allocator::recycle(Block* block, Placement placement) {
     graphs.freed_from = placement;
     return;
   }
+  if (block->is_shared) delete std::exchange(block->extent, nullptr);
   if (block->extent != nullptr) pool(placement).recycle(block->extent);
   stream_.forget(block);
 }
@@ -101,6 +108,28 @@ std::shared_ptr<Pool> Allocator::graph_pool(uint64_t number) {
   });
   graph_pools_[number] = fresh;
   return fresh;
+}
+
+void Allocator::share(Block& block) {
+  const auto discard = [this](Block* spare) { free(spare, Placement::Device); };
+  const std::unique_ptr<Block, decltype(discard)> spare(
+      shared_block(block.bytes, [&] { return shared_.allocate(block.bytes); }), discard);
+  stream_.copy(*spare, 0, block, 0, block.bytes);
+  std::swap(block.address, spare->address);
+  std::swap(block.extent, spare->extent);
+  std::swap(block.graphs.pool, spare->graphs.pool);
+  std::swap(block.is_shared, spare->is_shared);
+}
+
+Block* Allocator::open_shared(const SharedRange& range) {
+  return shared_block(range.bytes, [&] { return shared_.open(range); });
+}
+
+Block* Allocator::shared_block(uint64_t bytes, const std::function<std::unique_ptr<Extent>()>& attempt) {
+  Extent* extent = insist(bytes, figures(), attempt).release();
+  auto* block = new Block{{&owner_, extent->address}, extent, bytes};
+  block->is_shared = true;
+  return block;
 }
 
 void Allocator::retire(Block* block) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "queue/shared_pool.h"
 #include "queue/stream.h"
 
 namespace anygpu::queue {
@@ -31,6 +32,10 @@ class Allocator {
   }
   void remove_expendable(const void* owner) { expendables_.erase(owner); }
 
+  // Moves a block, with its contents, to where other processes can open it. Nothing may be held back for it.
+  void share(Block& block);
+  Block* open_shared(const SharedRange& range);
+
   std::byte* allocate_pinned(uint64_t bytes);
   void free_pinned(const std::byte* data) { retire(pinned_.extract(data).mapped()); }
   // The block that holds all those bytes, if any does.
@@ -43,9 +48,13 @@ class Allocator {
 
  private:
   Pool& pool(Placement placement) { return pools_[static_cast<size_t>(placement)]; }
-  Pool new_pool(Placement placement);
+  Pool::Source source(Placement placement);
+  // Tries `attempt` again after emptying the cache, and explains a second failure.
+  template <class Attempt>
+  auto insist(uint64_t bytes, MemoryFigures& figures, const Attempt& attempt);
   Extent* take(uint64_t bytes, Pool& pool, bool may_trim);
   bool drop_expendables();
+  Block* shared_block(uint64_t bytes, const std::function<std::unique_ptr<Extent>()>& attempt);
   void reclaim();
 
   Device& device_;
@@ -54,6 +63,7 @@ class Allocator {
   kernels::Launcher& owner_;
   std::function<void()> finish_;
   std::array<Pool, 3> pools_;
+  SharedPool shared_;
   std::map<uint64_t, std::weak_ptr<Pool>> graph_pools_;
   std::map<const void*, std::function<bool()>> expendables_;
   std::map<const std::byte*, Block*> pinned_;

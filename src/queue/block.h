@@ -39,6 +39,7 @@ struct Block : Storage {
     std::optional<Placement> freed_from;  // once only graphs have it
   } graphs;
   std::exception_ptr failure;  // of an operation that should have written it
+  bool is_shared = false;      // with other processes; its extent is then the SharedPool's
 };
 
 // Views name their storage as const, though the queue keeps its notes there.

@@ -21,6 +21,19 @@ enum class Placement : uint8_t {
   Host,        // mapped and coherent, and if possible quick for the CPU to read
   Download,    // mapped, and quick for the CPU to read after `refresh`
   Parameters,  // mapped, and quick for the GPU to read
+  Shared,      // like Device, and other processes can open it
+};
+
+constexpr bool holds_tensors(Placement placement) {
+  return placement == Placement::Device || placement == Placement::Shared;
+}
+
+// What another process needs to open an allocation, on the same GPU and driver.
+struct MemoryHandle {
+  int descriptor = -1;
+  uint64_t name = 0;  // the same in all processes
+  uint64_t bytes = 0;
+  uint32_t type = 0;
 };
 
 // One allocation from the driver.
@@ -31,6 +44,7 @@ struct Memory {
 
   uint64_t address = 0;  // real or made up, but no two allocations' ranges overlap
   std::byte* mapped = nullptr;
+  MemoryHandle handle;  // of Shared memory; the descriptor is open for as long as this lives
 };
 
 struct Location {
@@ -61,6 +75,8 @@ class Device {
   virtual Properties properties() const = 0;
   virtual uint64_t total_memory() const = 0;
   virtual std::unique_ptr<Memory> allocate(uint64_t bytes, Placement placement) = 0;
+  // The caller keeps its descriptor.
+  virtual std::unique_ptr<Memory> open(const MemoryHandle& handle) = 0;
   // Returns at once. With `caches`, the result may come from the disk, and is kept there.
   virtual FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) = 0;
   virtual int64_t cache_hits() const = 0;
@@ -73,6 +89,8 @@ class Device {
   // Later commands wait for earlier ones, of earlier batches too.
   virtual void barrier() = 0;
   virtual void stamp(Timer timer) = 0;
+  // Commands on Shared memory must come between a handover to this process and one to the others.
+  virtual void hand_over(Location first, uint64_t bytes, bool to_others) = 0;
 
   virtual void submit() = 0;
   virtual Serial submitted() const = 0;

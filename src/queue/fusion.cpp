@@ -38,6 +38,11 @@ bool is_injective(const Dims& shape, const Dims& strides) {
   return places == kernels::product(shape);
 }
 
+// Another process may read or change shared memory as soon as a call has returned.
+bool is_private_to(const kernels::Launcher& launcher, const View& view) {
+  return view.storage->owner == &launcher && !block_of(view.storage).is_shared;
+}
+
 bool is_pending(const Operand& operand) {
   return operand.kind == Operand::Kind::Element &&
          std::ranges::any_of(block_of(operand.view.storage).fusion.users, [&](const Pending* group) {
@@ -67,7 +72,7 @@ bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
     return has_float64 || real_type(value_type(dtype)) != lang::Type::F64;
   };
   const auto is_ours = [&](const View& view) {
-    return view.storage->owner == &launcher_ && is_usable(view.dtype);
+    return is_private_to(launcher_, view) && is_usable(view.dtype);
   };
   const auto is_plain = [&](const Operand& operand) {
     return operand.kind != Operand::Kind::Table && operand.kind != Operand::Kind::OutputTable &&
@@ -163,7 +168,7 @@ bool Fusion::defer(const kernels::Reduction& reduction) {
 
 bool Fusion::defer(const kernels::RowProgram& rows) {
   const auto is_ours = [&](const kernels::RowProgram::Statistic& one) {
-    return one.output.storage->owner == &launcher_;
+    return is_private_to(launcher_, one.output);
   };
   if (window_.empty() || running_ != nullptr || std::ranges::none_of(rows.operands, is_pending) ||
       !can_defer(rows.shape, rows.outputs, {rows.element, rows.operands}) ||
@@ -180,7 +185,7 @@ bool Fusion::defer(const kernels::Contraction& product) {
   if (is_bounded_ && !is_repeatable_ && kernels::product(product.shape) < kFewestTerms) return false;
   const Dims shape = kernels::without_axes(product.shape, product.depth);
   const auto is_plain = [&](const kernels::Factor& factor) {
-    return factor.view.storage->owner == &launcher_ && size_of(value_type(factor.view.dtype)) == 4;
+    return is_private_to(launcher_, factor.view) && size_of(value_type(factor.view.dtype)) == 4;
   };
   Dims moving;
   std::ranges::copy_if(shape, std::back_inserter(moving), [](int64_t size) { return size > 1; });

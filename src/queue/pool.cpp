@@ -41,9 +41,11 @@ Extent* Pool::new_segment(uint64_t size, bool small) {
   return new Extent{.memory = memory, .address = memory->address, .size = size, .small = small};
 }
 
+uint64_t Pool::extent_size(uint64_t bytes) { return round_up(std::max<uint64_t>(bytes, 1), kAlignment); }
+
 Extent* Pool::allocate(uint64_t bytes) {
   Extent wanted;
-  const uint64_t size = wanted.size = round_up(std::max<uint64_t>(bytes, 1), kAlignment);
+  const uint64_t size = wanted.size = extent_size(bytes);
   const bool small = size <= kLargestSmall;
   FreeExtents& candidates = free_extents(small);
   const auto fit = candidates.lower_bound(&wanted);

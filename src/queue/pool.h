@@ -39,6 +39,8 @@ class Pool {
   // Takes over all that a branch has. What is still in use is recycled here.
   void merge(Pool& branch);
 
+  // The least that an extent of so many bytes takes.
+  static uint64_t extent_size(uint64_t bytes);
   Extent* allocate(uint64_t bytes);
   // The two halves of freeing: the figures, and the memory.
   void write_off(const Extent& extent);

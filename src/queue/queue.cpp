@@ -164,6 +164,26 @@ std::shared_ptr<Storage> Queue::scratch(uint64_t bytes) {
   return {allocate(bytes), [this](Block* block) { free(block); }};
 }
 
+SharedRange Queue::share(Block& block) {
+  refuse_in_capture("the sharing of a tensor with another process");
+  const Lock lock(mutex_);
+  if (!block.is_shared) {
+    make_way(std::array{Use{&block, 0, block.bytes, true}});
+    allocator_.share(block);
+  }
+  // The other process could not learn of what went wrong on the way to these contents.
+  raise_failure_of(std::array{Use{&block, 0, block.bytes, false}});
+  faults_.raise(0, block.faults.suspicion);
+  return {block.extent->memory->handle, block.extent->offset, block.bytes};
+}
+
+Block* Queue::open_shared(const SharedRange& range) {
+  const Lock lock(mutex_);
+  Block* block = allocator_.open_shared(range);
+  if (recorder_) recorder_->allocated_elsewhere(*block);
+  return block;
+}
+
 void Queue::upload(const Block& to, uint64_t offset, const void* from, uint64_t bytes, bool blocking) {
   if (bytes == 0) return;
   Lock lock(mutex_);

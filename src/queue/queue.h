@@ -62,6 +62,9 @@ class Queue final : public kernels::Launcher {
   Block* allocate(uint64_t bytes);
   void free(Block* block);
   std::shared_ptr<Storage> scratch(uint64_t bytes) override;
+  // Moves the block to memory that other processes can open, unless it is there.
+  SharedRange share(Block& block);
+  Block* open_shared(const SharedRange& range);
   // Stands for the memory of tensors that have none.
   const Block& nothing() const { return *nothing_; }
   Locked<Allocator> allocator() { return {Lock(mutex_), allocator_}; }

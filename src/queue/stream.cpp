@@ -37,6 +37,34 @@ void Stream::add(Issue issue) {
   backlog_.empty() ? issue() : backlog_.push_back({nullptr, std::move(issue)});
 }
 
+template <class Commands>
+void Stream::borrowing_shared(std::span<const Use> uses, const Commands& commands) {
+  SmallVector<const Block*, 4> shared;
+  for (const Use& use : uses) {
+    const Block& block = block_of(use.storage);
+    if (block.is_shared && std::ranges::find(shared, &block) == shared.end()) shared.push_back(&block);
+  }
+  if (shared.empty()) return commands();
+  const auto hand_over = [&](bool to_others) {
+    is_open_ = true;
+    for (const Block* block : shared) {
+      add([this, first = block->at(0), bytes = block->extent->size, to_others] {
+        device_.hand_over(first, bytes, to_others);
+      });
+    }
+  };
+  std::exception_ptr error;
+  hand_over(false);
+  try {
+    commands();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  hand_over(true);
+  wait(latest());
+  if (error) std::rethrow_exception(error);
+}
+
 void Stream::catch_up(size_t length) {
   while (!backlog_.empty()) {
     const std::shared_ptr<const Kernel>& kernel = backlog_.front().kernel;
@@ -52,11 +80,18 @@ void Stream::launch(LaunchRecord& record, const std::function<void(const std::fu
   SmallVector<Access, 8> accesses;
   for (const auto& [storage, begin, end, writes] : record.uses)
     accesses.push_back({storage->address + begin, storage->address + end, writes});
-  order(accesses);
-  if (!around) return count(dispatch(record));
-  int64_t work = 0;
-  around([&] { work = dispatch(record); });
-  count(work);
+  // A block moves when it is first shared, and a record may be older than that.
+  for (const auto& [slot, storage] : record.buffers) {
+    record.parameters[slot] = static_cast<uint32_t>(storage->address);
+    record.parameters[slot + 1] = static_cast<uint32_t>(storage->address >> 32);
+  }
+  borrowing_shared(record.uses, [&] {
+    order(accesses);
+    if (!around) return count(dispatch(record));
+    int64_t work = 0;
+    around([&] { work = dispatch(record); });
+    count(work);
+  });
 }
 
 // Long launches are cut up, so that no batch outlasts the watchdog. Returns the last slice's work.
@@ -101,12 +136,16 @@ void Stream::copy(const Block& to, uint64_t to_offset, const Block& from, uint64
                   uint64_t bytes) {
   catch_up(kLongestBacklog);
   const uint64_t target = to.address + to_offset, source = from.address + from_offset;
-  order(std::array{Access{target, target + bytes, true}, Access{source, source + bytes, false}});
-  is_open_ = true;
-  add([this, into = to.at(to_offset), out_of = from.at(from_offset), bytes] {
-    device_.copy(into, out_of, bytes);
+  const std::array uses = {Use{&to, to_offset, to_offset + bytes, true},
+                           Use{&from, from_offset, from_offset + bytes, false}};
+  borrowing_shared(uses, [&] {
+    order(std::array{Access{target, target + bytes, true}, Access{source, source + bytes, false}});
+    is_open_ = true;
+    add([this, into = to.at(to_offset), out_of = from.at(from_offset), bytes] {
+      device_.copy(into, out_of, bytes);
+    });
+    count(static_cast<int64_t>(bytes) * kBusCost);
   });
-  count(static_cast<int64_t>(bytes) * kBusCost);
 }
 
 void Stream::order(std::span<const Access> accesses) {

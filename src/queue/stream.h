@@ -12,7 +12,8 @@ namespace anygpu::queue {
 using Lock = std::unique_lock<std::recursive_mutex>;
 
 // Puts commands in order, with barriers between them, in batches that suit the watchdog. From a launch whose
-// kernel is still compiling, commands wait in a backlog, and the host goes on.
+// kernel is still compiling, commands wait in a backlog, and the host goes on. A command on shared memory has
+// finished when its call returns, as on the CPU, since the process may signal another next, or be ended.
 class Stream {
  public:
   Stream(Device& device, Failures& failures);
@@ -49,6 +50,8 @@ class Stream {
 
   template <class Issue>
   void add(Issue issue);
+  template <class Commands>
+  void borrowing_shared(std::span<const Use> uses, const Commands& commands);
   void order(std::span<const Access> accesses);
   int64_t dispatch(LaunchRecord& record);
   void dispatch_slice(const LaunchRecord& record, uint32_t groups);

@@ -191,6 +191,12 @@ c10::Allocator& pinned_allocator() {
   return *allocator;
 }
 
+c10::DataPtr own(queue::Block* block) {
+  void* pointer = slots().add(block);
+  report_to_profiler(owner(*block), pointer, static_cast<int64_t>(block->bytes));
+  return {pointer, pointer, free_device, device_of(owner(*block))};
+}
+
 Place locate(const void* pointer, c10::DeviceIndex device) {
   if (pointer == nullptr || vulkan::in_bad_fork()) {
     queue::Queue& queue = vulkan::open(device);  // which raises after a fork

@@ -37,6 +37,9 @@ struct Place {
 Place locate(const void* pointer, c10::DeviceIndex device);
 c10::Device device_at(const void* pointer);
 
+// Gives a block its data pointer, which then owns it.
+c10::DataPtr own(queue::Block* block);
+
 c10::Allocator& device_allocator();
 c10::Allocator& pinned_allocator();
 void resize_storage(const c10::Storage& storage, size_t bytes);

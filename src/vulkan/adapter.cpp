@@ -22,6 +22,26 @@ uint32_t heaps_for_tensors(const VkPhysicalDeviceMemoryProperties& memory, bool 
   return 1U << (std::ranges::max_element(heaps, heaps + memory.memoryHeapCount, {}, rank) - heaps);
 }
 
+std::string hexadecimal(std::span<const uint8_t> bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const uint8_t byte : bytes) text += {kDigits[byte / 16], kDigits[byte % 16]};
+  return text;
+}
+
+bool can_share(const Adapter& adapter) {
+  if (!lists(adapter.extensions, VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME)) return false;
+  const VkPhysicalDeviceExternalBufferInfo buffer = {
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+      .usage = kTensorUsage,
+      .handleType = kSharedHandleType};
+  VkExternalBufferProperties offered = {VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+  adapter.instance->vk.GetPhysicalDeviceExternalBufferProperties(adapter.handle, &buffer, &offered);
+  constexpr VkExternalMemoryFeatureFlags kNeeded =
+      VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT;
+  return (offered.externalMemoryProperties.externalMemoryFeatures & kNeeded) == kNeeded;
+}
+
 // Returns why the GPU cannot be used, or null.
 const char* examine(Adapter& adapter) {
   const InstanceApi& vk = adapter.instance->vk;
@@ -45,6 +65,9 @@ const char* examine(Adapter& adapter) {
 
   adapter.target = target_for(gpu);
   adapter.driver = std::string(gpu.properties12.driverName) + " " + gpu.properties12.driverInfo;
+  adapter.uuid = hexadecimal(gpu.properties11.deviceUUID);
+  adapter.driver_uuid = hexadecimal(gpu.properties11.driverUUID);
+  adapter.can_share = can_share(adapter);
   std::ranges::copy(basics.pipelineCacheUUID, adapter.cache_id.begin());
   adapter.queue_family = family - families.begin();
   adapter.timestamp_bits = family->timestampValidBits;

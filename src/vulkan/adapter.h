@@ -5,6 +5,11 @@
 
 namespace anygpu::vulkan {
 
+constexpr VkBufferUsageFlags kTensorUsage =
+    VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
+    VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
+constexpr auto kSharedHandleType = VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT;
+
 // A GPU that anygpu can use, before it is opened.
 struct Adapter {
   // {free, total} bytes. Without the driver's help, free is the total less `reserved`.
@@ -14,6 +19,8 @@ struct Adapter {
   std::shared_ptr<const Instance> instance;
   VkPhysicalDevice handle = VK_NULL_HANDLE;
   std::string name, driver;
+  std::string uuid, driver_uuid;  // in hexadecimal; processes can share memory only where both agree
+  bool can_share = false;
   VkPhysicalDeviceType type = VK_PHYSICAL_DEVICE_TYPE_OTHER;
   std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
   std::vector<VkExtensionProperties> extensions;

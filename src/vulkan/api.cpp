@@ -10,6 +10,8 @@ std::string describe(VkResult result) {
     case VK_ERROR_OUT_OF_HOST_MEMORY: return "the host is out of memory";
     case VK_ERROR_OUT_OF_DEVICE_MEMORY: return "the GPU is out of memory";
     case VK_ERROR_DEVICE_LOST: return "the device was lost, and the process must be restarted to use it";
+    case VK_ERROR_TOO_MANY_OBJECTS: return "the process has too many open files or allocations";
+    case VK_ERROR_INVALID_EXTERNAL_HANDLE: return "the driver refuses its handle";
     case VK_ERROR_INCOMPATIBLE_DRIVER: return "no driver is installed";
     default: return "error " + std::to_string(result);
   }

@@ -10,17 +10,16 @@ namespace anygpu::vulkan {
   X(CreateDevice) X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices) X(GetDeviceProcAddr) \
   X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceProperties) \
   X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
-  X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)
+  X(GetPhysicalDeviceExternalBufferProperties) X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)
 
 #define ANYGPU_DEVICE_FUNCTIONS(X) \
   X(AllocateCommandBuffers) X(AllocateDescriptorSets) X(AllocateMemory) X(BeginCommandBuffer) \
   X(BindBufferMemory) X(CmdBindDescriptorSets) X(CmdBindPipeline) X(CmdCopyBuffer) X(CmdDispatch) \
-  X(CmdFillBuffer) \
   X(CmdPipelineBarrier) X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CreateBuffer) \
   X(CreateCommandPool) X(CreateComputePipelines) X(CreateDescriptorPool) X(CreateDescriptorSetLayout) \
   X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateQueryPool) X(CreateSemaphore) X(CreateShaderModule) \
   X(DestroyBuffer) X(DestroyPipeline) X(DestroyPipelineCache) X(DestroyShaderModule) X(EndCommandBuffer) \
-  X(FreeMemory) X(InvalidateMappedMemoryRanges) \
+  X(CmdFillBuffer) X(FreeMemory) X(GetMemoryFdKHR) X(InvalidateMappedMemoryRanges) \
   X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements) X(GetDeviceQueue) X(GetPipelineCacheData) \
   X(GetQueryPoolResults) X(GetSemaphoreCounterValue) X(MapMemory) X(QueueSubmit) X(UpdateDescriptorSets) \
   X(WaitSemaphores)

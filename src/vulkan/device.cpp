@@ -12,6 +12,8 @@ constexpr VkPipelineStageFlags kStages =
 constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
 constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
 
+VkBuffer buffer_at(queue::Location at) { return static_cast<const Memory*>(at.memory)->buffer(); }
+
 }  // namespace
 
 Device::Device(const Adapter& adapter)
@@ -114,9 +116,8 @@ void Device::dispatch(const queue::Pipeline& pipeline, std::span<const uint32_t>
 }
 
 void Device::copy(queue::Location to, queue::Location from, uint64_t bytes) {
-  const auto buffer = [](queue::Location at) { return static_cast<const Memory*>(at.memory)->buffer(); };
   const VkBufferCopy region = {from.offset, to.offset, bytes};
-  vk_.CmdCopyBuffer(recording(), buffer(from), buffer(to), 1, &region);
+  vk_.CmdCopyBuffer(recording(), buffer_at(from), buffer_at(to), 1, &region);
 }
 
 void Device::memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access) {
@@ -125,6 +126,19 @@ void Device::memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags lat
 }
 
 void Device::barrier() { memory_barrier(kStages, kReads | kWrites); }
+
+void Device::hand_over(queue::Location first, uint64_t bytes, bool to_others) {
+  const uint32_t ours = adapter_.queue_family, theirs = VK_QUEUE_FAMILY_EXTERNAL;
+  const VkBufferMemoryBarrier barrier = {.sType = VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER,
+                                         .srcAccessMask = to_others ? kWrites : 0,
+                                         .dstAccessMask = to_others ? 0 : kReads | kWrites,
+                                         .srcQueueFamilyIndex = to_others ? ours : theirs,
+                                         .dstQueueFamilyIndex = to_others ? theirs : ours,
+                                         .buffer = buffer_at(first),
+                                         .offset = first.offset,
+                                         .size = bytes};
+  vk_.CmdPipelineBarrier(recording(), kStages, kStages, 0, 0, nullptr, 1, &barrier, 0, nullptr);
+}
 
 queue::Timer Device::create_timer() {
   if (adapter_.timestamp_bits == 0) throw std::runtime_error("this GPU cannot time events");

@@ -17,6 +17,9 @@ class Device final : public queue::Device {
   std::unique_ptr<queue::Memory> allocate(uint64_t bytes, Placement placement) override {
     return std::make_unique<Memory>(device_, bytes, placement);
   }
+  std::unique_ptr<queue::Memory> open(const queue::MemoryHandle& handle) override {
+    return std::make_unique<Memory>(device_, handle.bytes, Placement::Shared, &handle);
+  }
   queue::FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) override {
     return compiler_.start(std::move(program), target, caches);
   }
@@ -28,6 +31,7 @@ class Device final : public queue::Device {
   void copy(queue::Location to, queue::Location from, uint64_t bytes) override;
   void barrier() override;
   void stamp(queue::Timer timer) override;
+  void hand_over(queue::Location first, uint64_t bytes, bool to_others) override;
 
   void submit() override;
   Serial submitted() const override { return submitted_; }

@@ -23,6 +23,7 @@ VkDevice create(const Adapter& adapter) {
   for (const char* name : {"VK_KHR_portability_subset", VK_EXT_MEMORY_BUDGET_EXTENSION_NAME}) {
     if (lists(adapter.extensions, name)) extensions.push_back(name);
   }
+  if (adapter.can_share) extensions.push_back(VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME);
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR,
       .shaderBFloat16Type = VK_TRUE,

@@ -7,6 +7,7 @@
 //   MOCK_DRIVER         likewise
 //   MOCK_OTHER_DRIVER   another pipeline cache UUID
 //   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
+//   MOCK_NO_SHARING     memory cannot be exported
 //   MOCK_NARROW         subgroups are said to have 32 threads, and do not hold neighbouring invocations
 //   MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
 //   MOCK_REFUSE         no kernel compiles
@@ -98,6 +99,11 @@ void describe_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2*
 void describe_needs(VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
   pass_on<describe_needs>(device, buffer, needs);
   if (asked("MOCK_SMALL_HEAP") != nullptr) needs->memoryTypeBits = 7;
+}
+
+void describe_sharing(VkPhysicalDevice device, const VkPhysicalDeviceExternalBufferInfo* buffer,
+                      VkExternalBufferProperties* offered) {
+  if (asked("MOCK_NO_SHARING") == nullptr) pass_on<describe_sharing>(device, buffer, offered);
 }
 
 std::vector<std::string> gpus() {
@@ -259,6 +265,7 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const c
   const PFN_vkVoidFunction function = find_real(instance, text);
   const std::string_view name = text;
   if (name == "vkGetDeviceProcAddr") return replace<find_for_device>(function);
+  if (name == "vkGetPhysicalDeviceExternalBufferProperties") return replace<describe_sharing>(function);
   if (name == "vkEnumeratePhysicalDevices") return replace<list_devices>(function);
   if (name == "vkGetPhysicalDeviceProperties") return replace<describe>(function);
   if (name == "vkGetPhysicalDeviceProperties2") return replace<describe_fully>(function);

@@ -10,6 +10,7 @@ struct Notebook final : Device {
   Properties properties() const override { return {"notebook", {.inline_parameters = 32}, 0}; }
   uint64_t total_memory() const override { return 0; }
   std::unique_ptr<Memory> allocate(uint64_t, Placement) override { return {}; }
+  std::unique_ptr<Memory> open(const MemoryHandle&) override { return {}; }
   FuturePipeline compile(lang::Program, const lang::Target&, bool) override { return {}; }
   int64_t cache_hits() const override { return 0; }
   Timer create_timer() override { return 1; }
@@ -20,6 +21,7 @@ struct Notebook final : Device {
   void copy(Location, Location, uint64_t) override {}
   void barrier() override { notes += '|'; }
   void stamp(Timer) override {}
+  void hand_over(Location, uint64_t, bool) override {}
   void submit() override { notes += '.'; }
   Serial submitted() const override { return std::ranges::count(notes, '.'); }
   bool is_done(Serial serial) const override { return serial <= submitted(); }

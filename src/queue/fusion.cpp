@@ -58,7 +58,7 @@ Fusion::Fusion(kernels::Launcher& launcher, Failures& failures, std::function<vo
 }
 
 void Fusion::forget() {
-  is_bounded_ = setting("ANYGPU_FUSION") != "unbounded";
+  is_bounded_ = word_in("ANYGPU_FUSION") != "unbounded";
   enabled_ = !is_bounded_ || is_on("ANYGPU_FUSION", true);
   fused_.clear();
   sightings_.clear();

@@ -3,6 +3,8 @@
 #include <fstream>
 #include <random>
 
+#include "queue/settings.h"
+
 namespace anygpu::vulkan {
 namespace {
 
@@ -22,8 +24,8 @@ fs::path DiskCache::default_directory() {
                                          {"XDG_CACHE_HOME", "anygpu"},
                                          {"LOCALAPPDATA", "anygpu"},
                                          {"HOME", ".cache/anygpu"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0') return fs::path(root) / folder;
+    const std::string_view root = queue::setting(variable);
+    if (!root.empty()) return fs::path(root) / folder;
   }
   return {};
 }

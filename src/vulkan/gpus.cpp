@@ -70,7 +70,8 @@ uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
 
 Queue* new_queue(const Adapter& gpu) {
   queue::is_on("ANYGPU_STRICT");  // a misspelling would otherwise show only at the first fallback
-  const uint32_t wanted = gpu.target.features & ~lang::parse_features(queue::setting("ANYGPU_DISABLE"));
+  uint32_t wanted = gpu.target.features;
+  for (const std::string& name : queue::words_in("ANYGPU_DISABLE")) wanted &= ~lang::parse_features(name);
   try {
     auto device = std::make_unique<Device>(gpu);
     const uint32_t features = sound_features(*device, gpu, wanted);

@@ -37,9 +37,7 @@ struct KernelTime {
 class Profiler {
  public:
   // Throws if the GPU has no timers.
-  Profiler(Device& device, Stream& stream) : device_(device), stream_(stream) {
-    stream.release(stream.stamp());
-  }
+  Profiler(Device& device, Stream& stream) : device_(device), stream_(stream), origin_(stream.stamp()) {}
 
   // `group` is the one that the launch comes from, if it was held back.
   void launch(LaunchRecord& record, const Group* group);
@@ -51,9 +49,15 @@ class Profiler {
     Timer start, end;
   };
 
+  std::chrono::nanoseconds between(Timer start, Timer end) const;
+  // Frees the timers of `timings_`, whose launches must have finished.
+  void read_timers();
+
   Device& device_;
   Stream& stream_;
+  Timer origin_;
   std::vector<Timing> timings_;
+  std::vector<KernelTime> times_;  // from `origin_`
 };
 
 }  // namespace anygpu::queue

@@ -7,6 +7,8 @@ namespace {
 
 // The host may run this far ahead. Exit and Ctrl-C wait for it all, so a software driver gets less.
 constexpr uint32_t kMaxBatches = 64, kMaxSoftwareBatches = 8;
+// Metal allows 32 pools of at most this many.
+constexpr uint32_t kTimersInPool = 4096;
 constexpr VkPipelineStageFlags kStages =
     VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
@@ -142,25 +144,33 @@ void Device::hand_over(queue::Location first, uint64_t bytes, bool to_others) {
 
 queue::Timer Device::create_timer() {
   if (adapter_.timestamp_bits == 0) throw std::runtime_error("this GPU cannot time events");
-  const VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
-                                      .queryType = VK_QUERY_TYPE_TIMESTAMP,
-                                      .queryCount = 1};
-  VkQueryPool timer = VK_NULL_HANDLE;
-  check(vk_.CreateQueryPool(device_.handle, &info, nullptr, &timer), "create a timer");
-  timers_.push_back(timer);
-  return timers_.size();
+  if (timers_ % kTimersInPool == 0) {
+    const VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                        .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                        .queryCount = kTimersInPool};
+    VkQueryPool pool = VK_NULL_HANDLE;
+    check(vk_.CreateQueryPool(device_.handle, &info, nullptr, &pool), "create a timer");
+    timer_pools_.push_back(pool);
+  }
+  return ++timers_;
+}
+
+std::pair<VkQueryPool, uint32_t> Device::query_of(queue::Timer timer) const {
+  return {timer_pools_[(timer - 1) / kTimersInPool], (timer - 1) % kTimersInPool};
 }
 
 void Device::stamp(queue::Timer timer) {
-  vk_.CmdResetQueryPool(recording(), timers_[timer - 1], 0, 1);
-  vk_.CmdWriteTimestamp(recording(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timers_[timer - 1], 0);
+  const auto [pool, query] = query_of(timer);
+  vk_.CmdResetQueryPool(recording(), pool, query, 1);
+  vk_.CmdWriteTimestamp(recording(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, query);
 }
 
 double Device::milliseconds_between(queue::Timer start, queue::Timer end) const {
   const auto read = [&](queue::Timer timer) {
+    const auto [pool, query] = query_of(timer);
     uint64_t ticks = 0;
-    check_work(vk_.GetQueryPoolResults(device_.handle, timers_[timer - 1], 0, 1, sizeof ticks, &ticks,
-                                       sizeof ticks, VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+    check_work(vk_.GetQueryPoolResults(device_.handle, pool, query, 1, sizeof ticks, &ticks, sizeof ticks,
+                                       VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
                "read a timer");
     return ticks;
   };

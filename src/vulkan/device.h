@@ -48,6 +48,7 @@ class Device final : public queue::Device {
   };
 
   void check_work(VkResult result, const char* action) const;
+  std::pair<VkQueryPool, uint32_t> query_of(queue::Timer timer) const;
   bool has_receipt(Serial serial) const;
   VkCommandBuffer recording();
   void bind_long_parameters(std::span<const uint32_t> parameters);
@@ -62,7 +63,8 @@ class Device final : public queue::Device {
   VkCommandPool command_pool_ = VK_NULL_HANDLE;
   VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
   VkSemaphore timeline_ = VK_NULL_HANDLE;
-  std::vector<VkQueryPool> timers_;
+  std::vector<VkQueryPool> timer_pools_;
+  queue::Timer timers_ = 0;
   std::deque<Batch> batches_;  // oldest first; the last is the open one, if any is
   bool open_ = false;
   VkPipeline bound_ = VK_NULL_HANDLE;

@@ -7,6 +7,7 @@
 //   MOCK_DRIVER         likewise
 //   MOCK_OTHER_DRIVER   another pipeline cache UUID
 //   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
+//   MOCK_TIMER_POOLS    the number of query pools that can be made, of up to 4096 timers, as in Metal
 //   MOCK_NO_SHARING     memory cannot be exported
 //   MOCK_NARROW         subgroups are said to have 32 threads, and do not hold neighbouring invocations
 //   MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
@@ -104,6 +105,15 @@ void describe_needs(VkDevice device, VkBuffer buffer, VkMemoryRequirements* need
 void describe_sharing(VkPhysicalDevice device, const VkPhysicalDeviceExternalBufferInfo* buffer,
                       VkExternalBufferProperties* offered) {
   if (asked("MOCK_NO_SHARING") == nullptr) pass_on<describe_sharing>(device, buffer, offered);
+}
+
+VkResult add_timers(VkDevice device, const VkQueryPoolCreateInfo* info,
+                    const VkAllocationCallbacks* callbacks, VkQueryPool* pool) {
+  static int pools = 0;
+  const char* limit = asked("MOCK_TIMER_POOLS");
+  if (limit != nullptr && (++pools > std::stoi(limit) || info->queryCount > 4096))
+    return VK_ERROR_INITIALIZATION_FAILED;
+  return pass_on<add_timers>(device, info, callbacks, pool);
 }
 
 std::vector<std::string> gpus() {
@@ -252,6 +262,7 @@ PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
   if (name == "vkAllocateMemory") return replace<allocate>(function);
   if (name == "vkFreeMemory") return replace<release>(function);
   if (name == "vkGetBufferMemoryRequirements") return replace<describe_needs>(function);
+  if (name == "vkCreateQueryPool") return replace<add_timers>(function);
   if (name == "vkCreateShaderModule") return replace<add_shader>(function);
   if (name == "vkCreateComputePipelines") return replace<add_pipeline>(function);
   if (name == "vkCmdBindPipeline") return replace<bind>(function);

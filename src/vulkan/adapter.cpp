@@ -72,22 +72,21 @@ const char* examine(Adapter& adapter) {
   adapter.queue_family = family - families.begin();
   adapter.timestamp_bits = family->timestampValidBits;
   adapter.nanoseconds_per_tick = basics.limits.timestampPeriod;
-  // Kernels index with 32 bits, and the pool asks for multiples of 2 MiB.
-  adapter.max_allocation = std::min<uint64_t>(gpu.properties11.maxMemoryAllocationSize >> 21 << 21,
-                                              (uint64_t{1} << 32) - (2 << 20));
+  adapter.max_allocation = gpu.largest_allocation();
   adapter.memory = query_memory(adapter, nullptr);
   adapter.tensor_heaps = heaps_for_tensors(adapter.memory, gpu.is_integrated());
   return nullptr;
 }
 
-// MoltenVK gives one number to all the GPUs of a card.
+// MoltenVK gives one number to all the GPUs of a card. KosmicKrisp runs on Macs that have only one GPU.
 bool are_one_gpu(const Description& a, const Description& b) {
   const auto same = [](const auto& first, const auto& second) {
     return std::ranges::equal(first, second) && std::ranges::any_of(first, std::identity());
   };
   const VkPhysicalDeviceVulkan11Properties &one = a.properties11, &other = b.properties11;
-  if (a.properties12.driverID == VK_DRIVER_ID_MOLTENVK && b.properties12.driverID == VK_DRIVER_ID_MOLTENVK)
-    return false;
+  const std::set drivers = {a.properties12.driverID, b.properties12.driverID};
+  if (drivers == std::set{VK_DRIVER_ID_MOLTENVK}) return false;
+  if (drivers == std::set{VK_DRIVER_ID_MOLTENVK, kKosmicKrisp}) return true;
   return same(one.deviceUUID, other.deviceUUID) ||
          (one.deviceLUIDValid != 0 && other.deviceLUIDValid != 0 && same(one.deviceLUID, other.deviceLUID));
 }
@@ -96,6 +95,7 @@ bool are_one_gpu(const Description& a, const Description& b) {
 int driver_rank(const Adapter& adapter) {
   switch (adapter.description.properties12.driverID) {
     case VK_DRIVER_ID_MESA_RADV:
+    case VK_DRIVER_ID_MOLTENVK:
     case VK_DRIVER_ID_NVIDIA_PROPRIETARY: return 0;
     case VK_DRIVER_ID_MESA_DOZEN: return 2;  // a layer over Direct3D
     default: return 1;

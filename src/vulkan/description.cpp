@@ -16,6 +16,7 @@ Description::Description(const Instance& instance, VkPhysicalDevice handle,
   chain(nvidia, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME);
   chain(amd, VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME);
   chain(dot_products, VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME);
+  chain(buffers, VK_KHR_MAINTENANCE_4_EXTENSION_NAME);
   instance.vk.GetPhysicalDeviceProperties2(handle, &properties);
 
   next = &features.pNext;
@@ -32,6 +33,16 @@ Description::Description(const Instance& instance, VkPhysicalDevice handle,
   instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR(handle, &count, nullptr);
   matrix_shapes.resize(count, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
   instance.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR(handle, &count, matrix_shapes.data());
+}
+
+// Kernels index with 32 bits, and the pool asks for multiples of 2 MiB. AMD's own drivers take no buffer over
+// 2 GiB, and the older ones have no way to say so.
+uint64_t Description::largest_allocation() const {
+  const bool is_amds = properties12.driverID == VK_DRIVER_ID_AMD_PROPRIETARY ||
+                       properties12.driverID == VK_DRIVER_ID_AMD_OPEN_SOURCE;
+  const uint64_t unstated = is_amds ? uint64_t{2} << 30 : UINT64_MAX;
+  const uint64_t buffer = buffers.maxBufferSize != 0 ? buffers.maxBufferSize : unstated;
+  return std::min<uint64_t>({properties11.maxMemoryAllocationSize, buffer, UINT32_MAX}) >> 21 << 21;
 }
 
 }  // namespace anygpu::vulkan

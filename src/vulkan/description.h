@@ -11,6 +11,7 @@ struct Description {
               const std::vector<VkExtensionProperties>& extensions);
 
   bool is_integrated() const { return basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU; }
+  uint64_t largest_allocation() const;
   const VkPhysicalDeviceProperties& basics() const { return properties.properties; }
 
   VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
@@ -24,6 +25,8 @@ struct Description {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD};
   VkPhysicalDeviceShaderIntegerDotProductProperties dot_products = {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
+  VkPhysicalDeviceMaintenance4Properties buffers = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES};
 
   VkPhysicalDeviceFeatures2 features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
   VkPhysicalDeviceVulkan11Features features11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};

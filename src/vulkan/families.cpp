@@ -23,6 +23,9 @@ constexpr std::array kFamilies = {
     //                                                             subgroup  family       plain matrix attention strip prefetches Metal
     Family{[](Gpu gpu) { return gpu.properties12.driverID == VK_DRIVER_ID_MOLTENVK; },
                                                                          32, {"Metal",       32,   0,  32,   0, false, true}},
+    // Mesa's driver on Metal has a translator of its own, and needs none of the help that SPIRV-Cross does.
+    Family{[](Gpu gpu) { return gpu.properties12.driverID == kKosmicKrisp; },
+                                                                         32, {"KosmicKrisp", 32,   0,  32,   0, false}},
     Family{[](Gpu gpu) { return is_by(gpu, kNvidia); },                  32, {"NVIDIA",      64, 128, 256, 224, true}, true, true},
     Family{is_rdna3,                                                     32, {"RDNA 3",      64,  64,  64, 150, true}},
     // AMD's own drivers offer matrices before RDNA 3, and emulate them slowly.

@@ -5,6 +5,9 @@
 
 // Extensions that older headers, such as Debian 12's, lack, though the user's driver may have them.
 
+// VK_DRIVER_ID_MESA_KOSMICKRISP, for which no macro tells whether a header has it.
+constexpr auto kKosmicKrisp = VkDriverId(28);
+
 #ifndef VK_KHR_cooperative_matrix
 #define VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME "VK_KHR_cooperative_matrix"
 constexpr auto VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR =

@@ -169,6 +169,7 @@ void describe_fully(VkPhysicalDevice device, VkPhysicalDeviceProperties2* proper
   if (asked("MOCK_NARROW") != nullptr) first.subgroupSize = 32;
   if (!gpu.empty()) first.deviceUUID[0] = gpu.back();
   replace_if_asked(second.driverID, "MOCK_DRIVER");
+  if (gpu.starts_with("integrated-moltenvk")) second.driverID = VK_DRIVER_ID_MOLTENVK;
 }
 
 uint32_t header(spv::Op op, uint32_t length) { return length << spv::WordCountShift | op; }

@@ -71,6 +71,25 @@ TEST(Targets, TiedFloatsGetAModeTogetherOrNotAtAll) {
   EXPECT_EQ(target_for(gpu).floats.keeps_subnormals, 16);
 }
 
+TEST(Targets, KosmicKrispHasApplesTilesWithoutTheHelpForSpirvCross) {
+  Description gpu = capable(0x106b, 32, 32);
+  gpu.properties12.driverID = kKosmicKrisp;
+  EXPECT_STREQ(target_for(gpu).tuning.family, "KosmicKrisp");
+  EXPECT_FALSE(target_for(gpu).tuning.through_metal);
+  EXPECT_FALSE(target_for(gpu).has(lang::kHalfMatrices));
+}
+
+TEST(Memory, ATensorKeepsToTheLimitsOfBuffersToo) {
+  constexpr uint64_t kGiB = 1 << 30;
+  Description gpu = capable(kAmd, 32, 64);
+  gpu.properties11.maxMemoryAllocationSize = 16 * kGiB;
+  EXPECT_EQ(gpu.largest_allocation(), 4 * kGiB - (2 << 20));
+  gpu.properties12.driverID = VK_DRIVER_ID_AMD_PROPRIETARY;
+  EXPECT_EQ(gpu.largest_allocation(), 2 * kGiB);
+  gpu.buffers.maxBufferSize = 3 * kGiB;
+  EXPECT_EQ(gpu.largest_allocation(), 3 * kGiB);
+}
+
 TEST(Memory, DownloadsPreferCachedTypesAndTensorsKeepToTheirHeap) {
   constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
                                   kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,

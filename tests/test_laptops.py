@@ -7,7 +7,111 @@ import ctypes, os, sys, time, pytest, torch, torch_anygpu
 torch_anygpu.enable()
 anygpu, MIB, GIB = torch.anygpu, 1 << 20, 1 << 30
 block = lambda size: torch.empty(size, dtype=torch.uint8, device="anygpu")
+mebibytes_in_heap = ctypes.CDLL(os.environ["LD_PRELOAD"]).mebibytes_in_heap
 """
+CARD = {"MOCK_HEAPS": "card", "MOCK_GPUS": "discrete:1"}
+APU = {"MOCK_HEAPS": "apu", "MOCK_GPUS": "integrated:1"}
+MAC = {"MOCK_HEAPS": "mac", "MOCK_GPUS": "integrated-moltenvk:1"}
+
+
+@pytest.mark.parametrize("gpu", [CARD, MAC], ids=["card", "mac"])
+def test_memory_stays_within_a_budget_that_moves(run_python, mock_loader, gpu):
+    code = """
+def grant(mebibytes):
+    os.environ["MOCK_BUDGET"] = str(mebibytes * MIB)
+def fill():
+    blocks = []
+    with pytest.raises(torch.OutOfMemoryError):
+        while True:
+            blocks.append(block(6 * MIB))
+    return blocks
+
+grant(256)
+assert anygpu.get_device_properties().total_memory == anygpu.mem_get_info()[1] == 256 * MIB
+kept = torch.arange(5 * MIB, dtype=torch.int32, device="anygpu")
+free = anygpu.mem_get_info()[0]
+assert 200 * MIB < free <= 236 * MIB
+pytest.raises(torch.OutOfMemoryError, block, free + 2 * MIB)
+block(free - 2 * MIB)
+blocks = fill()
+assert anygpu.mem_get_info()[0] < 6 * MIB and mebibytes_in_heap(0) <= 256
+kept.copy_(kept.cpu().flip(0), non_blocking=True)
+del blocks
+
+# Another program starts, while this one needs nothing new.
+grant(100)
+time.sleep(0.2)
+assert torch.ones(1, device="anygpu").item() == 1 and mebibytes_in_heap(0) <= 100
+assert anygpu.mem_get_info()[1] == 100 * MIB
+pytest.raises(torch.OutOfMemoryError, block, 90 * MIB)
+grant(16)
+assert anygpu.mem_get_info()[0] == 0
+assert torch.equal(kept.cpu(), torch.arange(5 * MIB, dtype=torch.int32).flip(0))
+grant(512)
+assert block(400 * MIB)[-2:].fill_(3).tolist() == [3, 3]
+"""
+    run_python("-c", START + code, **gpu, **mock_loader)
+
+
+def test_the_limit_and_the_fraction_are_what_is_reported(run_python, mock_loader):
+    code = """
+assert anygpu.mem_get_info() == (128 * MIB, 128 * MIB) and not anygpu.is_initialized()
+kept = block(32 * MIB)
+for fraction, total in (1, 128 * MIB), (0.5, 64 * MIB), (0.75, 96 * MIB), (1.0, 128 * MIB):
+    anygpu.set_per_process_memory_fraction(fraction)
+    anygpu.empty_cache()
+    assert anygpu.mem_get_info() == torch.accelerator.get_memory_info() == (total - 32 * MIB, total)
+    assert anygpu.get_device_properties().total_memory == total
+    block(total - 32 * MIB)
+    pytest.raises(torch.OutOfMemoryError, block, total - 32 * MIB + 1).match(f"of {total // MIB}.0 MiB")
+"""
+    run_python("-c", START + code, ANYGPU_MEMORY_LIMIT=" 128 Mb", **CARD, **mock_loader)
+    done = run_python("-c", START + "block(1)", status=1, ANYGPU_MEMORY_LIMIT="8", **mock_loader)
+    assert "ANYGPU_MEMORY_LIMIT is '8', but it takes a size" in done.stderr
+
+
+COPIES = """
+def batches_for(action):
+    anygpu.synchronize()
+    before = anygpu.stats()["batches"]
+    action()
+    anygpu.synchronize()
+    return anygpu.stats()["batches"] - before
+
+torch.manual_seed(0)
+for size in [1, 7, 1000, MIB + 3] * 10:
+    # Each upload takes memory that a kernel in the queue has yet to read.
+    hosts = torch.randint(100, (3, size), dtype=torch.uint8)
+    sums = [host.to("anygpu", non_blocking=index == 1).cumsum(0)[-1] for index, host in enumerate(hosts)]
+    x = hosts.to("anygpu").add_(1)
+    x[1, size // 2 :].copy_(hosts[0, size // 2 :])
+    expected = hosts + 1
+    expected[1, size // 2 :] = hosts[0, size // 2 :]
+    assert torch.equal(x[1:].cpu(), expected[1:]) and torch.equal(torch.stack(sums).cpu(), hosts.sum(1))
+print(batches_for(lambda: hosts.to("anygpu")), batches_for(x.cpu))
+"""
+
+
+def test_an_apu_fills_its_shared_heap_first_and_uploads_straight_into_it(run_python, mock_loader):
+    code = """
+assert anygpu.get_device_properties().total_memory == 1536 * MIB and mebibytes_in_heap(0) == 0
+first = block(800 * MIB)
+assert mebibytes_in_heap(0) == 0
+second = block(400 * MIB)
+assert mebibytes_in_heap(0) == 400 and second[:2].copy_(torch.tensor([4, 5])).tolist() == [4, 5]
+pytest.raises(torch.OutOfMemoryError, block, 300 * MIB)
+"""
+    assert run_python("-c", START + COPIES + code, **APU, **mock_loader).stdout == "0 1\n"
+
+
+def test_a_mac_copies_without_the_gpu(run_python, mock_loader):
+    assert run_python("-c", START + COPIES, **MAC, **mock_loader).stdout == "0 0\n"
+
+
+def test_a_mac_with_two_drivers_has_one_gpu(run_python, mock_loader):
+    code = START + "print(anygpu.device_count(), torch.ops.anygpu.family(0))"
+    gpus = "integrated:1 integrated-moltenvk:2"
+    assert run_python("-c", code, MOCK_GPUS=gpus, MOCK_DRIVER="28", **mock_loader).stdout == "1 Metal\n"
 
 
 def test_metals_timers_last_for_many_events_and_a_long_profile(run_python, mock_loader):

@@ -8,6 +8,9 @@ namespace {
 // Staging memory in flight; beyond it, the host waits for the GPU.
 constexpr uint64_t kMostRetiredBytes = 256 << 20;
 
+// Asking the driver costs as much as several operators.
+constexpr std::chrono::milliseconds kBudgetCheckInterval(100);
+
 std::string mebibytes(uint64_t bytes) {
   std::ostringstream text;
   text << std::fixed << std::setprecision(1) << static_cast<double>(bytes) / (1 << 20) << " MiB";
@@ -47,13 +50,13 @@ auto Allocator::insist(uint64_t bytes, MemoryFigures& figures, const Attempt& at
   if (bytes > properties_.max_allocation)
     throw failure("where one tensor can have at most " + mebibytes(properties_.max_allocation));
   try {
-    return attempt();
+    return attempt(false);
   } catch (const OutOfMemory&) {
     ++figures.retries;
     empty_cache();
   }
   try {
-    return attempt();
+    return attempt(true);
   } catch (const OutOfMemory&) {
     if (drop_expendables()) return insist(bytes, figures, attempt);
     throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
@@ -68,11 +71,23 @@ bool Allocator::drop_expendables() {
 }
 
 Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
-  if (may_trim && pool.would_hoard(bytes)) {
+  if (may_trim && budget_has_shrunk()) {
+    stream_.wait(stream_.latest());
+    reclaim();
+    for (Pool& one : pools_) one.trim();
+  } else if (may_trim && pool.would_hoard(bytes)) {
     stream_.wait(stream_.latest());
     pool.trim();
   }
-  return insist(bytes, pool.figures(), [&] { return pool.allocate(bytes); });
+  return insist(bytes, pool.figures(), [&](bool is_scarce) { return pool.allocate(bytes, is_scarce); });
+}
+
+// A program in a steady state asks the driver for nothing, while another may need the memory that it caches.
+bool Allocator::budget_has_shrunk() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_budget_check_) return false;
+  next_budget_check_ = now + kBudgetCheckInterval;
+  return device_.is_over_budget();
 }
 
 Block* Allocator::allocate(uint64_t bytes, Placement placement, const std::shared_ptr<Pool>& graph_pool) {
@@ -126,7 +141,7 @@ Block* Allocator::open_shared(const SharedRange& range) {
 }
 
 Block* Allocator::shared_block(uint64_t bytes, const std::function<std::unique_ptr<Extent>()>& attempt) {
-  Extent* extent = insist(bytes, figures(), attempt).release();
+  Extent* extent = insist(bytes, figures(), [&](bool) { return attempt(); }).release();
   auto* block = new Block{{&owner_, extent->address}, extent, bytes};
   block->is_shared = true;
   return block;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "queue/shared_pool.h"
 #include "queue/stream.h"
 
@@ -44,17 +46,19 @@ class Allocator {
   void empty_cache();
   // The most that tensors and their cache may take from the driver.
   void set_limit(uint64_t bytes) { limit_ = bytes; }
+  uint64_t limit() const { return limit_; }
   MemoryFigures& figures() { return pool(Placement::Device).figures(); }
 
  private:
   Pool& pool(Placement placement) { return pools_[static_cast<size_t>(placement)]; }
   Pool::Source source(Placement placement);
-  // Tries `attempt` again after emptying the cache, and explains a second failure.
+  // Tries `attempt(is_scarce)` again after emptying the cache, and explains a second failure.
   template <class Attempt>
   auto insist(uint64_t bytes, MemoryFigures& figures, const Attempt& attempt);
   Extent* take(uint64_t bytes, Pool& pool, bool may_trim);
   bool drop_expendables();
   Block* shared_block(uint64_t bytes, const std::function<std::unique_ptr<Extent>()>& attempt);
+  bool budget_has_shrunk();
   void reclaim();
 
   Device& device_;
@@ -69,6 +73,7 @@ class Allocator {
   std::map<const std::byte*, Block*> pinned_;
   std::multimap<Serial, Block*> retired_;
   uint64_t retired_bytes_ = 0, limit_ = UINT64_MAX;
+  std::chrono::steady_clock::time_point next_budget_check_;
 };
 
 }  // namespace anygpu::queue

@@ -44,7 +44,9 @@ struct Memory {
 
   uint64_t address = 0;  // real or made up, but no two allocations' ranges overlap
   std::byte* mapped = nullptr;
-  MemoryHandle handle;  // of Shared memory; the descriptor is open for as long as this lives
+  std::byte* unified = nullptr;   // Device memory as the host sees it, if the GPU is integrated
+  bool is_quick_to_read = false;  // for the host
+  MemoryHandle handle;            // of Shared memory; the descriptor is open for as long as this lives
 };
 
 struct Location {
@@ -74,6 +76,8 @@ class Device {
   virtual ~Device() = default;
   virtual Properties properties() const = 0;
   virtual uint64_t total_memory() const = 0;
+  // Whether the driver now grants less memory than the process has.
+  virtual bool is_over_budget() const = 0;
   virtual std::unique_ptr<Memory> allocate(uint64_t bytes, Placement placement) = 0;
   // The caller keeps its descriptor.
   virtual std::unique_ptr<Memory> open(const MemoryHandle& handle) = 0;

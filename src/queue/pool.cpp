@@ -10,7 +10,8 @@ constexpr uint64_t kLargestSmall = kMiB;
 
 uint64_t round_up(uint64_t bytes, uint64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-uint64_t segment_size(uint64_t size) {
+uint64_t segment_size(uint64_t size, bool is_scarce) {
+  if (is_scarce) return round_up(size, 2 * kMiB);
   if (size <= kLargestSmall) return 4 * kMiB;
   return size < 10 * kMiB ? 32 * kMiB : round_up(size, 2 * kMiB);
 }
@@ -43,14 +44,15 @@ Extent* Pool::new_segment(uint64_t size, bool small) {
 
 uint64_t Pool::extent_size(uint64_t bytes) { return round_up(std::max<uint64_t>(bytes, 1), kAlignment); }
 
-Extent* Pool::allocate(uint64_t bytes) {
+Extent* Pool::allocate(uint64_t bytes, bool is_scarce) {
   Extent wanted;
   const uint64_t size = wanted.size = extent_size(bytes);
   const bool small = size <= kLargestSmall;
   FreeExtents& candidates = free_extents(small);
   const auto fit = candidates.lower_bound(&wanted);
   auto node = candidates.extract(
-      fit != candidates.end() ? fit : candidates.insert(new_segment(segment_size(size), small)).first);
+      fit != candidates.end() ? fit
+                              : candidates.insert(new_segment(segment_size(size, is_scarce), small)).first);
   Extent* extent = node.value();
   if (extent->size - size >= (small ? kAlignment : kLargestSmall)) {
     Extent* rest = node.value() = new Extent(*extent);

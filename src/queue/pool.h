@@ -41,7 +41,8 @@ class Pool {
 
   // The least that an extent of so many bytes takes.
   static uint64_t extent_size(uint64_t bytes);
-  Extent* allocate(uint64_t bytes);
+  // If memory `is_scarce`, a new segment has no room to spare.
+  Extent* allocate(uint64_t bytes, bool is_scarce = false);
   // The two halves of freeing: the figures, and the memory.
   void write_off(const Extent& extent);
   void recycle(Extent* extent);

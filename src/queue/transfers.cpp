@@ -25,7 +25,26 @@ void copy_on_host(void* to, const void* from, uint64_t bytes) {
   for (const std::future<void>& other : others) other.wait();
 }
 
+std::byte* unified_data(const Block& block) {
+  std::byte* segment = block.extent->memory->unified;
+  return segment != nullptr ? segment + block.extent->offset : nullptr;
+}
+
+bool is_readable(const Block& block) {
+  return unified_data(block) != nullptr && block.extent->memory->is_quick_to_read;
+}
+
 }  // namespace
+
+// Small pieces fit in what the pools keep for good.
+Block* Transfers::new_staging(uint64_t bytes, uint64_t& piece, Placement placement) {
+  try {
+    return allocator_.allocate(std::min(bytes, piece), placement);
+  } catch (const OutOfMemory&) {
+    if (std::exchange(piece, kSmallPiece) == kSmallPiece) throw;
+  }
+  return new_staging(bytes, piece, placement);
+}
 
 void Transfers::upload(Lock& lock, const Block& to, uint64_t offset, std::string_view contents,
                        bool blocking) {
@@ -35,11 +54,16 @@ void Transfers::upload(Lock& lock, const Block& to, uint64_t offset, std::string
     if (blocking) stream_.wait(lock, pinned->last_use);
     return;
   }
-  for (uint64_t done = 0; done < contents.size(); done += kPiece) {
-    const std::string_view piece = contents.substr(done, kPiece);
-    Block* staging = allocator_.allocate(piece.size(), Placement::Host);
-    copy_on_host(staging->mapped(), piece.data(), piece.size());
-    stream_.copy(to, offset + done, *staging, 0, piece.size());
+  // Earlier commands may still use the block's memory, and only a large copy is worth a wait for them.
+  if (std::byte* data = unified_data(to);
+      data != nullptr && ((blocking && contents.size() > kSmallPiece) || stream_.is_done(stream_.latest()))) {
+    stream_.wait(stream_.latest());
+    return copy_on_host(data + offset, contents.data(), contents.size());
+  }
+  for (uint64_t done = 0, piece = kPiece; done < contents.size(); done += piece) {
+    Block* staging = new_staging(contents.size() - done, piece, Placement::Host);
+    copy_on_host(staging->mapped(), contents.data() + done, staging->bytes);
+    stream_.copy(to, offset + done, *staging, 0, staging->bytes);
     staging->last_use = stream_.latest();
     allocator_.retire(staging);
   }
@@ -53,23 +77,17 @@ bool Transfers::download(Lock& lock, void* to, const Block& from, uint64_t offse
     if (blocking) stream_.wait(lock, pinned->last_use);
     return blocking;
   }
-  // Where memory is short, small pieces fit in what the pool keeps for good.
-  uint64_t piece = kPiece;
-  for (uint64_t done = 0; done < bytes;) {
-    const uint64_t size = std::min(piece, bytes - done);
-    Block* staging = nullptr;
-    try {
-      staging = allocator_.allocate(size, Placement::Download);
-    } catch (const OutOfMemory&) {
-      if (std::exchange(piece, kSmallPiece) == kSmallPiece) throw;
-      continue;
-    }
+  if (is_readable(from)) stream_.wait(lock, stream_.latest());
+  // Another thread may have moved the block to shared memory during the wait.
+  if (is_readable(from)) return copy_on_host(to, unified_data(from) + offset, bytes), true;
+  for (uint64_t done = 0, piece = kPiece; done < bytes; done += piece) {
+    Block* staging = new_staging(bytes - done, piece, Placement::Download);
+    const uint64_t size = staging->bytes;
     stream_.copy(*staging, 0, from, offset + done, size);
     stream_.wait(lock, stream_.latest());
     staging->extent->memory->refresh(staging->extent->offset, staging->extent->size);
     copy_on_host(static_cast<std::byte*>(to) + done, staging->mapped(), size);
     allocator_.free(staging, Placement::Download);
-    done += size;
   }
   return true;
 }

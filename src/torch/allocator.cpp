@@ -134,7 +134,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return vulkan::adapter(resolve(device)).memory_budget(getDeviceStats(device).reserved_bytes[0].current);
+    return memory_info(resolve(device));
   }
 
  private:
@@ -189,6 +189,15 @@ c10::Allocator& device_allocator() {
 c10::Allocator& pinned_allocator() {
   static auto* const allocator = new PinnedAllocator;
   return *allocator;
+}
+
+std::pair<uint64_t, uint64_t> memory_info(c10::DeviceIndex device) {
+  const auto [unused, total] = vulkan::adapter(device).memory_for_tensors();
+  queue::Queue* queue = vulkan::if_open(device);
+  if (queue == nullptr) return {unused, total};
+  const auto allocator = queue->allocator();
+  const uint64_t limit = allocator->limit(), reserved = allocator->figures().reserved_bytes.current;
+  return {std::min(unused, limit - std::min(limit, reserved)), std::min(total, limit)};
 }
 
 c10::DataPtr own(queue::Block* block) {

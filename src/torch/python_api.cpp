@@ -28,7 +28,7 @@ std::tuple<std::string, std::string, bool, bool, int64_t, int64_t, int64_t, int6
 properties(int64_t device) {
   const vulkan::Adapter& gpu = vulkan::adapter(static_cast<int>(device));
   return std::tuple(gpu.name, gpu.driver, gpu.is_software(), gpu.description.is_integrated(),
-                    gpu.memory_budget(0).second, gpu.max_allocation, gpu.target.cores,
+                    memory_info(resolve(device)).second, gpu.max_allocation, gpu.target.cores,
                     gpu.description.properties11.subgroupSize,
                     gpu.description.basics().limits.maxComputeWorkGroupInvocations, gpu.target.shared_bytes);
 }
@@ -72,8 +72,10 @@ TORCH_LIBRARY(anygpu, library) {
     return std::string(vulkan::adapter(resolve(device)).target.tuning.family);
   });
   library.def("rejections", [] { return vulkan::rejections(); });
-  library.def("limit_memory", [](int64_t device, int64_t bytes) {
-    vulkan::open(resolve(device)).allocator()->set_limit(bytes);
+  library.def("limit_memory", [](int64_t device, double fraction) {
+    const auto total = static_cast<double>(vulkan::adapter(resolve(device)).memory_for_tensors().second);
+    const uint64_t limit = fraction < 1 ? static_cast<uint64_t>(fraction * total) : vulkan::memory_limit();
+    vulkan::open(resolve(device)).allocator()->set_limit(limit);
   });
   library.def("is_on", [](const std::string& variable, bool by_default) {
     return queue::is_on(variable.c_str(), by_default);

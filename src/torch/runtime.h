@@ -41,6 +41,8 @@ c10::Device device_at(const void* pointer);
 c10::DataPtr own(queue::Block* block);
 
 c10::Allocator& device_allocator();
+// {free, total} bytes for tensors, within the driver's budget and the process's limit.
+std::pair<uint64_t, uint64_t> memory_info(c10::DeviceIndex device);
 c10::Allocator& pinned_allocator();
 void resize_storage(const c10::Storage& storage, size_t bytes);
 void copy_bytes(const Place& to, const Place& from, uint64_t bytes);

@@ -1,5 +1,6 @@
 #include "vulkan/adapter.h"
 
+#include "queue/settings.h"
 #include "vulkan/targets.h"
 
 namespace anygpu::vulkan {
@@ -104,18 +105,32 @@ int driver_rank(const Adapter& adapter) {
 
 }  // namespace
 
-std::pair<uint64_t, uint64_t> Adapter::memory_budget(uint64_t reserved) const {
-  VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
+std::vector<Budget> Adapter::budgets() const {
+  VkPhysicalDeviceMemoryBudgetPropertiesEXT stated = {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
-  const bool has_budget = lists(extensions, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-  if (has_budget) query_memory(*this, &budget);
-  uint64_t unused = 0, total = 0;
+  if (lists(extensions, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME)) query_memory(*this, &stated);
+  std::vector<Budget> all;
   for (uint32_t heap = 0; heap < memory.memoryHeapCount; ++heap) {
-    if ((tensor_heaps >> heap & 1) == 0) continue;
-    total += memory.memoryHeaps[heap].size;
-    unused += budget.heapBudget[heap] - std::min(budget.heapBudget[heap], budget.heapUsage[heap]);
+    const uint64_t size = memory.memoryHeaps[heap].size, budget = stated.heapBudget[heap];
+    all.push_back({budget != 0 ? std::min(size, budget) : size,
+                   std::max<uint64_t>(stated.heapUsage[heap], (*heap_usage)[heap])});
   }
-  return {has_budget ? unused : total - std::min(total, reserved), total};
+  return all;
+}
+
+std::pair<uint64_t, uint64_t> Adapter::memory_for_tensors() const {
+  uint64_t unused = 0, total = 0;
+  for (uint32_t heap = 0; const Budget& budget : budgets()) {
+    if (!holds_tensors_in(heap++)) continue;
+    unused += budget.unused_for_tensors();
+    total += budget.granted;
+  }
+  return {std::min(unused, memory_limit()), std::min(total, memory_limit())};
+}
+
+uint64_t memory_limit() {
+  static const uint64_t kLimit = queue::bytes_in("ANYGPU_MEMORY_LIMIT").value_or(UINT64_MAX);
+  return kLimit;
 }
 
 Adapters find_adapters() {

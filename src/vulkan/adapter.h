@@ -10,10 +10,26 @@ constexpr VkBufferUsageFlags kTensorUsage =
     VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
 constexpr auto kSharedHandleType = VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT;
 
+// The bytes of a heap that the driver grants this process now, and those that the process has.
+struct Budget {
+  uint64_t unused() const { return granted - std::min(granted, used); }
+  // Tensors leave some for copies to and from the host, and for the driver's own needs.
+  uint64_t unused_for_tensors() const {
+    return unused() - std::min({unused(), granted / 32, uint64_t{128} << 20});
+  }
+
+  uint64_t granted = 0, used = 0;
+};
+
 // A GPU that anygpu can use, before it is opened.
 struct Adapter {
-  // {free, total} bytes. Without the driver's help, free is the total less `reserved`.
-  std::pair<uint64_t, uint64_t> memory_budget(uint64_t reserved) const;
+  using HeapUsage = std::array<std::atomic<uint64_t>, VK_MAX_MEMORY_HEAPS>;
+
+  // One for each heap. They move as other programs run.
+  std::vector<Budget> budgets() const;
+  bool holds_tensors_in(uint32_t heap) const { return (tensor_heaps >> heap & 1) != 0; }
+  // {free, total} bytes for tensors, within ANYGPU_MEMORY_LIMIT.
+  std::pair<uint64_t, uint64_t> memory_for_tensors() const;
   bool is_software() const { return type == VK_PHYSICAL_DEVICE_TYPE_CPU; }
 
   std::shared_ptr<const Instance> instance;
@@ -25,6 +41,9 @@ struct Adapter {
   std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
   std::vector<VkExtensionProperties> extensions;
   VkPhysicalDeviceMemoryProperties memory = {};
+  // Kept by Memory, since not every driver counts, and software drivers and Windows give more than a heap
+  // holds.
+  std::shared_ptr<HeapUsage> heap_usage = std::make_shared<HeapUsage>();
   Description description;
   uint32_t tensor_heaps = 0;  // a bit for each
   uint32_t queue_family = 0, timestamp_bits = 0;
@@ -38,6 +57,9 @@ struct Adapters {
   std::vector<Adapter> usable;
   std::vector<std::string> rejections;  // each names a GPU and the reason
 };
+
+// ANYGPU_MEMORY_LIMIT, or else the largest number.
+uint64_t memory_limit();
 
 // Throws if Vulkan cannot start.
 Adapters find_adapters();

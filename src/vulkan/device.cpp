@@ -42,6 +42,10 @@ Device::Device(const Adapter& adapter)
   check(vk_.CreateSemaphore(device_.handle, &semaphore, nullptr, &timeline_), "create a semaphore");
 }
 
+bool Device::is_over_budget() const {
+  return std::ranges::any_of(adapter_.budgets(), [](const Budget& heap) { return heap.used > heap.granted; });
+}
+
 // Once work has been lost, no later result can be trusted.
 void Device::check_work(VkResult result, const char* action) const {
   if (result < VK_SUCCESS) is_lost_ = true;

@@ -13,7 +13,8 @@ class Device final : public queue::Device {
   explicit Device(const Adapter& adapter);
 
   Properties properties() const override { return {adapter_.name, adapter_.target, adapter_.max_allocation}; }
-  uint64_t total_memory() const override { return adapter_.memory_budget(0).second; }
+  uint64_t total_memory() const override { return adapter_.memory_for_tensors().second; }
+  bool is_over_budget() const override;
   std::unique_ptr<queue::Memory> allocate(uint64_t bytes, Placement placement) override {
     return std::make_unique<Memory>(device_, bytes, placement);
   }

@@ -72,10 +72,13 @@ Queue* new_queue(const Adapter& gpu) {
   queue::is_on("ANYGPU_STRICT");  // a misspelling would otherwise show only at the first fallback
   uint32_t wanted = gpu.target.features;
   for (const std::string& name : queue::words_in("ANYGPU_DISABLE")) wanted &= ~lang::parse_features(name);
+  const uint64_t limit = memory_limit();
   try {
     auto device = std::make_unique<Device>(gpu);
     const uint32_t features = sound_features(*device, gpu, wanted);
-    return new Queue(std::move(device), features);
+    auto* queue = new Queue(std::move(device), features);
+    queue->allocator()->set_limit(limit);
+    return queue;
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(with_advice(error.what(), "."));
   }

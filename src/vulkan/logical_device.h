@@ -15,8 +15,6 @@ struct LogicalDevice {
   // Shared by all kernels: push constants, and one uniform buffer for longer lists of parameters.
   VkDescriptorSetLayout parameter_layout = VK_NULL_HANDLE;
   VkPipelineLayout layout = VK_NULL_HANDLE;
-  // Kept by Memory, since software drivers and Windows promise more than a heap holds.
-  mutable std::array<uint64_t, VK_MAX_MEMORY_HEAPS> heap_usage = {};
 };
 
 }  // namespace anygpu::vulkan

@@ -3,12 +3,20 @@
 #include <random>
 
 namespace anygpu::vulkan {
+namespace {
+
+constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
+                                kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
+                                kCoherent = VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+                                kCached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
+
+bool has(const VkMemoryType& type, VkMemoryPropertyFlags flags) {
+  return (type.propertyFlags & flags) == flags;
+}
+
+}  // namespace
 
 std::vector<uint32_t> memory_types(const Adapter& adapter, uint32_t allowed, Placement placement) {
-  constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
-                                  kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
-                                  kCoherent = VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
-                                  kCached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
   VkMemoryPropertyFlags required = placement == Placement::Download ? kVisible : kVisible | kCoherent;
   if (holds_tensors(placement)) required = 0;
   const VkMemoryPropertyFlags preferred =
@@ -17,12 +25,21 @@ std::vector<uint32_t> memory_types(const Adapter& adapter, uint32_t allowed, Pla
   std::vector<uint32_t> types;
   for (uint32_t i = 0; i < adapter.memory.memoryTypeCount; ++i) {
     const bool is_ordinary = (all[i].propertyFlags & ~(kLocal | kVisible | kCoherent | kCached)) == 0;
-    if ((allowed >> i & 1) != 0 && is_ordinary && (all[i].propertyFlags & required) == required &&
-        (!holds_tensors(placement) || (adapter.tensor_heaps >> all[i].heapIndex & 1) != 0))
+    if ((allowed >> i & 1) != 0 && is_ordinary && has(all[i], required) &&
+        (!holds_tensors(placement) || adapter.holds_tensors_in(all[i].heapIndex)))
       types.push_back(i);
   }
   // Drivers list their types best first.
-  std::ranges::stable_partition(types, [&](uint32_t i) { return (all[i].propertyFlags & preferred) != 0; });
+  const auto prefer = [&](VkMemoryPropertyFlags flags, bool wanted = true) {
+    std::ranges::stable_partition(types, [&](uint32_t i) { return has(all[i], flags) == wanted; });
+  };
+  if (holds_tensors(placement) && adapter.description.is_integrated()) {
+    // The host can fill such memory itself, and the heap that an APU calls its own is often slower to use.
+    prefer(kVisible | kCoherent);
+    prefer(kLocal, false);
+  } else {
+    prefer(preferred);
+  }
   return types;
 }
 
@@ -58,11 +75,14 @@ Memory::Memory(const LogicalDevice& device, uint64_t size, Placement placement,
 void Memory::allocate(const VkMemoryRequirements& needs, Placement placement) {
   const VkExportMemoryAllocateInfo exported = {VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, nullptr,
                                                kSharedHandleType};
-  const VkPhysicalDeviceMemoryProperties& memory = device_.adapter.memory;
+  const std::vector<Budget> budgets = device_.adapter.budgets();
   VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
   for (const uint32_t type : memory_types(device_.adapter, needs.memoryTypeBits, placement)) {
-    const uint32_t heap = memory.memoryTypes[type].heapIndex;
-    if (device_.heap_usage[heap] + needs.size > memory.memoryHeaps[heap].size) continue;
+    // Past its budget, Metal loses the device and Windows pages. Parameters are few, and cannot be done
+    // without.
+    const Budget& budget = budgets[device_.adapter.memory.memoryTypes[type].heapIndex];
+    const uint64_t room = holds_tensors(placement) ? budget.unused_for_tensors() : budget.unused();
+    if (needs.size > room && placement != Placement::Parameters) continue;
     result = allocate_as(type, needs.size, placement == Placement::Shared ? &exported : nullptr);
     if (result == VK_SUCCESS) break;
   }
@@ -111,29 +131,35 @@ VkResult Memory::allocate_as(uint32_t type, uint64_t size, const void* sharing) 
   memory_ = memory;
   type_ = type;
   size_ = size;
-  device_.heap_usage[this->type().heapIndex] += size;
+  (*device_.adapter.heap_usage)[this->type().heapIndex] += size;
   return result;
 }
 
 void Memory::bind(Placement placement) {
   const DeviceApi& vk = device_.vk;
   check(vk.BindBufferMemory(device_.handle, buffer_, memory_, 0), "bind memory");
-  if (!holds_tensors(placement))
-    check(vk.MapMemory(device_.handle, memory_, 0, VK_WHOLE_SIZE, 0, reinterpret_cast<void**>(&mapped)),
+  const auto map = [&](std::byte*& data) {
+    check(vk.MapMemory(device_.handle, memory_, 0, VK_WHOLE_SIZE, 0, reinterpret_cast<void**>(&data)),
           "map memory");
+  };
+  if (!holds_tensors(placement)) map(mapped);
+  if (placement == Placement::Device && device_.adapter.description.is_integrated() &&
+      has(type(), kVisible | kCoherent))
+    map(unified);
+  is_quick_to_read = has(type(), kCached);
   const VkBufferDeviceAddressInfo query = {.sType = VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
                                            .buffer = buffer_};
   address = vk.GetBufferDeviceAddress(device_.handle, &query);
 }
 
 void Memory::refresh(uint64_t offset, uint64_t bytes) const {
-  if ((type().propertyFlags & VK_MEMORY_PROPERTY_HOST_COHERENT_BIT) != 0) return;
+  if (has(type(), kCoherent)) return;
   const VkMappedMemoryRange range = {VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, nullptr, memory_, offset, bytes};
   check(device_.vk.InvalidateMappedMemoryRanges(device_.handle, 1, &range), "read memory");
 }
 
 void Memory::release() {
-  device_.heap_usage[type().heapIndex] -= size_;
+  (*device_.adapter.heap_usage)[type().heapIndex] -= size_;
   device_.vk.DestroyBuffer(device_.handle, buffer_, nullptr);
   device_.vk.FreeMemory(device_.handle, memory_, nullptr);
 }

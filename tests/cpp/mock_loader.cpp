@@ -7,10 +7,11 @@
 //   MOCK_DRIVER         likewise
 //   MOCK_OTHER_DRIVER   another pipeline cache UUID
 //   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
-//   MOCK_TIMER_POOLS    the number of query pools that can be made, of up to 4096 timers, as in Metal
-//   MOCK_NO_SHARING     memory cannot be exported
-//   MOCK_NARROW         subgroups are said to have 32 threads, and do not hold neighbouring invocations
-//   MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
+//   MOCK_HEAPS          the memory of an 8 GB "card", an "apu", or a "mac", which is lost if it passes its
+//   budget MOCK_BUDGET         the bytes that the driver grants of the first heap MOCK_TIMER_POOLS    the
+//   number of query pools that can be made, of up to 4096 timers, as in Metal MOCK_NO_SHARING     memory
+//   cannot be exported MOCK_NARROW         subgroups are said to have 32 threads, and do not hold
+//   neighbouring invocations MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
 //   MOCK_REFUSE         no kernel compiles
 //   MOCK_KEEP_SHADERS   a folder for each kernel's SPIR-V
 #include <atomic>
@@ -20,8 +21,10 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <spirv/unified1/spirv.hpp>
@@ -33,13 +36,11 @@ namespace {
 using namespace interpose;
 using Words = std::vector<uint32_t>;
 
-bool fails(std::string_view name) {
-  return asked("MOCK_LOSE_AT") != nullptr && name == asked("MOCK_LOSE_AT");
-}
+std::string_view text_of(const char* variable) { return asked(variable) != nullptr ? asked(variable) : ""; }
+std::string_view quiet_loss() { return text_of("MOCK_LOSE_QUIETLY"); }
 
-std::string_view quiet_loss() {
-  return asked("MOCK_LOSE_QUIETLY") != nullptr ? asked("MOCK_LOSE_QUIETLY") : "";
-}
+bool is_lost = false;
+bool fails(std::string_view name) { return is_lost || name == text_of("MOCK_LOSE_AT"); }
 
 template <class Number>
 void replace_if_asked(Number& number, const char* variable) {
@@ -65,18 +66,61 @@ VkResult await(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t patien
   return quiet_loss() == "stuck" ? VK_SUCCESS : pass_on<await>(device, info, patience);
 }
 
-std::map<VkDeviceMemory, uint64_t> allocations;
+std::optional<VkPhysicalDeviceMemoryProperties> heaps() {
+  constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
+                                  kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT,
+                                  kMapped = kVisible | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+                                  kCached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
+  constexpr VkMemoryHeapFlags kOwn = VK_MEMORY_HEAP_DEVICE_LOCAL_BIT;
+  constexpr uint64_t kMiB = 1 << 20, kGiB = 1 << 30;
+  const std::string_view kind = text_of("MOCK_HEAPS");
+  using Heaps = VkPhysicalDeviceMemoryProperties;
+  if (asked("MOCK_SMALL_HEAP") != nullptr)
+    return Heaps{
+        3, {{kLocal, 0}, {kMapped, 1}, {kVisible | kCached, 1}}, 2, {{16 * kMiB, kOwn}, {256 * kMiB, 0}}};
+  if (kind == "card")
+    return Heaps{
+        3, {{kLocal, 0}, {kMapped, 1}, {kMapped | kCached, 1}}, 2, {{8 * kGiB, kOwn}, {16 * kGiB, 0}}};
+  if (kind == "apu")
+    return Heaps{4,
+                 {{kLocal, 0}, {kMapped, 1}, {kLocal | kMapped, 0}, {kMapped | kCached, 1}},
+                 2,
+                 {{512 * kMiB, kOwn}, {kGiB, 0}}};
+  if (kind == "mac") return Heaps{2, {{kLocal, 0}, {kLocal | kMapped | kCached, 0}}, 1, {{16 * kGiB, kOwn}}};
+  return std::nullopt;
+}
+
+struct Allocation {
+  uint32_t heap;
+  uint64_t size;
+};
+std::map<VkDeviceMemory, Allocation> allocations;
+
+uint64_t usage_of(uint32_t heap) {
+  uint64_t total = 0;
+  for (const auto& [handle, allocation] : allocations) total += allocation.heap == heap ? allocation.size : 0;
+  return total;
+}
+
+uint64_t budget_of(const VkPhysicalDeviceMemoryProperties& memory, uint32_t heap) {
+  uint64_t budget = memory.memoryHeaps[heap].size;
+  if (heap == 0) replace_if_asked(budget, "MOCK_BUDGET");
+  return budget;
+}
 
 VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* given, const VkAllocationCallbacks* callbacks,
                   VkDeviceMemory* memory) {
   VkMemoryAllocateInfo info = *given;
-  if (asked("MOCK_SMALL_HEAP") != nullptr) info.memoryTypeIndex = 0;
-  uint64_t total = info.allocationSize;
-  for (const auto& [handle, size] : allocations) total += size;
+  uint32_t heap = 0;
+  if (const auto played = heaps()) {
+    heap = played->memoryTypes[std::exchange(info.memoryTypeIndex, 0)].heapIndex;
+    is_lost |= text_of("MOCK_HEAPS") == "mac" && usage_of(0) + info.allocationSize > budget_of(*played, 0);
+  }
+  const uint64_t total = usage_of(0) + usage_of(1) + info.allocationSize;
   if (const char* limit = asked("MOCK_MEMORY"); limit != nullptr && total > std::stoull(limit))
     return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   const VkResult result = pass_on<allocate>(device, &info, callbacks, memory);
-  if (result == VK_SUCCESS) allocations[*memory] = info.allocationSize;
+  if (result == VK_SUCCESS) allocations[*memory] = {heap, info.allocationSize};
   return result;
 }
 
@@ -87,19 +131,19 @@ void release(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks
 
 void describe_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2* properties) {
   pass_on<describe_memory>(device, properties);
-  if (asked("MOCK_SMALL_HEAP") == nullptr) return;
-  constexpr VkMemoryPropertyFlags kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT;
-  properties->memoryProperties = {3,
-                                  {{VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0},
-                                   {kVisible | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT, 1},
-                                   {kVisible | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, 1}},
-                                  2,
-                                  {{16 << 20, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}, {256 << 20, 0}}};
+  const auto played = heaps();
+  if (!played) return;
+  properties->memoryProperties = *played;
+  auto* budgets = static_cast<VkPhysicalDeviceMemoryBudgetPropertiesEXT*>(properties->pNext);
+  for (uint32_t heap = 0; budgets != nullptr && heap < played->memoryHeapCount; ++heap) {
+    budgets->heapBudget[heap] = budget_of(*played, heap);
+    budgets->heapUsage[heap] = usage_of(heap);
+  }
 }
 
 void describe_needs(VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
   pass_on<describe_needs>(device, buffer, needs);
-  if (asked("MOCK_SMALL_HEAP") != nullptr) needs->memoryTypeBits = 7;
+  if (const auto played = heaps()) needs->memoryTypeBits = (1U << played->memoryTypeCount) - 1;
 }
 
 void describe_sharing(VkPhysicalDevice device, const VkPhysicalDeviceExternalBufferInfo* buffer,
@@ -272,6 +316,9 @@ PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
 }
 
 }  // namespace
+
+// For tests, through ctypes.
+extern "C" int mebibytes_in_heap(uint32_t heap) { return static_cast<int>(usage_of(heap) >> 20); }
 
 extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char* text) {
   const PFN_vkVoidFunction function = find_real(instance, text);

@@ -9,6 +9,7 @@ namespace {
 struct Notebook final : Device {
   Properties properties() const override { return {"notebook", {.inline_parameters = 32}, 0}; }
   uint64_t total_memory() const override { return 0; }
+  bool is_over_budget() const override { return false; }
   std::unique_ptr<Memory> allocate(uint64_t, Placement) override { return {}; }
   std::unique_ptr<Memory> open(const MemoryHandle&) override { return {}; }
   FuturePipeline compile(lang::Program, const lang::Target&, bool) override { return {}; }

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .devices import Device, get_device_properties, index_of
+from .devices import Device, index_of
 
 _fractions: dict[int, float] = {}
 
@@ -43,7 +43,7 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """The free and the total memory."""
+    """The free and the total memory for tensors, within the driver's budget and the process's limits."""
     return torch.accelerator.get_memory_info(index_of(device))
 
 
@@ -62,7 +62,7 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
     index = index_of(device)
-    torch.ops.anygpu.limit_memory(index, int(fraction * get_device_properties(index).total_memory))
+    torch.ops.anygpu.limit_memory(index, float(fraction))
     _fractions[index] = fraction
 
 

@@ -130,3 +130,45 @@ assert len(starts) == 2500 and starts == sorted(starts) and min(durations) >= 0 
 """
     variables = {"MOCK_TIMER_POOLS": "1", "ANYGPU_FUSION": "0", "ANYGPU_CHECK_KEYS": "0"}
     run_python("-c", START + code, **variables, **mock_loader)
+
+
+THREE = {"MOCK_GPUS": "integrated:1 discrete:2 discrete:3"}
+NAMES = "print(*(anygpu.get_device_name(index) for index in range(torch.accelerator.device_count())))"
+
+
+def test_an_integrated_gpu_beside_discrete_ones_is_used_only_by_its_index(run_python, mock_loader, tmp_path):
+    code = """
+assert anygpu.get_device_name(2) == "integrated:1" and len(anygpu.get_rng_state_all()) == 3
+x = torch.tensor([1.0, 2], device="anygpu:2", requires_grad=True)
+with anygpu.device(2):
+    (x * x + torch.ones(2, device="anygpu")).sum().backward()
+torch.save(x.grad, sys.argv[1])
+loaded = torch.load(sys.argv[1])
+assert loaded.device == x.device and loaded.tolist() == [2, 4]
+pytest.raises(RuntimeError, torch.load, sys.argv[1], "anygpu:3").match("device_count")
+"""
+    variables = {"CUDA_VISIBLE_DEVICES": "1", **THREE, **mock_loader}
+    done = run_python("-c", START + code + NAMES, tmp_path / "file", **variables)
+    assert done.stdout == "discrete:2 discrete:3\n"
+
+
+def test_variables_pick_and_order_gpus(run_python, mock_loader):
+    # A child that is forked before Vulkan has started looks for the GPUs anew.
+    code = f"""
+for cuda, ours in (None, " 2 , 0,2,"), (None, "1,7,0"), (None, "-1"), (None, ""), (None, "GPU-33"), ("1", None), ("", "2"):
+    if os.fork() == 0:
+        if cuda is not None:
+            torch_anygpu.enable(as_cuda=True)
+            os.environ["CUDA_VISIBLE_DEVICES"] = cuda
+        if ours is not None:
+            os.environ["ANYGPU_VISIBLE_DEVICES"] = ours
+        {NAMES}
+        pytest.raises(RuntimeError, anygpu.get_device_name, anygpu.device_count()).match("_VISIBLE_DEVICES is")
+        sys.stdout.flush()
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+    done = run_python("-c", START + code, **THREE, **mock_loader)
+    expected = ["integrated:1 discrete:2", "discrete:3", "", "", "discrete:3", "discrete:3", "integrated:1"]
+    assert done.stdout.splitlines() == expected
+    assert done.stderr.count("is ignored from") == done.stderr.count("is ignored from '7' on") == 1

@@ -63,6 +63,8 @@ def main() -> int:
     except RuntimeError as error:
         print(error)
         return 1
+    from torch_anygpu._device_module.devices import all_indices
+
     print(_integrations_line())
     anygpu = torch.get_device_module("anygpu")
     try:
@@ -70,8 +72,10 @@ def main() -> int:
     except RuntimeError as error:
         print(f"{error}\nOn this system: {_DRIVERS.get(sys.platform, _LINUX_DRIVERS)}")
         return 1
-    for index in range(anygpu.device_count()):
+    for index in all_indices():
         print(_describe(index))
+        if index >= anygpu.device_count():
+            print("  used only by programs that name it, or if ANYGPU_VISIBLE_DEVICES lists it")
     for rejection in torch.ops.anygpu.rejections():
         print(rejection)
     if anygpu.get_device_properties(0).is_software:

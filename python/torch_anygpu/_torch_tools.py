@@ -7,13 +7,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
 from torch_anygpu import _choice, _sharing
-from torch_anygpu._device_module.devices import index_of
+from torch_anygpu._device_module.devices import all_indices, index_of
 from torch_anygpu._patching import Function, around
 
 
 def install() -> None:
     _sharing.install()
     around("torch", "Tensor.__dlpack_device__")(_dlpack_device)
+    around("torch.serialization", "_validate_device", "location", "backend_name")(_load_on_any_gpu)
     around("torch.nn.parallel", "DataParallel.__init__", "module", "device_ids")(_wrap_on_one_device)
     around("torch.nn.parallel", "DataParallel.forward")(_forward_where_the_data_is)
     around("torch.nn.parallel", "DataParallel.scatter", "inputs", "kwargs", "device_ids")(_move_inputs)
@@ -24,6 +25,13 @@ def _dlpack_device(original: Function, tensor: torch.Tensor) -> Any:
     if tensor.device.type == "anygpu":
         return DLDeviceType.kDLExtDev, tensor.device.index
     return original(tensor)
+
+
+def _load_on_any_gpu(original: Function, location: Any, backend_name: str) -> Any:
+    """It would refuse the integrated GPU that `device_count` leaves out."""
+    if backend_name == "anygpu" and torch.device(location).index in all_indices():
+        return torch.device(location)
+    return original(location, backend_name)
 
 
 def _devices_of(module: torch.nn.Module) -> set[torch.device]:

@@ -59,6 +59,11 @@ bool finish() {
 
 TORCH_LIBRARY(anygpu, library) {
   library.def("device_count", [] { return int64_t{vulkan::device_count()}; });
+  library.def("preferred_device_count", [] {
+    int count = 0;
+    while (count < vulkan::device_count() && !vulkan::adapter(count).is_spare) ++count;
+    return int64_t{count};
+  });
   library.def("current_device", [] { return int64_t{current_device()}; });
   library.def("is_initialized", [] { return !vulkan::open_queues().empty(); });
   library.def("in_bad_fork", [] { return vulkan::in_bad_fork(); });

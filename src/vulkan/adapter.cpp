@@ -158,6 +158,9 @@ Adapters find_adapters() {
   std::ranges::stable_sort(usable, {}, [](const Adapter& adapter) {
     return adapter.type != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
   });
+  for (Adapter& adapter : usable)
+    adapter.is_spare =
+        usable[0].type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU && adapter.type != usable[0].type;
   return found;
 }
 

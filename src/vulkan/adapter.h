@@ -37,6 +37,7 @@ struct Adapter {
   std::string name, driver;
   std::string uuid, driver_uuid;  // in hexadecimal; processes can share memory only where both agree
   bool can_share = false;
+  bool is_spare = false;  // beside a discrete GPU, so that only a program that names it should get it
   VkPhysicalDeviceType type = VK_PHYSICAL_DEVICE_TYPE_OTHER;
   std::array<uint8_t, VK_UUID_SIZE> cache_id = {};
   std::vector<VkExtensionProperties> extensions;

@@ -10,6 +10,7 @@
 #include "queue/self_test.h"
 #include "queue/settings.h"
 #include "vulkan/device.h"
+#include "vulkan/visible.h"
 
 namespace anygpu::vulkan {
 namespace {
@@ -22,6 +23,7 @@ struct Registry {
   std::vector<Adapter> adapters;
   std::vector<std::string> rejections;
   std::string why_none;
+  const char* chosen_by = nullptr;  // the variable that says which GPUs are visible
   std::array<std::atomic<Queue*>, kMaxDevices> queues = {};
 };
 
@@ -90,6 +92,7 @@ const std::vector<Adapter>& adapters() {
   if (std::exchange(known.searched, true)) return known.adapters;
   try {
     Adapters found = find_adapters();
+    known.chosen_by = keep_visible(found);
     known.adapters = std::move(found.usable);
     known.rejections = std::move(found.rejections);
     for (const std::string& rejection : known.rejections)
@@ -113,14 +116,19 @@ const std::vector<std::string>& rejections() {
 
 const Adapter& adapter(int index) {
   const int count = device_count();
+  if (index >= 0 && index < count) return adapters()[index];
+  const char* variable = registry()->chosen_by;
+  const std::string choice =
+      variable != nullptr ? std::string(variable) + " is '" + std::string(queue::setting(variable)) + "'"
+                          : "";
+  if (count == 0 && variable != nullptr)
+    throw std::runtime_error("anygpu has no GPU, because " + choice + ". Unset it, or list a GPU's index.");
   if (count == 0)
     throw std::runtime_error(
         with_advice("anygpu found no GPU: " + registry()->why_none,
                     ". Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU."));
-  if (index < 0 || index >= count)
-    throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " +
-                             std::to_string(count));
-  return adapters()[index];
+  throw std::runtime_error("there is no device anygpu:" + std::to_string(index) + "; this machine has " +
+                           std::to_string(count) + (variable != nullptr ? ", while " + choice : ""));
 }
 
 Queue* if_open(int index) noexcept {

@@ -43,11 +43,17 @@ def index_of(which: Device) -> int:
 
 
 def device_count() -> int:
-    return int(torch.ops.anygpu.device_count())
+    """The GPUs to spread work over. An integrated one beside a discrete one has an index past these."""
+    return int(torch.ops.anygpu.preferred_device_count())
 
 
 # What torch.compiler.assume_constant_result does, without loading Dynamo: asking must not break a graph.
 device_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def all_indices() -> range:
+    """Also those that `device_count` leaves out."""
+    return range(torch.ops.anygpu.device_count())
 
 
 def is_available() -> bool:

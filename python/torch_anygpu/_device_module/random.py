@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .devices import Device, device_count, index_of
+from .devices import Device, all_indices, index_of
 
 
 def _generator(device: Device = None) -> torch.Generator:
@@ -38,7 +38,7 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state(index) for index in range(device_count())]
+    return [get_rng_state(index) for index in all_indices()]
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_anygpu._choice import is_ours, is_preferred
+from torch_anygpu._device_module.devices import all_indices
 from torch_anygpu._patching import Function, around, extend
 
 anygpu = torch.get_device_module("anygpu")
@@ -35,8 +36,8 @@ class AnyGPUAccelerator:
         count = anygpu.device_count()
         if isinstance(devices, int):
             return [rank % count for rank in range(count if devices == -1 else devices)]
-        if not all(0 <= index < count for index in devices):
-            raise ValueError(f"You requested the devices {devices}, but anygpu has {list(range(count))}")
+        if not all(index in all_indices() for index in devices):
+            raise ValueError(f"You requested the devices {devices}, but anygpu has {list(all_indices())}")
         return list(devices)
 
     @staticmethod
@@ -49,7 +50,7 @@ class AnyGPUAccelerator:
             return int(os.environ["LOCAL_WORLD_SIZE"])
         if hasattr(sys, "ps1"):  # a notebook would fork, and a forked process cannot use the device
             return 1
-        # An integrated GPU beside a discrete one would only hold it up.
+        # A slower GPU would only hold the first one up.
         names = [anygpu.get_device_name(index) for index in range(anygpu.device_count())]
         return next((index for index, name in enumerate(names) if name != names[0]), len(names))
 

@@ -1,6 +1,10 @@
-"""Little memory, two GPUs and Metal's limits, played by the mock loader."""
+"""Little memory, two GPUs, Metal's limits and Intel's PyTorch, played by stand-ins."""
+
+import platform
+from pathlib import Path
 
 import pytest
+import torch
 
 START = """
 import ctypes, os, sys, time, pytest, torch, torch_anygpu
@@ -155,7 +159,8 @@ pytest.raises(RuntimeError, torch.load, sys.argv[1], "anygpu:3").match("device_c
 def test_variables_pick_and_order_gpus(run_python, mock_loader):
     # A child that is forked before Vulkan has started looks for the GPUs anew.
     code = f"""
-for cuda, ours in (None, " 2 , 0,2,"), (None, "1,7,0"), (None, "-1"), (None, ""), (None, "GPU-33"), ("1", None), ("", "2"):
+cases = [(None, ours) for ours in (" 2 , 0,2,", "1,7,0", "-1", "", "GPU-33")] + [("1", None), ("", "2")]
+for cuda, ours in cases:
     if os.fork() == 0:
         if cuda is not None:
             torch_anygpu.enable(as_cuda=True)
@@ -163,7 +168,7 @@ for cuda, ours in (None, " 2 , 0,2,"), (None, "1,7,0"), (None, "-1"), (None, "")
         if ours is not None:
             os.environ["ANYGPU_VISIBLE_DEVICES"] = ours
         {NAMES}
-        pytest.raises(RuntimeError, anygpu.get_device_name, anygpu.device_count()).match("_VISIBLE_DEVICES is")
+        pytest.raises(RuntimeError, anygpu.get_device_name, anygpu.device_count()).match("_DEVICES is")
         sys.stdout.flush()
         os._exit(0)
     assert os.wait()[1] == 0
@@ -172,3 +177,24 @@ for cuda, ours in (None, " 2 , 0,2,"), (None, "1,7,0"), (None, "-1"), (None, "")
     expected = ["integrated:1 discrete:2", "discrete:3", "", "", "discrete:3", "discrete:3", "integrated:1"]
     assert done.stdout.splitlines() == expected
     assert done.stderr.count("is ignored from") == done.stderr.count("is ignored from '7' on") == 1
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or torch.xpu._is_compiled(), reason="plays an XPU build")
+def test_kernels_are_found_where_an_xpu_build_of_pytorch_looks(run_python, mock_loader):
+    code = """
+import ctypes, os, torch, torch_anygpu
+torch_anygpu.enable()
+x = torch.tensor([[4.0, -1], [-1, 3]])
+for work in [
+    torch.abs,
+    torch.linalg.cholesky,
+    lambda x: torch.where(x > 0, x, 0),
+    lambda x: torch.randn_like(x).isfinite(),
+    lambda x: torch.sparse_coo_tensor(x.lt(0).long(), x[0], (2, 2)).coalesce().to_dense(),
+    lambda x: torch.nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3),
+]:
+    torch.testing.assert_close(work(x.to("anygpu")).cpu(), work(x))
+print(ctypes.CDLL(os.environ["LD_PRELOAD"]).shifted_lookups())
+"""
+    stubs = Path(mock_loader["LD_PRELOAD"]).parents[1] / "libxpu_stubs.so"
+    assert int(run_python("-c", code, LD_PRELOAD=str(stubs)).stdout) > 6

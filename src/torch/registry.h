@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torch/recall.h"
+#include "torch/stubs.h"
 
 // Registers kernels for ATen's operators. A kernel that throws lang::Unsupported hands its call to the CPU.
 namespace anygpu::backend {
@@ -77,12 +78,6 @@ void implement_like(torch::Library& library, c10::DispatchKey ours, c10::Dispatc
 template <c10::DispatchKey theirs>
 void borrowed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxedForDispatchKey(theirs, *stack);
-}
-
-// Gives one of ATen's dispatch stubs its kernel, so that ATen's own function around it can be registered.
-template <class Stub>
-void implement_stub(Stub& stub, typename Stub::FnPtr kernel) {
-  stub.set_privateuse1_dispatch_ptr(kernel);
 }
 
 // The outputs of a structured operator, made, checked or resized as PyTorch's generated wrappers do.

@@ -19,4 +19,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
     set_target_properties(${loader} PROPERTIES OUTPUT_NAME vulkan SOVERSION 1 CXX_VISIBILITY_PRESET default
                           LIBRARY_OUTPUT_DIRECTORY ${loader})
   endforeach()
+  add_library(xpu_stubs SHARED xpu_stubs.cpp)
+  target_link_libraries(xpu_stubs PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(xpu_stubs PROPERTIES CXX_VISIBILITY_PRESET default)
 endif()

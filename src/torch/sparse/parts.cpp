@@ -3,12 +3,6 @@
 #include "ops/elements.h"
 #include "torch/sparse/sparse.h"
 
-namespace at::native {
-// PyTorch exports this stub, but does not ship its header.
-using flatten_indices_fn = Tensor (*)(const Tensor&, IntArrayRef);
-DECLARE_DISPATCH(flatten_indices_fn, flatten_indices_stub)
-}  // namespace at::native
-
 namespace anygpu::backend::sparse {
 namespace {
 

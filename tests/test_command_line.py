@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from systems import hides_drivers
 from test_verify import FAULTS, planted
 
 import torch_anygpu
-from torch_anygpu import _check
+from torch_anygpu import _check, _info
 from torch_anygpu._cases import all_cases
 
 
@@ -43,11 +44,27 @@ def test_check_names_a_device_that_it_cannot_use(run_python, device):
 
 @hides_drivers
 def test_info_lists_devices_or_says_what_to_install(run_python):
-    text = run_python("-m", "torch_anygpu", "info", ANYGPU_DISABLE="int64").stdout
+    text = run_python("-m", "torch_anygpu", "info", ANYGPU_DISABLE=" Int64 ,Matrices").stdout
     assert f"PyTorch: {torch.__version__}" in text and f"anygpu:0: {torch.anygpu.get_device_name()}" in text
     assert "vectors" in text and "int64" not in text
     text = run_python("-m", "torch_anygpu", "info", VK_DRIVER_FILES="none.json", status=1).stdout
-    assert "found no GPU" in text and "On this system: " in text
+    assert "found no GPU" in text and "On this system: unset VK_DRIVER_FILES" in text
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "words"),
+    [
+        ("win32", {}, "latest graphics driver"),
+        ("darwin", {}, "MoltenVK"),
+        ("linux", {"ID": "linuxmint", "ID_LIKE": "ubuntu debian"}, "apt install"),
+        ("linux", {"ID": "fedora"}, "dnf install"),
+        ("linux", {"ID": "nixos"}, "Mesa's Vulkan drivers"),
+    ],
+)
+def test_what_to_install_depends_on_the_system(monkeypatch, system, release, words):
+    monkeypatch.setattr(_info, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(_info.platform, "freedesktop_os_release", lambda: release)
+    assert words in _info._advice()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """python -m torch_anygpu info"""
 
+import os
 import platform
 import sys
 from importlib.metadata import distributions, version
@@ -9,13 +10,47 @@ import torch
 import torch_anygpu
 from torch_anygpu import _integrations
 
-_DRIVERS = {
-    "darwin": "brew install molten-vk vulkan-loader",
-    "win32": "the graphics driver from the GPU's maker",
+# For each family of distributions: Vulkan's loader, and Mesa's drivers for AMD, Intel and the CPU.
+_LINUX_COMMANDS = {
+    "debian": "sudo apt install libvulkan1 mesa-vulkan-drivers",
+    "fedora": "sudo dnf install vulkan-loader mesa-vulkan-drivers",
+    "arch": "sudo pacman -S vulkan-icd-loader vulkan-radeon vulkan-intel vulkan-swrast",
+    "suse": "sudo zypper install libvulkan1 libvulkan_radeon libvulkan_intel libvulkan_lvp",
 }
-_LINUX_DRIVERS = (
-    "apt install libvulkan1 mesa-vulkan-drivers (AMD, Intel and software), or NVIDIA's own driver"
+_DRIVER_VARIABLES = (
+    "VK_DRIVER_FILES",
+    "VK_ICD_FILENAMES",
+    "VK_LOADER_DRIVERS_SELECT",
+    "VK_LOADER_DRIVERS_DISABLE",
 )
+
+
+def _linux_command() -> str | None:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return None
+    families = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()
+    return next((_LINUX_COMMANDS[family] for family in families if family in _LINUX_COMMANDS), None)
+
+
+def _what_to_install() -> str:
+    if sys.platform == "win32":
+        return "install the latest graphics driver from AMD, Intel or NVIDIA, which brings Vulkan with it."
+    if sys.platform == "darwin":
+        return "install torch-anygpu from a wheel, which carries MoltenVK, or run `brew install molten-vk`."
+    command = _linux_command()
+    mesa = f"run `{command}`" if command else "install Vulkan's loader and Mesa's Vulkan drivers"
+    return (
+        f"{mesa}, and for an NVIDIA GPU also install NVIDIA's own driver, which a container gets with "
+        "NVIDIA_DRIVER_CAPABILITIES=all."
+    )
+
+
+def _advice() -> str:
+    overrides = " and ".join(name for name in _DRIVER_VARIABLES if os.environ.get(name))
+    first = f"unset {overrides}, which can hide the installed drivers, or else " if overrides else ""
+    return f"On this system: {first}{_what_to_install()}"
 
 
 def versions() -> dict[str, str]:
@@ -60,7 +95,7 @@ def main() -> int:
         print(f"{other.type} is usable, so a program must call torch_anygpu.enable() to get anygpu")
     try:
         torch_anygpu.enable()
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         print(error)
         return 1
     from torch_anygpu._device_module.devices import all_indices
@@ -70,7 +105,7 @@ def main() -> int:
     try:
         anygpu.get_device_properties(0)
     except RuntimeError as error:
-        print(f"{error}\nOn this system: {_DRIVERS.get(sys.platform, _LINUX_DRIVERS)}")
+        print(error if "_VISIBLE_DEVICES" in str(error) else f"{error}\n{_advice()}")
         return 1
     for index in all_indices():
         print(_describe(index))
@@ -80,4 +115,5 @@ def main() -> int:
         print(rejection)
     if anygpu.get_device_properties(0).is_software:
         print("The driver is a software one, so libraries keep to the CPU until torch_anygpu.enable()")
+        print(f"If this computer has a GPU, its driver is missing. {_advice()}")
     return 0

@@ -125,7 +125,7 @@ events = [anygpu.Event(enable_timing=True) for _ in range(100)]
 for event in events:
     event.record()
     x.add_(1)
-assert all(a.elapsed_time(b) >= 0 for a, b in zip(events, events[1:])) and x.item() == 100
+assert x.item() == 100 and all(a.elapsed_time(b) >= 0 for a, b in zip(events, events[1:]))
 torch.ops.anygpu.start_profile(0)
 for _ in range(2500):
     x.add_(1)

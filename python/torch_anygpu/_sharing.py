@@ -95,9 +95,9 @@ def _index_here(index: int, identity: str) -> int | None:
 
 
 def _rebuild_copy(gpu: tuple[int, str], content: bytes) -> torch.UntypedStorage:
-    device = torch.device("anygpu", _index_here(*gpu))
+    index = _index_here(*gpu)
     tensor: torch.Tensor = pickle.loads(content)
-    return tensor.to(device).untyped_storage()
+    return tensor.to("anygpu" if index is None else f"anygpu:{index}").untyped_storage()
 
 
 def _rebuild_shared(gpu: tuple[int, str], descriptor: _Descriptor, address: list[int]) -> Any:

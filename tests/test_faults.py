@@ -103,14 +103,14 @@ def poll(x):
     event.record()
     while not event.query():
         pass
-def time(x):
-    start, end = (torch.anygpu.Event(enable_timing=True) for _ in range(2))
-    start.record(), end.record()
-    start.elapsed_time(end)
+def wait(x):
+    event = torch.anygpu.Event(enable_timing=True)
+    event.record()
+    event.synchronize()
 def copy_to_pinned(x):
     x.to("cpu", non_blocking=True)
     torch.anygpu.synchronize()
-ways = [torch.Tensor.item, copy_to_pinned, time, lambda x: torch.anygpu.synchronize()]
+ways = [torch.Tensor.item, copy_to_pinned, wait, lambda x: torch.anygpu.synchronize()]
 ways += [] if sys.argv[1] == "stuck" else [poll]
 counters = [torch.zeros((), device=f"anygpu:{index}") for index in range(len(ways))]
 assert all(x.add_(1).item() == 1 for x in counters)
@@ -121,6 +121,7 @@ for learn, x in zip(ways, counters):
 del os.environ["MOCK_LOSE_QUIETLY"]
 for x in counters:
     pytest.raises(RuntimeError, x.item).match("the device was lost")
+os._exit(0)  # the work that never ran would fail the process
 """
     gpus = " ".join(f"software:{index}" for index in range(5))
     run_python("-c", START + code, timeline, MOCK_GPUS=gpus, **mock_loader, VK_INSTANCE_LAYERS="")

@@ -101,6 +101,10 @@ CASES = {
         "a.index_add(1, labels, b.narrow(1, 0, 4))",
         "F.embedding(labels.view(2, 2), a.t())",
         "F.pad(cube, [1, 2, 0, 1], {'value': 3})",
+        *(
+            f"F.pad(cube, [-1, 3, 2, -2], '{mode}')"
+            for mode in ["constant", "reflect", "replicate", "circular"]
+        ),
     ],
     "reductions": [
         *(

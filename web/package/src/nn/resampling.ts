@@ -141,12 +141,13 @@ export const pad = operator("pad", `(input: Tensor, pad: int[], mode: 'constant'
   value: number = null) => Tensor`)(({ input, pad: margins, mode, value }) => {
   check(margins.length % 2 === 0 && margins.length <= 2 * input.ndim, () => `[${margins}] are no margins for [${input.shape}].`);
   check(mode === "constant" || !value, () => `The mode "${mode}" takes no value.`);
-  check(mode !== "circular" || margins.every((count) => count >= 0), () => 'The mode "circular" takes no negative margins.');
   return range(margins.length / 2).reduce((x, d) => {
-    const axis = x.ndim - 1 - d, [before, after] = margins.slice(2 * d), size = x.shape[axis] + before + after;
-    const [first, last] = marginsAround(x, axis, Math.max(before, 0), Math.max(after, 0), mode, value ?? 0);
-    return cat([first, x, last], axis).narrow(axis, Math.max(-before, 0), size);
-  }, margins.length > 0 ? input : input.clone()).contiguous();
+    const axis = x.ndim - 1 - d, [before, after] = margins.slice(2 * d), size = x.shape[axis];
+    const kept = x.narrow(axis, Math.max(-before, 0), size + Math.min(before, 0) + Math.min(after, 0));
+    // As in PyTorch, only the circular mode takes its margins from what is left after the cut.
+    const [first, last] = marginsAround(mode === "circular" ? kept : x, axis, Math.max(before, 0), Math.max(after, 0), mode, value ?? 0);
+    return cat([first, kept, last], axis);
+  }, margins.length > 0 ? input : input.clone());
 });
 
 export const pixel_shuffle = operator("pixel_shuffle", "(input: Tensor, upscale_factor: int) => Tensor")(({ input, upscale_factor: factor }) =>

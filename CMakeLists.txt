@@ -2,7 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 project(anygpu LANGUAGES CXX)
 
 option(ANYGPU_TESTS "Build the C++ tests" OFF)
+option(ANYGPU_TORCH "Build the library for PyTorch, and not only the layers below it" ON)
 option(ANYGPU_SANITIZE "Build only the layers below PyTorch, with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(ANYGPU_MOLTENVK "" CACHE PATH "An unpacked release of MoltenVK, which the package then carries")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -11,9 +13,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(WIN32)
+  # Without the last, a mutex crashes under an older msvcp140.dll than the compiler's.
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+endif()
 if(MSVC)
-  add_compile_options(/bigobj /utf-8 /Zc:preprocessor)
-  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
+  add_compile_options(/bigobj /utf-8 /Zc:preprocessor /MP)
 else()
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
   # SmallVector copies its unused room on purpose.
@@ -24,8 +29,9 @@ if(ANYGPU_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_path(VULKAN_INCLUDE vulkan/vulkan_core.h HINTS $ENV{VULKAN_SDK}/include REQUIRED)
-find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp HINTS $ENV{VULKAN_SDK}/include REQUIRED)
+set(header_folders $ENV{VULKAN_SDK}/include $ENV{CONDA_PREFIX}/Library/include)
+find_path(VULKAN_INCLUDE vulkan/vulkan_core.h HINTS ${header_folders} REQUIRED)
+find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp HINTS ${header_folders} REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
@@ -46,7 +52,7 @@ target_link_libraries(anygpu_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(ANYGPU_TESTS)
   add_subdirectory(tests/cpp)
 endif()
-if(ANYGPU_SANITIZE)
+if(ANYGPU_SANITIZE OR NOT ANYGPU_TORCH)
   return()
 endif()
 
@@ -54,37 +60,64 @@ if(NOT TORCH_ROOT)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/torch_requirement.py
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endif()
-include(cmake/TorchFiles.cmake)
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
-# PyTorch can be built without torch.distributed, and its headers do not say so.
-file(STRINGS ${TORCH_ROOT}/share/cmake/Caffe2/Caffe2Targets.cmake torch_has_distributed REGEX USE_DISTRIBUTED)
-if(NOT torch_has_distributed)
-  list(FILTER torch_sources EXCLUDE REGEX /distributed.cpp$)
-endif()
 # c10d's header declares global names.
 set_source_files_properties(src/torch/distributed.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-add_library(anygpu SHARED ${torch_sources})
-target_include_directories(anygpu SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
-# Kineto's headers stay in the Python package where conda-forge moves the others.
-target_include_directories(anygpu SYSTEM PRIVATE ${TORCH_ROOT}/include)
-target_include_directories(anygpu PRIVATE include)
-target_compile_definitions(anygpu PRIVATE ANYGPU_BUILDING)
-target_compile_features(anygpu INTERFACE cxx_std_20)
-target_precompile_headers(anygpu PRIVATE src/torch/aten.h)
-# Each file spends seconds on ATen's templates, so several are compiled as one.
-set_target_properties(anygpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
-# These files are mostly PyTorch's templates, and take twice as long at -O2.
-target_compile_options(anygpu PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O1>)
-target_link_libraries(anygpu PRIVATE anygpu_core ${TORCH_CPU} ${TORCH_C10})
-set_target_properties(anygpu PROPERTIES PREFIX lib INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../torch/lib)
 
-file(WRITE ${CMAKE_BINARY_DIR}/torch_version.txt ${TORCH_MINOR_VERSION})
+# The library for the PyTorch in TORCH_ROOT. The first goes in the package's folder, and each other in torch-VERSION below it.
+function(add_library_for TORCH_ROOT)
+  include(cmake/TorchFiles.cmake)
+  set(target anygpu)
+  set(folder "")
+  set(package $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  if(TARGET anygpu)
+    set(target anygpu-${TORCH_MINOR_VERSION})
+    set(folder /torch-${TORCH_MINOR_VERSION})
+    string(APPEND package /..)
+  endif()
+  # PyTorch can be built without torch.distributed, and its headers do not say so.
+  file(STRINGS ${TORCH_ROOT}/share/cmake/Caffe2/Caffe2Targets.cmake torch_has_distributed REGEX USE_DISTRIBUTED)
+  if(NOT torch_has_distributed)
+    list(FILTER torch_sources EXCLUDE REGEX /distributed.cpp$)
+  endif()
+
+  add_library(${target} SHARED ${torch_sources})
+  target_include_directories(${target} SYSTEM BEFORE PRIVATE ${TORCH_INCLUDE})
+  # Kineto's headers stay in the Python package where conda-forge moves the others.
+  target_include_directories(${target} SYSTEM PRIVATE ${TORCH_ROOT}/include)
+  target_include_directories(${target} PRIVATE include)
+  target_compile_definitions(${target} PRIVATE ANYGPU_BUILDING)
+  target_compile_features(${target} INTERFACE cxx_std_20)
+  target_precompile_headers(${target} PRIVATE src/torch/aten.h)
+  # Each file spends seconds on ATen's templates, so several are compiled as one.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+  # These files are mostly PyTorch's templates, and take twice as long at -O2.
+  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<CXX_COMPILER_ID:MSVC>>>:-O1>)
+  target_link_libraries(${target} PRIVATE anygpu_core ${TORCH_CPU} ${TORCH_C10})
+  set_target_properties(${target} PROPERTIES PREFIX lib OUTPUT_NAME anygpu EXPORT_NAME anygpu
+    LIBRARY_OUTPUT_DIRECTORY .${folder} RUNTIME_OUTPUT_DIRECTORY .${folder} ARCHIVE_OUTPUT_DIRECTORY .${folder}
+    INSTALL_RPATH "${package}/../torch/lib;$<$<PLATFORM_ID:Darwin>:${package}>")  # the second is for MoltenVK
+
+  file(WRITE ${CMAKE_BINARY_DIR}${folder}/torch_version.txt ${TORCH_MINOR_VERSION})
+  install(FILES ${CMAKE_BINARY_DIR}${folder}/torch_version.txt DESTINATION torch_anygpu${folder})
+  install(TARGETS ${target} EXPORT ${target} DESTINATION torch_anygpu${folder} INCLUDES DESTINATION torch_anygpu/include)
+  install(EXPORT ${target} NAMESPACE anygpu:: FILE torch-${TORCH_MINOR_VERSION}.cmake DESTINATION torch_anygpu/cmake)
+  set(TORCH_VERSIONS ${TORCH_VERSIONS} ${TORCH_MINOR_VERSION} PARENT_SCOPE)
+endfunction()
+
+foreach(root IN LISTS TORCH_ROOT)
+  add_library_for("${root}")
+endforeach()
+
+list(JOIN TORCH_VERSIONS ", " TORCH_VERSIONS)
 configure_file(cmake/anygpuConfig.cmake.in anygpuConfig.cmake @ONLY)
-install(TARGETS anygpu EXPORT anygpuTargets DESTINATION torch_anygpu INCLUDES DESTINATION torch_anygpu/include)
-install(EXPORT anygpuTargets NAMESPACE anygpu:: DESTINATION torch_anygpu/cmake)
 install(FILES ${CMAKE_BINARY_DIR}/anygpuConfig.cmake cmake/TorchFiles.cmake DESTINATION torch_anygpu/cmake)
-install(FILES ${CMAKE_BINARY_DIR}/torch_version.txt DESTINATION torch_anygpu)
 install(DIRECTORY include web DESTINATION torch_anygpu PATTERN package EXCLUDE)
+if(ANYGPU_MOLTENVK)
+  install(FILES ${ANYGPU_MOLTENVK}/MoltenVK/dynamic/dylib/macOS/libMoltenVK.dylib DESTINATION torch_anygpu)
+  install(FILES ${ANYGPU_MOLTENVK}/LICENSE DESTINATION torch_anygpu RENAME MoltenVK-LICENSE)
+endif()

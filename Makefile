@@ -10,11 +10,23 @@ PYTEST = "$(BIN)/python" -m pytest -q --numprocesses auto --maxprocesses 4 --dis
 MESA := build/other-gpus
 WHEEL_PREFIX := $(CURDIR)/build/wheel-environment
 WEB_PREFIX := $(CURDIR)/build/web-environment
+PLATFORMS := windows-python msvc macos windows-core linux-arm
 TYPESCRIPT := 6.0.3
 TYPEDOC := 0.28.20
+
+# The compiler, and where conda puts things.
+ifeq ($(OS),Windows_NT)  # in Git Bash, where CMake finds Visual Studio's
+BIN := $(PREFIX)
+TOOLCHAIN := CMAKE_PREFIX_PATH="$(PREFIX)/Library"
+export PATH := $(PREFIX)/Library/bin;$(PREFIX)/Scripts;$(BIN);$(PATH)
+else
+TOOLCHAIN := CMAKE_PREFIX_PATH="$(PREFIX)" $(if $(filter Darwin,$(shell uname)),\
+	CXX="$(BIN)/clang++" SDKROOT="$(shell xcrun --show-sdk-path)",CXX="$(BIN)/g++")
 export PATH := $(BIN):$(PATH)
+endif
 
 NO_INSTALLER := anygpu needs micromamba, mamba or conda to build. Install one, and put it on PATH
+joined = $(subst $() ,$1,$(strip $2))
 create_from = rm -rf $(@D) && "$(or $(INSTALLER),$(error $(NO_INSTALLER)))" env create --yes --prefix "$(CURDIR)/$(@D)" --file
 
 define create_environment
@@ -22,10 +34,10 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch npm npm-reference test-npm sanitize other-gpus cross-compile wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
-	CXX="$(BIN)/g++" CMAKE_PREFIX_PATH="$(PREFIX)" "$(BIN)/python" -m pip install --verbose --no-build-isolation \
+	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
 		--no-deps --no-index --disable-pip-version-check --root-user-action=ignore -Cbuild-dir=$(BUILD) \
 		-Ccmake.define.ANYGPU_TESTS=ON -Ccmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache .
 
@@ -34,9 +46,16 @@ build: $(ENVIRONMENT)/environment.yml
 	$(create_environment)
 
 build/wheel-environment/environment.yml: wheel-environment.yml
+	rm -rf build/wheel-*
 	$(create_environment)
 
 build/web-environment/environment.yml: web-environment.yml
+	$(create_environment)
+
+build/platforms/tools/environment.yml: tools/platforms/environment.yml
+	$(create_environment)
+
+build/actionlint/environment.yml: .github/environment.yml
 	$(create_environment)
 
 demo: build
@@ -91,7 +110,7 @@ test-npm: build npm
 	$(PYTEST) tests/npm $(ARGS)
 
 sanitize: .conda/environment.yml
-	CXX="$(BIN)/g++" "$(BIN)/cmake" -B build/sanitize -G Ninja -DCMAKE_PREFIX_PATH="$(PREFIX)" -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON
+	$(TOOLCHAIN) "$(BIN)/cmake" -B build/sanitize -G Ninja -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON
 	"$(BIN)/cmake" --build build/sanitize
 	LSAN_OPTIONS=suppressions=tests/cpp/leaks.txt build/sanitize/tests/cpp/anygpu_tests --gtest_brief=1
 
@@ -106,15 +125,22 @@ $(MESA)/drivers/fetch.sh: tools/other_gpus/fetch.sh | $(MESA)/tools/environment.
 other-gpus: build $(MESA)/drivers/fetch.sh
 	"$(BIN)/python" tools/other_gpus/report.py $(ARGS)
 
-cross-compile: .conda/environment.yml
-	$(MAKE) -f tools/cross_compile.mk --keep-going --jobs $(shell getconf _NPROCESSORS_ONLN) PREFIX="$(PREFIX)" TORCH=$(TORCH) $(ARGS)
+platforms: $(addprefix platform-,$(PLATFORMS))
 
-# Against PyPI's PyTorch, of which only the headers and two libraries are used.
+platform-%: build/platforms/tools/environment.yml
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(MAKE) -f tools/platforms/Makefile INSTALLER="$(INSTALLER)" TORCH=$(TORCH) $*
+
+# Against PyPI's PyTorch. With several versions in TORCH, the wheel has a library for each.
 wheel: export PATH := $(WHEEL_PREFIX)/bin:$(PATH)
+wheel: OUT = build/wheel-$(firstword $(TORCH))
+wheel: DIST = dist/torch-$(call joined,-,$(TORCH))
 wheel: build/wheel-environment/environment.yml
-	"$(WHEEL_PREFIX)/bin/python" -m pip install --no-deps --root-user-action=ignore "torch==$(TORCH).*"
-	CXX=g++ CMAKE_PREFIX_PATH="$(WHEEL_PREFIX)" "$(WHEEL_PREFIX)/bin/python" -m pip wheel --verbose --no-build-isolation \
-		--no-deps --wheel-dir dist/torch-$(TORCH) -Cbuild-dir=build/wheel-$(TORCH) .
+	rm -rf $(OUT)/dist
+	"$(WHEEL_PREFIX)/bin/python" cmake/fetch_torch.py build/torch --versions $(TORCH)
+	ANYGPU_TORCH_PATH=$(call joined,:,$(TORCH:%=build/torch/%)) CXX=g++ CMAKE_PREFIX_PATH="$(WHEEL_PREFIX)" \
+		"$(WHEEL_PREFIX)/bin/python" -m pip wheel --verbose --no-build-isolation --no-deps --wheel-dir $(OUT)/dist -Cbuild-dir=$(OUT) .
+	rm -rf $(DIST)
+	"$(WHEEL_PREFIX)/bin/auditwheel" repair --exclude libtorch_cpu.so --exclude libc10.so --wheel-dir $(DIST) $(OUT)/dist/*.whl
 
 conformance: build
 	PYTHONPATH=tests "$(BIN)/python" -m conformance $(ARGS)
@@ -128,11 +154,12 @@ benchmark-web: build npm
 	"$(BIN)/python" benchmarks/web/encoder.py build/benchmark-web $(ARGS)
 	LD_LIBRARY_PATH="$(PREFIX)/lib" VK_ADD_DRIVER_FILES="$(PREFIX)/share/vulkan/icd.d" node build/benchmark-web/run.mjs $(ARGS)
 
-lint: build
+lint: build build/actionlint/environment.yml
 	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
+	PATH="$(CURDIR)/build/actionlint/bin:$$PATH" actionlint
 	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc
 	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc --project examples/spiral
 	"$(BIN)/npx" --yes --package typescript@$(TYPESCRIPT) tsc --project examples/gpt2

@@ -13,3 +13,6 @@ dependencies:
   - scikit-build-core>=1
   - spirv-headers
   - libvulkan-headers
+  - pip:
+      - auditwheel
+      - patchelf

@@ -1,5 +1,6 @@
-"""Which PyTorch a build is for. scikit-build-core asks for its requirement, and CMake for its folder."""
+"""Which PyTorch a build is for. scikit-build-core asks for its requirement, and CMake for its folders."""
 
+import glob
 import os
 import sys
 import sysconfig
@@ -7,13 +8,37 @@ from collections.abc import Mapping
 from importlib.metadata import Distribution, distributions
 from typing import Any
 
-SUPPORTED = "torch>=2.11,<2.17"
+MINORS = range(11, 17)
+VERSIONS = [f"2.{minor}" for minor in MINORS]
 OTHERS = ["numpy", "safetensors>=0.7", "tqdm"]
 
 
-def _installed() -> Distribution | None:
-    """pip hides the environment from its builds, but its PyTorch is the one that the user wants."""
-    return next(iter(distributions(name="torch", path=[*sys.path, sysconfig.get_path("purelib")])), None)
+def _requirement(minors: list[int]) -> str:
+    first, last = min(minors), max(minors)
+    if first == last:
+        return f"torch==2.{first}.*"
+    gaps = (f",!=2.{minor}.*" for minor in range(first, last) if minor not in minors)
+    return f"torch>=2.{first},<2.{last + 1}{''.join(gaps)}"
+
+
+SUPPORTED = _requirement(list(MINORS))
+
+
+def _torches() -> list[Distribution]:
+    """Those in the folders that ANYGPU_TORCH_PATH lists or matches, or else the installed one."""
+    if path := os.environ.get("ANYGPU_TORCH_PATH"):
+        folders = [folder for pattern in path.split(os.pathsep) for folder in sorted(glob.glob(pattern))]
+        found = list(distributions(name="torch", path=[os.path.abspath(folder) for folder in folders]))
+        return found or sys.exit(f"ANYGPU_TORCH_PATH is '{path}', but no PyTorch is there.")
+    # pip hides the environment from its builds, but its PyTorch is the one that the user wants.
+    return list(distributions(name="torch", path=[*sys.path, sysconfig.get_path("purelib")]))[:1]
+
+
+def _minor(torch: Distribution) -> int:
+    major, minor = torch.version.split(".")[:2]
+    if f"{major}.{minor}" not in VERSIONS:
+        sys.exit(f"torch-anygpu builds for {SUPPORTED}, but found {torch.version}.")
+    return int(minor)
 
 
 def _is_native() -> bool:
@@ -27,21 +52,14 @@ def _is_native() -> bool:
 
 
 def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
-    return [SUPPORTED] if _is_native() and _installed() is None else []
+    return [SUPPORTED] if _is_native() and not _torches() else []
 
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, list[str]]:
-    torch = _installed()
-    if torch is None or not _is_native():
-        return {"dependencies": ["torch>=2.11", *OTHERS]}
-    from packaging.requirements import Requirement
-
-    if not Requirement(SUPPORTED).specifier.contains(torch.version, prereleases=True):
-        sys.exit(f"torch-anygpu builds for {SUPPORTED}, but {torch.version} is installed.")
-    major, minor = torch.version.split(".")[:2]
-    return {"dependencies": [f"torch=={major}.{minor}.*", *OTHERS]}
+    minors = [_minor(torch) for torch in _torches()] if _is_native() else []
+    return {"dependencies": [_requirement(minors) if minors else f"torch>={VERSIONS[0]}", *OTHERS]}
 
 
 if __name__ == "__main__":
-    found = _installed() or sys.exit("PyTorch is not installed.")
-    print(found.locate_file("torch"))
+    torches = _torches() or sys.exit("PyTorch is not installed.")
+    print(*(str(torch.locate_file("torch")).replace(os.sep, "/") for torch in torches), sep=";")

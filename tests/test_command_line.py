@@ -88,6 +88,16 @@ def test_diagnosis_needs_no_native_library(run_python, package):
     )
 
 
+def test_a_wheel_for_several_versions_loads_the_library_for_this_pytorch(run_python, package):
+    folder = package / f"torch-{(package / 'torch_version.txt').read_text()}"
+    folder.mkdir()
+    for name in torch_anygpu._LIBRARY.name, "torch_version.txt":
+        (package / name).rename(folder / name)
+        (package / name).write_text("2.1")
+    code = "import torch, torch_anygpu; torch_anygpu.enable(); print(*torch.ops.loaded_libraries)"
+    assert str(folder) in run_python("-c", code, PYTHONPATH=path_with(package)).stdout
+
+
 def test_another_pytorch_gets_one_message_and_still_works(run_python, package):
     (package / "torch_version.txt").write_text("2.1")
     code = """

@@ -25,16 +25,11 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: anygpu
-          create-args: python=3.13 pip cmake ninja spirv-headers libvulkan-headers libvulkan-loader mesa-lavapipe
+          create-args: python=3.13 pip cmake ninja spirv-headers libvulkan-headers
       - name: Build
         run: |
           pip install "torch==2.14.*"
           CMAKE_PREFIX_PATH="$CONDA_PREFIX${LIBRARY:-}" pip install .
         env:
           LIBRARY: ${{ runner.os == 'Windows' && '/Library' || '' }}
-      - name: Check the software driver against the CPU
-        run: |
-          export VK_DRIVER_FILES="$(find "$CONDA_PREFIX" -name 'lvp_icd*.json' | head -n 1)"
-          export DYLD_FALLBACK_LIBRARY_PATH="$CONDA_PREFIX/lib"
-          python -m torch_anygpu info
-          python -m torch_anygpu check --device anygpu
+      - run: .github/check.sh

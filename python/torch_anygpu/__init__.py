@@ -55,9 +55,7 @@ def _register() -> None:
     other = torch._C._get_privateuse1_backend_name()
     if other != "privateuseone":
         raise RuntimeError(f"PyTorch has room for one added device, and '{other}' has taken it")
-    if obstacle := _why_not_loadable():
-        raise RuntimeError(obstacle)
-    torch.ops.load_library(_LIBRARY)
+    torch.ops.load_library(_library_for(torch.__version__))
 
     from torch_anygpu import (
         _compile,
@@ -115,18 +113,25 @@ def verify(*, collect: bool = False) -> AbstractContextManager[list[ParityError]
     return verifying(collect)
 
 
-def _why_not_loadable() -> str | None:
-    import torch
+def _libraries() -> dict[str, Path]:
+    """The native libraries in the package, by the minor version of PyTorch that each was built for."""
+    libraries = filter(Path.exists, [*_LIBRARY.parent.glob(f"torch-*/{_LIBRARY.name}"), _LIBRARY])
+    return {library.with_name("torch_version.txt").read_text(): library for library in libraries}
 
-    if not _LIBRARY.exists():
-        return "torch-anygpu was installed without its native library. Install it again, with the build on."
-    built_for = _LIBRARY.with_name("torch_version.txt").read_text()
-    if torch.__version__.split(".")[:2] != built_for.split("."):
-        return (
-            f"torch-anygpu was built for PyTorch {built_for}, but this is {torch.__version__}, so there is "
-            f"no anygpu device. Install torch=={built_for}.*, or build torch-anygpu again for this version."
+
+def _library_for(torch_version: str) -> Path:
+    libraries = _libraries()
+    if library := libraries.get(".".join(torch_version.split(".")[:2])):
+        return library
+    if not libraries:
+        raise RuntimeError(
+            "torch-anygpu was installed without its native library. Install it again, with the build on."
         )
-    return None
+    versions = sorted(libraries)
+    raise RuntimeError(
+        f"torch-anygpu was built for PyTorch {', '.join(versions)}, but this is {torch_version}, so there is "
+        f"no anygpu device. Install torch=={versions[-1]}.*, or build torch-anygpu again for this version."
+    )
 
 
 def _autoload() -> None:

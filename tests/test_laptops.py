@@ -44,7 +44,7 @@ del blocks
 
 # Another program starts, while this one needs nothing new.
 grant(100)
-time.sleep(0.2)
+time.sleep(1.1)  # the longest that the device goes without asking
 assert torch.ones(1, device="anygpu").item() == 1 and mebibytes_in_heap(0) <= 100
 assert anygpu.mem_get_info()[1] == 100 * MIB
 pytest.raises(torch.OutOfMemoryError, block, 90 * MIB)

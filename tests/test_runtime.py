@@ -24,7 +24,11 @@ def test_the_device_is_the_accelerator():
     assert torch.ones(1).anygpu().device == torch.device(DEVICE, anygpu.current_device())
     properties = anygpu.get_device_properties("anygpu:0")
     assert properties.name == anygpu.get_device_name() != ""
-    assert 0 < anygpu.mem_get_info()[0] <= anygpu.mem_get_info()[1] == properties.total_memory
+    free, total = anygpu.mem_get_info()
+    # A GPU's budget moves between two questions, as other programs run.
+    assert (
+        0 < free <= total == pytest.approx(properties.total_memory, rel=0 if properties.is_software else 0.02)
+    )
 
 
 def test_a_missing_device_is_named():

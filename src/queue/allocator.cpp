@@ -8,8 +8,9 @@ namespace {
 // Staging memory in flight; beyond it, the host waits for the GPU.
 constexpr uint64_t kMostRetiredBytes = 256 << 20;
 
-// Asking the driver costs as much as several operators.
+// Asking the driver for its budget may cost as much as hundreds of operators, so it gets a share of the time.
 constexpr std::chrono::milliseconds kBudgetCheckInterval(100);
+constexpr int kTimeOverBudgetChecks = 1000;
 
 std::string mebibytes(uint64_t bytes) {
   std::ostringstream text;
@@ -86,8 +87,12 @@ Extent* Allocator::take(uint64_t bytes, Pool& pool, bool may_trim) {
 bool Allocator::budget_has_shrunk() {
   const auto now = std::chrono::steady_clock::now();
   if (now < next_budget_check_) return false;
-  next_budget_check_ = now + kBudgetCheckInterval;
-  return device_.is_over_budget();
+  const bool is_over = device_.is_over_budget();
+  const auto cost = std::chrono::steady_clock::now() - now;
+  next_budget_check_ =
+      now + std::clamp<std::chrono::nanoseconds>(kTimeOverBudgetChecks * cost, kBudgetCheckInterval,
+                                                 10 * kBudgetCheckInterval);
+  return is_over;
 }
 
 Block* Allocator::allocate(uint64_t bytes, Placement placement, const std::shared_ptr<Pool>& graph_pool) {

@@ -85,8 +85,6 @@ void Faults::adopt(LaunchRecord& record) {
     const Storage* const own = &status();
     for (Use& use : record.uses) use.storage = use.storage == storage ? own : use.storage;
     storage = own;
-    record.parameters[slot] = static_cast<uint32_t>(own->address);
-    record.parameters[slot + 1] = static_cast<uint32_t>(own->address >> 32);
   }
 }
 

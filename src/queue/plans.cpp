@@ -116,8 +116,6 @@ bool Plans::follow(const Plan& plan, const kernels::Signature& signature) {
       auto& [slot, memory] = record.buffers[i];
       memory = storage(bound[i]);
       kernels::expect_owner(queue_, *memory);
-      record.parameters[slot] = static_cast<uint32_t>(memory->address);
-      record.parameters[slot + 1] = static_cast<uint32_t>(memory->address >> 32);
     }
     issue_(record);
   }

@@ -80,7 +80,7 @@ void Stream::launch(LaunchRecord& record, const std::function<void(const std::fu
   SmallVector<Access, 8> accesses;
   for (const auto& [storage, begin, end, writes] : record.uses)
     accesses.push_back({storage->address + begin, storage->address + end, writes});
-  // A block moves when it is first shared, and a record may be older than that.
+  // A kept record may have been pointed at other blocks, and a block moves when it is first shared.
   for (const auto& [slot, storage] : record.buffers) {
     record.parameters[slot] = static_cast<uint32_t>(storage->address);
     record.parameters[slot + 1] = static_cast<uint32_t>(storage->address >> 32);

@@ -235,8 +235,9 @@ def test_a_capture_that_leaves_a_state_of_its_own_is_refused():
     "form", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[0].expand(3, 6)]
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int64])
-def test_pinned_memory_is_converted_at_each_replay(dtype, form):
-    host = torch.zeros(4, 6).pin_memory()
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_cpu_tensor_is_converted_at_each_replay(is_pinned, dtype, form):
+    host = torch.zeros(4, 6).pin_memory() if is_pinned else torch.zeros(4, 6)
     static = torch.zeros(form(host).shape, dtype=dtype, device=DEVICE)
     graph, _ = captured(lambda: static.copy_(form(host), non_blocking=True))
     for _ in range(2):
@@ -245,14 +246,12 @@ def test_pinned_memory_is_converted_at_each_replay(dtype, form):
         assert_equal(static.cpu(), form(host).to(dtype))
 
 
-def test_pageable_memory_that_has_changed_is_refused():
-    host = torch.ones(3)
-    graph, result = captured(lambda: host.to(DEVICE, torch.half) * 2)
-    graph.replay()
-    assert result.tolist() == [2] * 3
-    host.numpy()[1] = 5
-    with pytest.raises(RuntimeError, match="Pin it"):
+def test_a_cpu_tensor_that_the_captured_code_fills_keeps_each_of_its_values():
+    host = torch.empty(3)
+    graph, result = captured(lambda: host.fill_(2).to(DEVICE) * host.fill_(5).to(DEVICE))
+    for _ in range(2):
         graph.replay()
+        assert result.tolist() == [10] * 3
 
 
 def test_a_fault_goes_to_the_thread_that_replays():

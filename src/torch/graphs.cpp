@@ -10,30 +10,42 @@
 namespace anygpu::backend {
 namespace {
 
-// Pageable memory that a capture has uploaded, as it was when the capture ended.
-class HostConstant {
+// A CPU tensor that a capture has uploaded, and its copy on the device.
+class Mirror {
  public:
-  explicit HostConstant(const Tensor& host)
-      : storage_(host.storage().getWeakStorageImpl()),
-        first_(host.storage_offset() * host.itemsize()),
-        bytes_(at::detail::computeStorageNbytes(host.sizes(), host.strides(), host.itemsize())) {}
+  Mirror(const Tensor& host, const at::TensorOptions& options)
+      : host_(host.tensor_data()), on_device_(at::empty_like(host, options)) {
+    upload();
+  }
 
-  void settle() { contents_ = read(storage_.lock()); }
+  const Tensor& on_device() const { return on_device_; }
 
-  bool has_changed() const {
-    const auto storage = storage_.lock();
-    return storage && read(storage) != contents_;
+  // If the captured code itself has written to the tensor since, it would do so each time.
+  void end_capture() { host_ = has_changed() ? Tensor() : host_; }
+
+  void begin_replay() {
+    if (host_.defined() && has_changed()) upload();
   }
 
  private:
-  std::string_view read(const c10::intrusive_ptr<c10::StorageImpl>& storage) const {
-    if (!storage || storage->nbytes() < first_ + bytes_) return {};
-    return {static_cast<const char*>(storage->data()) + first_, bytes_};
+  std::string_view contents() const {
+    const size_t end = at::detail::computeStorageNbytes(host_.sizes(), host_.strides(), host_.itemsize(),
+                                                        host_.storage_offset());
+    TORCH_CHECK(end <= host_.storage().nbytes(), "A CPU tensor that this graph reads has lost its memory.");
+    return std::string_view(static_cast<const char*>(host_.storage().data()), end)
+        .substr(host_.storage_offset() * host_.itemsize());
   }
 
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
-  size_t first_, bytes_;
-  std::string contents_;
+  bool has_changed() const { return contents() != uploaded_; }
+
+  void upload() {
+    const at::AutoDispatchBelowADInplaceOrView unseen;
+    on_device_.copy_(host_);
+    uploaded_ = contents();
+  }
+
+  Tensor host_, on_device_;
+  std::string uploaded_;
 };
 
 // Marks the thread that captures. Autograd hands it on to the threads of a backward pass, nested ones too.
@@ -59,7 +71,7 @@ class Graph : public torch::CustomClassHolder {
     self->queue().begin_capture(pool, is_captured);
     c10::ThreadLocalDebugInfo::_push(kMark, mark);
     self->generators_.begin_capture(self->device_);
-    self->constants_.clear();
+    self->mirrors_.clear();
     capturing(self->device_) = self;
   }
 
@@ -72,15 +84,13 @@ class Graph : public torch::CustomClassHolder {
     TORCH_CHECK(can_draw_again,
                 "A generator cannot be seeded while a graph captures it. Its state may be set, "
                 "if the state from before is put back within the capture.");
-    for (HostConstant& constant : constants_) constant.settle();
+    for (Mirror& mirror : mirrors_) mirror.end_capture();
     graph_ = std::move(graph);
   }
 
   void replay() {
     TORCH_CHECK(graph_, "this graph has not been captured");
-    TORCH_CHECK(std::ranges::none_of(constants_, &HostConstant::has_changed),
-                "A CPU tensor that this graph copies to the device has changed since the capture. Pin it, so "
-                "that each replay reads it again.");
+    for (Mirror& mirror : mirrors_) mirror.begin_replay();
     with_torch_errors([&] {
       generators_.begin_replay();
       queue().replay(*graph_);
@@ -90,7 +100,12 @@ class Graph : public torch::CustomClassHolder {
   bool writes(const Tensor& tensor) {
     return queue().locked(*graph_)->writes(locate(tensor.storage().data(), device_).block);
   }
-  void take_as_constant(const Tensor& host) { constants_.emplace_back(host); }
+
+  // It is written before the launches of a replay, so it cannot be in memory that those reuse.
+  Tensor mirror(const Tensor& host, const at::TensorOptions& options) {
+    queue().outside_capture([&] { mirrors_.emplace_back(host, options); });
+    return mirrors_.back().on_device();
+  }
 
   // These two need the queue's lock.
   bool is_whole() const { return graph_ && !graph_->has_lost_inputs(); }
@@ -107,7 +122,7 @@ class Graph : public torch::CustomClassHolder {
   c10::DeviceIndex device_ = 0;
   std::shared_ptr<queue::Graph> graph_;
   CapturedGenerators generators_;
-  std::vector<HostConstant> constants_;
+  std::vector<Mirror> mirrors_;
 };
 
 // Graphs and tensors that only save time. Unless they are pinned, an allocation that would fail takes their
@@ -171,8 +186,8 @@ TORCH_LIBRARY_FRAGMENT(anygpu, library) {
 
 }  // namespace
 
-void captured_as_constant(const Tensor& host, c10::DeviceIndex device) {
-  Graph::capturing(device)->take_as_constant(host);
+Tensor captured_mirror(const Tensor& host, const at::TensorOptions& options) {
+  return Graph::capturing(options.device().index())->mirror(host, options);
 }
 
 }  // namespace anygpu::backend

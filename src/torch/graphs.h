@@ -4,7 +4,8 @@
 
 namespace anygpu::backend {
 
-// A capture has taken these bytes of `host` as constants. A replay is refused once they have changed.
-void captured_as_constant(const at::Tensor& host, c10::DeviceIndex device);
+// During a capture: a copy of `host` on the device, which each replay first brings up to date. It is for
+// memory that the GPU cannot read by itself.
+at::Tensor captured_mirror(const at::Tensor& host, const at::TensorOptions& options);
 
 }  // namespace anygpu::backend

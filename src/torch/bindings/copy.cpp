@@ -70,8 +70,8 @@ void upload_in_order(T to, T from, bool blocking) {
   if (is_pinned && same_bytes(to, from)) return upload(to, from, blocking);
   const bool spares_a_wait = !blocking && from.is_non_overlapping_and_dense() && can_cast_on_device(to, from);
   if (is_pinned && (spares_a_wait || own.is_capturing())) return upload_and_convert(to, from, blocking);
+  if (own.is_capturing()) return copy_on_device(to, captured_mirror(from, to.options()));
   for (queue::Queue* queue : vulkan::open_queues()) queue->wait_for_copies(from.const_data_ptr());
-  if (own.is_capturing()) captured_as_constant(from, to.device().index());
   upload(to, from, blocking);
 }
 

@@ -11,9 +11,9 @@ namespace anygpu::backend {
 namespace {
 
 // A CPU tensor that a capture has uploaded, and its copy on the device.
-class Mirror {
+class HostInput {
  public:
-  Mirror(const Tensor& host, const at::TensorOptions& options)
+  HostInput(const Tensor& host, const at::TensorOptions& options)
       : host_(host.tensor_data()), on_device_(at::empty_like(host, options)) {
     upload();
   }
@@ -71,7 +71,7 @@ class Graph : public torch::CustomClassHolder {
     self->queue().begin_capture(pool, is_captured);
     c10::ThreadLocalDebugInfo::_push(kMark, mark);
     self->generators_.begin_capture(self->device_);
-    self->mirrors_.clear();
+    self->host_inputs_.clear();
     capturing(self->device_) = self;
   }
 
@@ -84,13 +84,13 @@ class Graph : public torch::CustomClassHolder {
     TORCH_CHECK(can_draw_again,
                 "A generator cannot be seeded while a graph captures it. Its state may be set, "
                 "if the state from before is put back within the capture.");
-    for (Mirror& mirror : mirrors_) mirror.end_capture();
+    for (HostInput& input : host_inputs_) input.end_capture();
     graph_ = std::move(graph);
   }
 
   void replay() {
     TORCH_CHECK(graph_, "this graph has not been captured");
-    for (Mirror& mirror : mirrors_) mirror.begin_replay();
+    for (HostInput& input : host_inputs_) input.begin_replay();
     with_torch_errors([&] {
       generators_.begin_replay();
       queue().replay(*graph_);
@@ -103,8 +103,8 @@ class Graph : public torch::CustomClassHolder {
 
   // It is written before the launches of a replay, so it cannot be in memory that those reuse.
   Tensor mirror(const Tensor& host, const at::TensorOptions& options) {
-    queue().outside_capture([&] { mirrors_.emplace_back(host, options); });
-    return mirrors_.back().on_device();
+    queue().outside_capture([&] { host_inputs_.emplace_back(host, options); });
+    return host_inputs_.back().on_device();
   }
 
   // These two need the queue's lock.
@@ -122,7 +122,7 @@ class Graph : public torch::CustomClassHolder {
   c10::DeviceIndex device_ = 0;
   std::shared_ptr<queue::Graph> graph_;
   CapturedGenerators generators_;
-  std::vector<Mirror> mirrors_;
+  std::vector<HostInput> host_inputs_;
 };
 
 // Graphs and tensors that only save time. Unless they are pinned, an allocation that would fail takes their

@@ -95,6 +95,7 @@ struct Allocation {
   uint64_t size;
 };
 std::map<VkDeviceMemory, Allocation> allocations;
+uint32_t mappable_type = 0;  // of the real GPU, which serves for all that are played
 
 uint64_t usage_of(uint32_t heap) {
   uint64_t total = 0;
@@ -113,7 +114,7 @@ VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* given, const VkAl
   VkMemoryAllocateInfo info = *given;
   uint32_t heap = 0;
   if (const auto played = heaps()) {
-    heap = played->memoryTypes[std::exchange(info.memoryTypeIndex, 0)].heapIndex;
+    heap = played->memoryTypes[std::exchange(info.memoryTypeIndex, mappable_type)].heapIndex;
     is_lost |= text_of("MOCK_HEAPS") == "mac" && usage_of(0) + info.allocationSize > budget_of(*played, 0);
   }
   const uint64_t total = usage_of(0) + usage_of(1) + info.allocationSize;
@@ -133,6 +134,9 @@ void describe_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2*
   pass_on<describe_memory>(device, properties);
   const auto played = heaps();
   if (!played) return;
+  const VkMemoryType* real_types = properties->memoryProperties.memoryTypes;
+  while ((real_types[mappable_type].propertyFlags & VK_MEMORY_PROPERTY_HOST_COHERENT_BIT) == 0)
+    ++mappable_type;
   properties->memoryProperties = *played;
   auto* budgets = static_cast<VkPhysicalDeviceMemoryBudgetPropertiesEXT*>(properties->pNext);
   for (uint32_t heap = 0; budgets != nullptr && heap < played->memoryHeapCount; ++heap) {

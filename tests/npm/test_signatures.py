@@ -7,7 +7,7 @@ from declarations import CATALOGUE, REQUIRED, declared, pytorchs
 UNDECLARED = """no_grad enable_grad scope Tensor
     nn.Module nn.ModuleList nn.ModuleDict nn.Sequential optim.Optimizer optim.lr_scheduler.Scheduler
     optim.lr_scheduler.LRScheduler Tensor.index Tensor.keep Tensor.dispose Tensor.toString Tensor.laidOut
-    Tensor.become Tensor.belongTo Tensor.claimFor Tensor.abandon"""
+    Tensor.become Tensor.belongTo Tensor.claimFor Tensor.abandon Tensor.toJSON"""
 # Those of the package's own, and those whose signature in PyTorch is *args.
 UNCOMPARED = """init stats synchronize empty_cache load save load_export from_image_data to_image_data
     from_gpu_buffer Tensor.to_gpu_buffer nn.Module.to einsum"""

@@ -60,6 +60,11 @@ const isSame: boolean = await torch.allclose(torch.einsum("ij,kj", scores, score
 const [slope] = torch.autograd.grad(net.scale.sum(), [net.scale]);
 console.log(rows, ids, floats, wide, listed, sum, isSame, slope.var(0, false).item(), new optim.SGD([net.scale], 0.1, 0.9).defaults.nesterov);
 
+const layers: nn.Module[] = [new nn.Linear(3, 3, { dtype: torch.float32 }), new nn.ReLU()];
+for (const row of new nn.Sequential(...layers).call(scores)) console.log(layers[0].call(row).sum(), row.length + 1);
+
+// @ts-expect-error
+new nn.Sequential(net.memory);
 // @ts-expect-error
 scores.sum({ keepdims: true });
 // @ts-expect-error

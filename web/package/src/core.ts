@@ -148,7 +148,7 @@ export class Core {
       numbers[this.length++] = this.constant(x);
     } else if (typeof x !== "object" || x === null) {
       numbers[this.length++] = Number(x ?? 0);
-    } else if ("length" in x) {
+    } else if (!("dtype" in x)) {
       numbers[this.length++] = x.length;
       for (const item of x) this.put(item);
     } else {

@@ -34,6 +34,13 @@ export function checkedDType(dtype: DType): DType {
   throw new TypeError(`There is no dtype "${dtype}". The dtypes are ${Object.keys(DTYPES).join(", ")}.`);
 }
 
+/** Throws if a dtype of integers has no room for the number. As in PyTorch, uint8 wraps a negative one. */
+export function checkFits(x: number | boolean | bigint, dtype: DType): void {
+  const { kind, bytes } = DTYPES[dtype], limit = dtype === "uint8" ? 256 : 2 ** (8 * bytes - 1);
+  if (kind !== 1 || typeof x === "boolean") return;
+  if (!(x < limit && x >= (dtype === "uint8" ? 1 - limit : -limit))) throw new RangeError(`${x} does not fit in ${dtype}.`);
+}
+
 export function floats(dtype: DType): DType {
   if (!isFloating(dtype)) throw new TypeError(`This operator takes floats, not ${dtype}.`);
   return dtype;

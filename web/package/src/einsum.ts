@@ -31,7 +31,7 @@ function withoutRepeats({ x, labels }: Term): Term {
 function summedBut(term: Term, needed: string[]): Term {
   const axes = range(term.labels.length).filter((axis) => !needed.includes(term.labels[axis]));
   if (axes.length === 0) return term;
-  return { x: term.x.sum(axes, { dtype: term.x.dtype }), labels: term.labels.filter((label) => needed.includes(label)) };
+  return { x: term.x.sum(axes), labels: term.labels.filter((label) => needed.includes(label)) };
 }
 
 /** One batched product, which sums the shared labels that are not needed later. */

@@ -1,6 +1,6 @@
 import { COPY_SRC, STORAGE } from "../../buffers.js";
 import { core } from "./device.js";
-import { ARRAYS, DTYPES, checkedDType, dtypeOfNumber, isFloating } from "./dtypes.js";
+import { ARRAYS, DTYPES, checkFits, checkedDType, dtypeOfNumber, isFloating } from "./dtypes.js";
 import type { DType, Values } from "./dtypes.js";
 import { operator, overloaded } from "./operator.js";
 import { check, checkedShape, countOf, inferShape } from "./shapes.js";
@@ -42,6 +42,7 @@ const isList = (data: unknown): data is ArrayLike<Nested> => Array.isArray(data)
 
 function flatten(data: Nested, shape: Shape, into: (number | boolean | bigint)[], depth = 0): void {
   if (depth === shape.length && ["number", "boolean", "bigint"].includes(typeof data)) return void into.push(data as number);
+  if (data instanceof Tensor) throw new TypeError("The data must be numbers, not tensors. Join those with stack or cat.");
   if (!isList(data) || data.length !== shape[depth])
     throw new TypeError(`The data must be numbers in arrays of equal lengths, as its start is: [${shape}].`);
   for (let i = 0; i < data.length; ++i) flatten(data[i], shape, into, depth + 1);
@@ -52,13 +53,19 @@ function dtypeOfArray(data: Nested): DType | undefined {
   return (["uint8", "int8", "int16", "int32", "int64", "float32"] as const).find((name) => data instanceof ARRAYS[name]);
 }
 
+function dtypeOfItems(items: (number | boolean | bigint)[]): DType {
+  if (items.length === 0 || items.some((x) => typeof x === "number")) return "float32";
+  return items.some((x) => typeof x === "bigint") ? "int64" : "bool";
+}
+
 /** From a number, nested arrays or a typed array. Plain numbers become float32 unless `dtype` says otherwise. */
 export const tensor = operator("tensor", `(data: Nested, ${OPTIONS}, shape: int[] = null) => Tensor`)(({ data, ...options }) => {
   const own = dtypeOfArray(data), shape: number[] = [], flat: (number | boolean | bigint)[] = [];
   for (let part = data; isList(part); part = part[0]) shape.push(part.length);
   if (!own) flatten(data, shape, flat);
-  const natural = own ?? (typeof flat[0] === "boolean" ? "bool" : typeof flat[0] === "bigint" ? "int64" : "float32");
+  const natural = own ?? (data instanceof Uint32Array ? "int64" : dtypeOfItems(flat));
   const dtype = options.dtype ?? natural, sent = own ?? (isFloating(dtype) ? "float32" : dtype);
+  if (!isFloating(dtype)) for (const x of flat) checkFits(x, dtype);
   let values = data as Values;
   if (!own && sent === "int64") values = BigInt64Array.from(flat, (x) => BigInt(typeof x === "number" ? Math.trunc(x) : x));
   else if (!own) values = new (ARRAYS[sent] as Float32ArrayConstructor)(flat.map((x) => Number(sent === "bool" ? Number(x) !== 0 : x)));
@@ -78,7 +85,10 @@ export const from_gpu_buffer = operator("from_gpu_buffer", `(buffer: GPUBuffer, 
     }));
 
 const filled = (shape: Shape, value: number | boolean, options: Options, dtype?: DType): Tensor =>
-  made(shape, options, (out) => core().call("copy", out, { value: Number(value), dtype: out.dtype }), dtype);
+  made(shape, options, (out) => {
+    checkFits(value, out.dtype);
+    core().call("copy", out, { value: Number(value), dtype: out.dtype });
+  }, dtype);
 
 const constant = (name: string, value: number) =>
   operator(name, `(...size: int[], ${OPTIONS}) => Tensor`)((given) => filled(given.size, value, given));

@@ -110,7 +110,9 @@ function decoderInto(tensors: Map<string, Tensor[]>, metadata: Record<string, st
     if (missing.length > 0) throw new RangeError(`The file has no ${missing.join(", ")}.`);
     const isWanted = typeof keys === "function" ? keys : (name: string) => keys.includes(name);
     const plans = entries.map((entry) => {
-      const dtype = isWanted(entry.name) && dtypeFor(entry, choice);
+      const verdict: unknown = isWanted(entry.name);
+      if (verdict instanceof Promise) throw new TypeError("The function in keys cannot await.");
+      const dtype = Boolean(verdict) && dtypeFor(entry, choice);
       return dtype && { dtype, shapes: partsOf({ ...entry, dtype }, split) };
     });
     return plans.map((plan, i) => {

@@ -6,6 +6,7 @@ export { enable_grad, is_grad_enabled, no_grad } from "./autograd.js";
 export { allclose, equal } from "./comparing.js";
 export { complex, polar, view_as_complex, view_as_real } from "./complex.js";
 export type { ComplexTensor } from "./complex.js";
+export * from "./constants.js";
 export type { DType } from "./dtypes.js";
 export { einsum } from "./einsum.js";
 export { load_export } from "./exports.js";

@@ -147,6 +147,8 @@ class Selection {
     check(indices.length <= whole.length, () => `There are too many indices for the shape [${whole}].`);
     const axes = (this.axes = range(indices.length).filter((axis) => indices[axis]));
     check(axes.length > 0, () => "There is no tensor among the indices.");
+    if (indices.some((one) => one?.dtype === "uint8"))
+      throw new TypeError("PyTorch takes indices of uint8 for a mask. Use long() for places, or bool() for a mask.");
     // As in Python, the indices' axes come first unless they index neighbours.
     this.axis = axes.at(-1)! - axes[0] === axes.length - 1 ? axes[0] : 0;
     // Each index is looked up in a count, which checks its range and wraps it.

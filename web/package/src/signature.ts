@@ -14,7 +14,9 @@ export const isPlain = (value: unknown): value is Record<string, unknown> =>
   typeof value === "object" && value !== null && !(value instanceof Tensor) && !(Symbol.toStringTag in value) &&
   // One step from the root, so that objects of another frame count too.
   Object.getPrototypeOf(Object.getPrototypeOf(value) ?? value) === null;
-export const isIterable = (value: unknown): value is Iterable<unknown> => value instanceof Object && Symbol.iterator in value;
+/** A tensor does not count, so that its rows are never taken for a list of arguments. */
+export const isIterable = (value: unknown): value is Iterable<unknown> =>
+  value instanceof Object && Symbol.iterator in value && !(value instanceof Tensor);
 
 const isTensor: Test = (x) => x instanceof Tensor;
 const isScalar: Test = (x) => typeof x === "number" || typeof x === "boolean";

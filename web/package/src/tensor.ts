@@ -79,6 +79,16 @@ export class Tensor implements View {
     return this.shape.length;
   }
 
+  /** The size of the first dimension, as `len(x)` is in Python. */
+  get length(): number {
+    return this.size(0);
+  }
+
+  /** Its views along the first dimension. */
+  [Symbol.iterator](): Iterator<Tensor> {
+    return this.unbind(0).values();
+  }
+
   get requires_grad(): boolean {
     return this.isLearning || this.holdings.node !== undefined;
   }
@@ -164,6 +174,11 @@ export class Tensor implements View {
 
   toString(): string {
     return `Tensor(${this.dtype} [${this.shape.join(", ")}])`;
+  }
+
+  /** `JSON.stringify` cannot wait for the elements, so it throws rather than leave them out. */
+  toJSON(): never {
+    throw new TypeError(`${this} cannot be turned into JSON. Read it with await x.tolist(), or use save.`);
   }
 
   /** JavaScript's own operators cannot see the elements, so `loss < 1` and `a + b` throw. */

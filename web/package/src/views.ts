@@ -130,8 +130,11 @@ export const narrow = declared("narrow", "(input: Tensor, dim: int, start: int, 
   return slice(input, dim, first, first + length);
 });
 
-export const select = operator("select", "(input: Tensor, dim: int, index: int) => Tensor")(({ input, dim, index }) =>
-  squeeze(narrow(input, dim, index, 1), dim));
+export const select = operator("select", "(input: Tensor, dim: int, index: int) => Tensor")(({ input, dim, index }) => {
+  const size = input.size(dim);
+  check(index >= -size && index < size, () => `Index ${index} is out of bounds for dimension ${dim} with size ${size}.`);
+  return squeeze(narrow(input, dim, index, 1), dim);
+});
 
 export const diagonal = declared("diagonal", "(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) => Tensor")(
   ({ input: x, offset, dim1, dim2 }) => {

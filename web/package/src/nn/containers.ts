@@ -5,6 +5,7 @@ import type { Tensor } from "../tensor.js";
 import { sole } from "./layer.js";
 import type { Layer } from "./layer.js";
 import { Module } from "./module.js";
+import type { UntypedModule } from "./module.js";
 
 const APPEND = signature("append", "(module: Module)"), SEQUENTIAL = signature("Sequential", "(...modules: Module[])");
 
@@ -42,7 +43,7 @@ export class ModuleList<Item extends Module = Layer> extends Module {
 
 /** Runs its layers one after another. They are given one by one, or in an array. */
 export class Sequential extends ModuleList {
-  constructor(...layers: Layer[] | [layers: readonly Layer[]]) {
+  constructor(...layers: (Layer | UntypedModule)[] | [layers: readonly (Layer | UntypedModule)[]]) {
     super(SEQUENTIAL.bind(layers as Layer[]).modules as Layer[]);
   }
 

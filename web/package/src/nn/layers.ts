@@ -121,7 +121,7 @@ const BATCH_NORM = `(num_features: int, eps: number = 1e-5, momentum: number | n
 /** They are null without `track_running_stats`. */
 export type Statistics = Record<"running_mean" | "running_var" | "num_batches_tracked", Tensor>;
 
-const batchNorm = (name: string): Weighted<typeof BATCH_NORM, Statistics & { bias: Tensor }> =>
+const batchNorm = (name: string, ...ranks: number[]): Weighted<typeof BATCH_NORM, Statistics & { bias: Tensor }> =>
   class extends layer(name, BATCH_NORM) {
     weight = affine(this.affine, ones, this.num_features, this.options);
     bias = affine(this.affine, zeros, this.num_features, this.options);
@@ -134,19 +134,21 @@ const batchNorm = (name: string): Weighted<typeof BATCH_NORM, Statistics & { bia
     }
 
     forward(...given: [input: Tensor]): Tensor {
+      const input = sole(given);
+      check(ranks.includes(input.ndim), () => `${name} takes a batch of ${ranks.join(" or ")} dimensions, not the shape [${input.shape}].`);
       const { weight, bias, eps, num_batches_tracked: count } = this, training = this.training || !this.running_mean;
       const tracks = this.training && this.track_running_stats;
       const [running_mean, running_var] = tracks || !training ? [this.running_mean, this.running_var] : [null, null];
       return local(() => {
         // Without a momentum, every batch so far counts equally.
         const momentum = this.momentum ?? (tracks ? count.add(1).reciprocal() : 0);
-        const result = batchNormalized({ input: sole(given), running_mean, running_var, weight, bias, training, eps }, momentum);
+        const result = batchNormalized({ input, running_mean, running_var, weight, bias, training, eps }, momentum);
         if (tracks) count.add_(1);
         return result;
       });
     }
   };
 
-export class BatchNorm1d extends batchNorm("BatchNorm1d") {}
-export class BatchNorm2d extends batchNorm("BatchNorm2d") {}
-export class BatchNorm3d extends batchNorm("BatchNorm3d") {}
+export class BatchNorm1d extends batchNorm("BatchNorm1d", 2, 3) {}
+export class BatchNorm2d extends batchNorm("BatchNorm2d", 4) {}
+export class BatchNorm3d extends batchNorm("BatchNorm3d", 5) {}

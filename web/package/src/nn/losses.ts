@@ -44,8 +44,10 @@ function smoothed(gap: Tensor, width: number): Tensor {
 export const smooth_l1_loss = operator("smooth_l1_loss", `(input: Tensor, target: Tensor, ${OLD_AND_NEW}, beta: number = 1) => Tensor`)(
   (given) => pairwise(given, (x, target) => smoothed(x.sub(target), given.beta)));
 
-export const huber_loss = operator("huber_loss", `(input: Tensor, target: Tensor, ${REDUCTION}, delta: number = 1) => Tensor`)((given) =>
-  pairwise(given, (x, target) => smoothed(x.sub(target), given.delta).mul(given.delta)));
+export const huber_loss = operator("huber_loss", `(input: Tensor, target: Tensor, ${REDUCTION}, delta: number = 1) => Tensor`)((given) => {
+  check(given.delta > 0, () => `delta must be positive, not ${given.delta}.`);
+  return pairwise(given, (x, target) => smoothed(x.sub(target), given.delta).mul(given.delta));
+});
 
 export const binary_cross_entropy = operator("binary_cross_entropy", `(input: Tensor, target: Tensor, weight: Tensor = null,
   ${OLD_AND_NEW}) => Tensor`)((given) =>

@@ -10,6 +10,8 @@ import { Tensor } from "../tensor.js";
 import { isParameter } from "./parameter.js";
 
 export type StateDict = Record<string, Tensor>;
+/** A module whose type does not show its `forward`, such as an item of a `Module[]`. */
+export type UntypedModule = Module & { forward?: undefined };
 
 declare module "../signature_types.js" {
   interface Types {
@@ -54,9 +56,12 @@ export class Module {
   static readonly methods = METHODS;
 
   /** Runs `forward` in a scope. */
-  call<Self extends { forward(...inputs: never): unknown }>(this: Self, ...inputs: Parameters<Self["forward"]>): ReturnType<Self["forward"]> {
+  call<Self extends { forward(...inputs: never): unknown }>(this: Self, ...inputs: Parameters<Self["forward"]>): ReturnType<Self["forward"]>;
+  /** The type `Module` itself does not say what `forward` takes. Name the result's type if it is no tensor. */
+  call<Output = Tensor>(this: UntypedModule, ...inputs: unknown[]): NoInfer<Output>;
+  call(this: Module & { forward?: (...inputs: unknown[]) => unknown }, ...inputs: unknown[]): unknown {
     if (typeof this.forward !== "function") throw new TypeError(`${this.constructor.name} has no forward.`);
-    return scope(() => this.forward(...(inputs as never))) as ReturnType<Self["forward"]>;
+    return scope(() => this.forward!(...inputs));
   }
 
   /** The parameters and buffers themselves, so they must not be disposed. */

@@ -101,6 +101,7 @@ const FILTERS = {
   trilinear: "Filter::Linear", bicubic: "Filter::Cubic",
 } as const;
 const SMOOTH_FILTERS = { bilinear: "Filter::SmoothLinear", bicubic: "Filter::SmoothCubic" } as const;
+const RANKS: Record<string, number | undefined> = { linear: 1, bilinear: 2, bicubic: 2, trilinear: 3 };
 
 /** @internal */
 export const RESIZING = `size: Ints = null, scale_factor: number | number[] = null,
@@ -112,6 +113,8 @@ export const interpolate = operator("interpolate", `(input: Tensor, ${RESIZING},
     const inputs = x.shape.slice(2), rank = inputs.length;
     check((size === null) !== (scale_factor === null), () => "interpolate needs either a size or a scale_factor.");
     check(rank >= 1 && rank <= 3 && !inputs.includes(0), () => `The shape [${x.shape}] has no places to resize.`);
+    check(rank === (RANKS[mode] ?? rank), () =>
+      `The mode "${mode}" needs a batch, channels and ${RANKS[mode]} more dimensions, not the shape [${x.shape}].`);
     check(!align_corners || /linear|cubic/.test(mode), () => `The mode "${mode}" cannot align corners.`);
     const factors = scale_factor === null ? null : each(scale_factor, rank, 0, "scale_factor");
     const outputs = each(size ?? inputs.map((count, d) => Math.floor(count * factors![d])), rank, 1, "size");

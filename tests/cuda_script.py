@@ -229,6 +229,7 @@ def random_numbers():
     with torch.random.fork_rng():
         first = torch.rand(3, device="cuda")
     state = torch.cuda.get_rng_state()
+    assert torch.equal(torch.cuda.default_generators[0].get_state(), state)
     assert torch.equal(torch.rand(3, device="cuda"), first)
     torch.cuda.set_rng_state(state, "cuda:0")
     assert torch.equal(torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=generator))
@@ -240,6 +241,12 @@ def checkpoints():
     torch.save(torch.ones(2), file)
     for location in ("cuda", torch.device("cuda:0"), {"cpu": "cuda:0"}, lambda storage, _: storage.cuda(0)):
         assert on_gpu(torch.load(io.BytesIO(file.getvalue()), map_location=location))
+    own, scripted = io.BytesIO(), io.BytesIO()
+    torch.save(torch.ones(2).pin_memory("cuda").cuda().new([1.0], device="cuda"), own)
+    for location in ({"cuda:0": "cpu"}, lambda storage, saved: storage if saved == "cuda:0" else None):
+        assert torch.load(io.BytesIO(own.getvalue()), map_location=location).is_cpu
+    torch.jit.save(torch.jit.script(nn.Linear(2, 2)), scripted)
+    assert on_gpu(torch.jit.load(io.BytesIO(scripted.getvalue()), map_location="cuda").weight)
     tagged = io.BytesIO()
     torch.serialization.register_package(
         0, lambda storage: "cuda:0" if storage.nbytes() == 28 else None, dict.get

@@ -14,13 +14,15 @@ from torch_anygpu._choice import translated
 from torch_anygpu._device_module.devices import index_of
 from torch_anygpu._patching import Function, around, replace, wrapped
 
-from .callers import is_script
+from .callers import is_script, knows_only_cuda
 
 # Those with a `device` that `_device_constructors` leaves out.
 _FACTORIES = (
     "empty_like full_like normal ones_like rand_like randint_like randn_like zeros_like from_dlpack Generator"
 )
-_TENSOR_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros to"
+_TENSOR_METHODS = (
+    "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros to pin_memory is_pinned"
+)
 _AUTOCAST_QUERIES = "is_autocast_enabled get_autocast_dtype set_autocast_enabled set_autocast_dtype"
 
 
@@ -38,6 +40,8 @@ def install() -> None:
     around("torch.accelerator._utils", "_get_device_index")(_translating)
     around("torch.random", "fork_rng")(_fork_rng)
     torch.serialization.register_package(5, lambda storage: None, _restore_storage)
+    around("torch.serialization", "_get_restore_location", "map_location")(_map_by_cuda_names)
+    around("torch.jit._serialization", "validate_map_location")(_translating)
     _install_autocast()
     around("torch.profiler.profiler", "_KinetoProfile.__init__", "activities")(_profile)
     around("torch.autograd.profiler", "profile.__init__")(_autograd_profile)
@@ -76,6 +80,15 @@ def _cuda(data: Any, device: Any = None, non_blocking: bool = False, **options: 
 def _restore_storage(storage: Any, location: str) -> Any:
     ours = translated(location)
     return None if ours == location else torch.serialization.default_restore_location(storage, ours)
+
+
+def _map_by_cuda_names(original: Function, map_location: Any) -> Any:
+    """A file that this process saved names anygpu, where the script's dict or function expects CUDA."""
+    if isinstance(map_location, dict):
+        return original({translated(saved): to for saved, to in map_location.items()} | map_location)
+    if callable(map_location) and knows_only_cuda(getattr(map_location, "__module__", None) or ""):
+        return original(lambda storage, saved: map_location(storage, saved.replace("anygpu", "cuda")))
+    return original(map_location)
 
 
 def _fork_rng(original: Function, *arguments: Any, **options: Any) -> Any:

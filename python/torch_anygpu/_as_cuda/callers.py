@@ -25,6 +25,10 @@ def is_script(helpers: tuple[str, ...] = ()) -> bool:
         frame = frame.f_back
     if module.startswith(_TRACER):
         module = _traced_module(frame) or module
+    return knows_only_cuda(module)
+
+
+def knows_only_cuda(module: str) -> bool:
     return module.partition(".")[0] not in _KNOW_ANYGPU
 
 

@@ -31,6 +31,8 @@ def install() -> None:
         around("torch.cuda", name)(lambda *arguments, **options: None)
     around("torch.cuda", "nvtx.range")(lambda *arguments, **options: contextlib.contextmanager(_nothing)())
     replace(torch.cuda, "CUDAGraph", anygpu.Graph)
+    generators = map(torch.ops.anygpu.default_generator, range(torch.ops.anygpu.max_devices()))
+    vars(torch.cuda)["default_generators"] = tuple(generators)
     # PyTorch calls this on every way into CUDA.
     replace(torch.cuda, "_lazy_init", lambda: _unavailable("This call"))
     around("triton.runtime.jit", "JITFunction.run")(

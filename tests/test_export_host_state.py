@@ -167,6 +167,16 @@ def test_rates_that_are_set_by_hand_are_refused(export):
     assert len(rates) == 10
 
 
+def test_iterators_that_hide_their_place_are_refused_only_if_advanced(export):
+    scales = [1.0] * 9 + [2.0]
+    for source in (itertools.cycle(scales), map(float, scales), (scale for scale in scales)):
+        state = SimpleNamespace(source=source)
+        with pytest.raises(RuntimeError, match="source, which changes"):
+            export(lambda x, state=state: x * next(state.source))
+        export(lambda x, state=state: x * 2)
+        assert state.source is source
+
+
 def test_random_branches_are_refused_and_draw_nothing(export):
     own, modern, generator = random.Random(0), np.random.default_rng(0), torch.Generator()
     draws = [random.random, np.random.rand, lambda: torch.rand([]), lambda: torch.rand(1).item()]

@@ -1,8 +1,8 @@
-"""A stand-in for a number that changes from call to call, which notes whether anything depends on it."""
+"""Stand-ins for values that change from call to call, which note whether anything depends on them."""
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,24 @@ class ChangingNumber:
 
     def __repr__(self) -> str:
         return str(self.value)
+
+
+class CountedIterator:
+    """It acts as `value`, which does not show how far it has come."""
+
+    def __init__(self, value: Iterator[Any]) -> None:
+        self.value, self.items_taken = value, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        self.items_taken += 1
+        return next(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        self.items_taken += name == "send"
+        return getattr(self.value, name)
 
 
 def plain(value: Any) -> Any:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from .changing import ChangingNumber, Uses, plain
+from .changing import ChangingNumber, CountedIterator, Uses, plain
 from .reachable import Variable, variables
 
 _MOST_ELEMENTS = 1024  # a larger tensor on the CPU holds data
@@ -56,6 +56,9 @@ class HostState:
         before = variables(self._roots)
         copies = [(x.value, *kept) for x in before.values() if (kept := _contents(x.value))]
         sequences = [(x.value, list(x.value)) for x in before.values() if type(x.value) in (list, deque)]
+        for variable in before.values():
+            if variable.assign and _is_builtin_iterator(type(variable.value)):
+                variable.assign(CountedIterator(variable.value))
         try:
             yield
         except Exception as error:
@@ -67,7 +70,7 @@ class HostState:
             raise
         finally:
             for variable in variables(self._roots).values():
-                if type(variable.value) is ChangingNumber and variable.assign:
+                if type(variable.value) in (ChangingNumber, CountedIterator) and variable.assign:
                     variable.assign(variable.value.value)
             for sequence, items in sequences:
                 if len(sequence) < len(items):
@@ -186,11 +189,17 @@ def _reading(value: Any) -> Any:
         return len(value)
     if kept := _contents(value):
         return _fingerprint(kept[0])
+    if kind is CountedIterator:
+        return f"{value.items_taken} taken"
     if kind is GeneratorType and value.gi_frame:
         inner = value.gi_frame.f_locals.values()
         return repr([value.gi_frame.f_lasti, *(x for x in inner if isinstance(x, numbers.Real))])
     if kind is itertools.count:
         return repr(value)
-    if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+    if _is_builtin_iterator(kind):
         return f"{operator.length_hint(value)} items"
     return None
+
+
+def _is_builtin_iterator(kind: type) -> bool:
+    return issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools")

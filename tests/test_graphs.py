@@ -112,10 +112,10 @@ def test_a_whole_training_step(fused):
     assert_equal(train(True), train(False))
 
 
-def adam_step(x):
+def first_step(x, kind, **options):
     weight = x.clone().requires_grad_()
     weight.grad = x
-    torch.optim.Adam([weight]).step()
+    kind([weight], **options).step()
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,8 @@ def adam_step(x):
         (lambda x: torch.anygpu.synchronize(), "a wait"),
         (lambda x: torch.linalg.eig(x), "runs on the CPU"),
         (lambda x: (torch.rand_like(x), torch.manual_seed(5), torch.rand_like(x)), "cannot be seeded"),
-        (adam_step, "capturable=True"),
+        (lambda x: first_step(x, torch.optim.Adam), "capturable=True"),
+        (lambda x: first_step(x, torch.optim.Adagrad, lr_decay=0.5), "fused=True"),
     ],
 )
 def test_what_cannot_be_captured_is_named_and_the_device_stays_usable(function, cause, fallback_allowed):

@@ -24,11 +24,16 @@ def is_current_stream_capturing() -> bool:
 
 
 def _refuse_steps_on_the_host(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if is_current_stream_capturing() and not all(g.get("capturable", True) for g in optimizer.param_groups):
-        raise RuntimeError(
-            f"A graph cannot capture {type(optimizer).__name__}.step() unless the optimizer is made with "
-            "capturable=True: every replay would take the same step number."
-        )
+    if not is_current_stream_capturing():
+        return
+    for group in optimizer.param_groups:
+        # Adagrad has no `capturable`, and needs its step number only for `lr_decay`.
+        option = "fused" if group.get("lr_decay") and "capturable" not in group else "capturable"
+        if option in group and not group[option]:
+            raise RuntimeError(
+                f"A graph cannot capture {type(optimizer).__name__}.step() unless the optimizer is made with "
+                f"{option}=True: every replay would take the same step number."
+            )
 
 
 class Graph:

@@ -163,10 +163,13 @@ Value power_of_two(Value exponent, Type type) {
 }
 
 Value scale(Value x, Value exponent) {
-  const Format format(x);
-  const Value product = times_power_of_two(x, exponent),
-              units = times_power_of_two(abs(x), min(exponent + format.unit_bits(), 2 * format.bias));
-  return select(is_below_normal(product), copysign(subnormal_of(units), x), product);
+  const Value product = times_power_of_two(x, exponent);
+  const auto subnormal = [&] {
+    const Format format(x);
+    const Value units = times_power_of_two(abs(x), min(exponent + format.unit_bits(), 2 * format.bias));
+    return copysign(subnormal_of(units), x);
+  };
+  return choose(is_below_normal(product), subnormal, [&] { return product; });
 }
 
 // Between 2^fraction_bits and its double, a float's fraction is a whole number, as a subnormal's is.

@@ -51,7 +51,7 @@ def _rules() -> dict[Any, tuple[Rule, int]]:
         (
             "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
             "_native_batch_norm_legit_functional _batch_norm_with_update _batch_norm_no_update "
-            "native_group_norm max_unpool2d pixel_shuffle channel_shuffle "
+            "native_group_norm max_unpool2d pixel_shuffle pixel_unshuffle channel_shuffle "
             "reflection_pad2d replication_pad2d reflection_pad3d replication_pad3d",
             _in_format_of(0),
             1,

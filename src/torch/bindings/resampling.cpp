@@ -1,4 +1,6 @@
 #include <ATen/Version.h>
+#include <ATen/ops/pixel_shuffle_native.h>
+#include <ATen/ops/pixel_unshuffle_native.h>
 #include <ATen/ops/upsample_linear1d_cpu_dispatch.h>
 
 #include <ATen/native/GridSamplerUtils.h>
@@ -199,6 +201,14 @@ ANYGPU_OPERATORS {
   add_padding<1, false>("replication_pad1d");
   add_padding<2, false>("replication_pad2d");
   add_padding<3, false>("replication_pad3d");
+
+  // PyTorch's compositions do not keep channels last as the CPU's kernels do.
+  implement("pixel_shuffle", [](T self, int64_t factor) {
+    return native::math_pixel_shuffle(self, factor).contiguous(self.suggest_memory_format());
+  });
+  implement("pixel_unshuffle", [](T self, int64_t factor) {
+    return native::math_pixel_unshuffle(self, factor).contiguous(self.suggest_memory_format());
+  });
 
   for (const std::string name : {"grid_sampler_2d", "grid_sampler_3d"}) {
     implement(name, [](T input, T grid, int64_t interpolation, int64_t padding, bool aligned) {

@@ -52,16 +52,10 @@ void Queue::outside_capture(const std::function<void()>& action) {
   action();
 }
 
-// Pinned memory is read at each replay, and any other now.
 void Queue::capture_upload(const Block& to, uint64_t offset, std::string_view contents) {
-  Lock lock(mutex_);
-  if (const Block* pinned = allocator_.find_pinned(contents.data(), contents.size()))
-    return copy_by_kernel(to, offset, *pinned, pinned->offset_of(contents.data()), contents.size());
-  std::shared_ptr<Storage> constant;
-  outside_capture([&] { constant = scratch(contents.size()); });
-  capture_->keep(constant);
-  transfers_.upload(lock, block_of(constant.get()), 0, contents, false);
-  copy_by_kernel(to, offset, block_of(constant.get()), 0, contents.size());
+  const Block* pinned = allocator_.find_pinned(contents.data(), contents.size());
+  if (pinned == nullptr) return refuse_in_capture("a copy from memory that is not pinned");
+  copy_by_kernel(to, offset, *pinned, pinned->offset_of(contents.data()), contents.size());
 }
 
 }  // namespace anygpu::queue

@@ -14,8 +14,6 @@ class Graph {
   ~Graph();
 
   void add(LaunchRecord record);
-  // For memory that only the graph knows of.
-  void keep(std::shared_ptr<Storage> constant) { constants_.push_back(std::move(constant)); }
   void replay(const std::function<void(LaunchRecord&)>& issue);
 
   // What is allocated during the capture comes from here.
@@ -33,7 +31,6 @@ class Graph {
   std::unordered_set<Block*> blocks_;
   std::vector<Block*> given_;  // those from other pools
   std::vector<Block*> on_host_;
-  std::vector<std::shared_ptr<Storage>> constants_;
   Serial last_replay_ = 0;
 };
 

@@ -108,7 +108,7 @@ DIFFERENCES = [
         "The sign of a zero that comes from cancellation depends on the transform's algorithm.",
     ),
     Difference(
-        "linalg.cholesky*",
+        "linalg.cholesky* cholesky",
         "zeros",
         "The sign of the diagonal's zero imaginary part depends on the CPU's LAPACK.",
         dtypes=lambda dtype: dtype.is_complex,

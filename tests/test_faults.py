@@ -121,7 +121,6 @@ for learn, x in zip(ways, counters):
 del os.environ["MOCK_LOSE_QUIETLY"]
 for x in counters:
     pytest.raises(RuntimeError, x.item).match("the device was lost")
-os._exit(0)  # the work that never ran would fail the process
 """
     gpus = " ".join(f"software:{index}" for index in range(5))
     run_python("-c", START + code, timeline, MOCK_GPUS=gpus, **mock_loader, VK_INSTANCE_LAYERS="")

@@ -86,6 +86,16 @@ Queue* new_queue(const Adapter& gpu) {
   }
 }
 
+// False if the device is lost. It has nothing left to wait for, and every read has said so.
+bool finish(Queue& queue) {
+  try {
+    queue.allocator()->empty_cache();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 const std::vector<Adapter>& adapters() {
   Registry& known = *registry();
   const std::scoped_lock lock(known.mutex);
@@ -164,18 +174,13 @@ std::vector<Queue*> open_queues() {
 }
 
 void drain() noexcept {
-  for (Queue* queue : open_queues()) {
-    try {
-      queue->allocator()->empty_cache();
-    } catch (const std::exception&) {
-      continue;  // a lost device has nothing left to wait for
-    }
-  }
+  for (Queue* queue : open_queues()) finish(*queue);
 }
 
 bool report_unheard_faults() noexcept {
   bool has_any = false;
   for (Queue* queue : open_queues()) {
+    if (!finish(*queue)) continue;
     try {
       queue->raise_unheard();
     } catch (const std::exception& error) {

@@ -80,7 +80,9 @@ function(add_library_for TORCH_ROOT)
     string(APPEND package /..)
   endif()
   # PyTorch can be built without torch.distributed, and its headers do not say so.
-  file(STRINGS ${TORCH_ROOT}/share/cmake/Caffe2/Caffe2Targets.cmake torch_has_distributed REGEX USE_DISTRIBUTED)
+  cmake_path(GET TORCH_CPU PARENT_PATH libraries)  # where Debian keeps the file that does
+  find_file(torch_targets cmake/Caffe2/Caffe2Targets.cmake PATHS ${TORCH_ROOT}/share ${libraries} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  file(STRINGS ${torch_targets} torch_has_distributed REGEX USE_DISTRIBUTED)
   if(NOT torch_has_distributed)
     list(FILTER torch_sources EXCLUDE REGEX /distributed.cpp$)
   endif()

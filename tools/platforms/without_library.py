@@ -3,11 +3,18 @@
 The Python layer registers itself as usual, over operators that do nothing. No test can run.
 """
 
+from dataclasses import fields
 from unittest import mock
 
 import torch
 
 import torch_anygpu
 
-vars(torch_anygpu)["_library_for"] = mock.Mock()
-vars(torch.ops).update(load_library=mock.Mock(), anygpu=mock.MagicMock())
+operators = mock.MagicMock()
+vars(torch.ops).update(load_library=mock.Mock(), anygpu=operators)
+vars(torch.accelerator).update(current_device_index=mock.Mock(return_value=0))
+vars(torch_anygpu).update(_library_for=mock.Mock())
+torch_anygpu.enable()
+operators.properties.return_value = [0] * len(
+    fields(torch.get_device_module("anygpu").devices.DeviceProperties)
+)

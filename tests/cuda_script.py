@@ -94,10 +94,10 @@ def asking_where_a_tensor_is():
 def libraries_see_the_true_device():
     source = "def ask(x): return x + 1, (x.device.type, str(x.device), x.is_cuda, torch.cuda.is_available())"
     for module, expected in (
-        ("peft", ("anygpu", "anygpu:0", True, False)),
+        ("peft.asker", ("anygpu", "anygpu:0", True, False)),
         ("mine", ("cuda", "cuda:0", True, True)),
     ):
-        library = types.ModuleType(module)
+        library = sys.modules[module] = types.ModuleType(module)  # Dynamo may import it
         library.torch = torch
         exec(source, vars(library))
         for ask in (library.ask, torch.compile(library.ask, fullgraph=True)):

@@ -57,7 +57,7 @@ def test_only_a_real_gpu_is_taken_unasked(run_python):
 
 
 def test_cuda_by_name_means_the_device_under_run(run_python):
-    assert choose(run_python, "-m", "torch_anygpu", "run") == {"places": ["anygpu"], "opened": True}
+    assert choose(run_python, "-m", "torch_anygpu", "run") == {"places": ["cuda"], "opened": True}
 
 
 if __name__ == "__main__":

@@ -138,6 +138,10 @@ def assert_same(actual, expected, context="", **tolerance):
         )
 
 
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def significant_strides(tensor):
     return [
         stride

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE
+from parity import DEVICE, assert_equal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,10 +14,6 @@ def captured(function, **options):
     with torch.anygpu.graph(graph, **options):
         result = function()
     return graph, result
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_capture_runs_nothing_and_a_replay_reads_todays_inputs():

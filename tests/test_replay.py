@@ -6,13 +6,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import DEVICE, ROUNDS
+from parity import DEVICE, ROUNDS, assert_equal
 from torch import nn
 from training_programs import check_program
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def replayed(function, **options):

@@ -7,6 +7,7 @@ CXX_FILES = $(shell find src include tests examples -name '*.cpp' -o -name '*.h'
 TORCH := 2.14
 # Tests mostly wait for a driver to compile, which uses one core.
 PYTEST = "$(BIN)/python" -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+CTEST = GALLIVM_PERF=nopt ctest --parallel --output-on-failure --no-tests=error --test-dir
 MESA := build/other-gpus
 WHEEL_PREFIX := $(CURDIR)/build/wheel-environment
 WEB_PREFIX := $(CURDIR)/build/web-environment
@@ -62,7 +63,7 @@ demo: build
 	"$(BIN)/python" examples/demo.py
 
 test: build
-	$(BUILD)/tests/cpp/anygpu_tests --gtest_brief=1
+	$(CTEST) $(BUILD)/tests/cpp
 	ANYGPU_TEST_BUILD=$(BUILD) $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: build
@@ -112,7 +113,7 @@ test-npm: build npm
 sanitize: .conda/environment.yml
 	$(TOOLCHAIN) "$(BIN)/cmake" -B build/sanitize -G Ninja -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON
 	"$(BIN)/cmake" --build build/sanitize
-	LSAN_OPTIONS=suppressions=tests/cpp/leaks.txt build/sanitize/tests/cpp/anygpu_tests --gtest_brief=1
+	LSAN_OPTIONS=suppressions="$(CURDIR)/tests/cpp/leaks.txt" $(CTEST) build/sanitize/tests/cpp
 
 $(MESA)/tools/environment.yml: tools/other_gpus/environment.yml
 	$(create_environment)

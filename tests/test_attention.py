@@ -117,13 +117,13 @@ def test_few_queries_against_many_keys(queries, key_heads, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "features"),
-    [(torch.float32, 256), (torch.float16, 200), (torch.bfloat16, 20), (torch.float32, 3)],
+    [(torch.float32, 256), (torch.float32, 1031), (torch.float16, 200), (torch.bfloat16, 20), (torch.float32, 3)],
 )
 def test_heads_of_any_size_are_fused(dtype, features):
     tensors = [Sampler(str(i)).tensor([1, 2, 45, features], dtype) / 2 for i in range(4)]
     with torch.anygpu.profile() as profile:
         actual = results(DEVICE, dtype, tensors, None, is_causal=True)
-    kernels = {launch.kernel.removesuffix(" in registers") for launch in profile.launches}
+    kernels = {launch.kernel.removesuffix(" with matrices") for launch in profile.launches}
     assert {"attention", "attention backward"} <= kernels
     expected = results("cpu", torch.float64, tensors, None, is_causal=True)
     assert_same([x.double() for x in actual], list(expected), rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])

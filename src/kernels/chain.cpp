@@ -52,24 +52,21 @@ Chain::Chain(std::span<const Link> links, const std::function<bool(const View&)>
   if (last != nullptr) add_step(*last, {}, true);
   for (const View* output : kept) {
     outputs_.push_back(*output);
-    key_.push_back(stored_.push_back(std::ranges::find(results_, output) - results_.begin()));
+    stored_.push_back(std::ranges::find(results_, output) - results_.begin());
   }
+  signature_.add(stored_);
   expression_.function = Function(*this);
 }
 
 void Chain::add_step(const Expression& expression, const Views& outputs, bool is_handed) {
   Step step = {.function = &expression.function, .is_handed = is_handed};
-  expression.function.identify([&](uint64_t word) { key_.push_back(word); });
-  key_.push_back(expression.operands.size() << 9 | outputs.size() << 1 | (is_handed ? 1 : 0));
-  for (const Operand& operand : expression.operands) {
-    const Source source = step.sources.push_back(source_of(operand));
-    key_.push_back(uint64_t{source.index} << 24 | static_cast<uint64_t>(source.stored) << 16 |
-                   static_cast<uint64_t>(source.as) << 8 | (source.is_result ? 1 : 0));
-  }
+  for (const Operand& operand : expression.operands) step.sources.push_back(source_of(operand));
   for (const View& output : outputs) {
     results_.push_back(&output);
-    key_.push_back(static_cast<uint64_t>(step.results.push_back(output.dtype)));
+    step.results.push_back(output.dtype);
   }
+  expression.function.identify(signature_);
+  signature_.add(step.sources, step.results, is_handed);
   steps_.push_back(step);
 }
 
@@ -77,7 +74,7 @@ Chain::Source Chain::source_of(const Operand& operand) {
   Operands& operands = expression_.operands;
   if (operand.kind != Operand::Kind::Element) {
     operands.push_back(operand);
-    return {false, static_cast<uint32_t>(operands.size() - 1)};
+    return {false, static_cast<uint8_t>(operands.size() - 1)};
   }
   Source source = {true, 0, operand.view.dtype, operand.as};
   for (source.index = results_.size(); source.index-- > 0;) {
@@ -92,19 +89,12 @@ Chain::Source Chain::source_of(const Operand& operand) {
   return source;
 }
 
-void Chain::skip_links() {
-  skips_links_ = true;
-  key_.push_back(0);
-}
+void Chain::skip_links() { signature_.add(skips_links_ = true); }
 
-size_t Chain::digest() const {
-  return std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)});
-}
-
-void Chain::specialize(Launch& launch) const {
-  launch.specialize(key_.size());
-  for (const uint64_t word : key_) launch.specialize(word);
+void Chain::identify(Signature& signature) const {
+  const std::string_view own = signature_.bytes();
+  signature.add(own.size());
+  signature.add_bytes(own.data(), own.size());
 }
 
 Values Chain::call(const Arguments& arguments) const {

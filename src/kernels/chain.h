@@ -37,17 +37,17 @@ class Chain final : public Composite {
   const Expression& expression() const { return expression_; }
   const Views& outputs() const { return outputs_; }
   // The same for all chains that do the same arithmetic.
-  size_t digest() const;
+  const Signature& signature() const { return signature_; }
 
   Values call(const Arguments& arguments) const override;
-  void specialize(Launch& launch) const override;
+  void identify(Signature& signature) const override;
   size_t length() const override { return steps_.size(); }
 
  private:
   // An operand of the whole, or a result of an earlier step.
   struct Source {
     bool is_result = false;
-    uint32_t index = 0;
+    uint8_t index = 0;
     DType stored = DType::U32, as = DType::U32;
   };
   struct Step {
@@ -63,7 +63,7 @@ class Chain final : public Composite {
   SmallVector<Step, 8> steps_;
   SmallVector<const View*, 16> results_;
   SmallVector<uint32_t, 4> stored_;
-  SmallVector<uint64_t, 64> key_;
+  Signature signature_{"chain"};
   Expression expression_;
   Views outputs_;
   bool skips_links_ = false;

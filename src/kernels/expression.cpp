@@ -48,9 +48,9 @@ Values Function::call(const Arguments& arguments) const {
   return caller_ != nullptr ? caller_(*this, given) : given;
 }
 
-void Function::specialize(Launch& launch) const {
-  if (launch.specialize(composite_ != nullptr)) return composite_->specialize(launch);
-  identify([&](uint64_t word) { launch.specialize(word); });
+void Function::identify(Signature& signature) const {
+  signature.add(composite_ != nullptr ? UINTPTR_MAX : reinterpret_cast<uintptr_t>(address_));
+  composite_ != nullptr ? composite_->identify(signature) : captures_.identify(signature);
 }
 
 StreamRange bind_outputs(Launch& launch, const Views& outputs, Streams& streams) {
@@ -63,7 +63,7 @@ BoundOperands::BoundOperands(Launch& launch, const Operands& operands, Streams& 
     : operands_(operands), range_{streams.size(), 0} {
   launch.specialize(operands.size());
   for (const Operand& operand : operands) {
-    launch.specialize(static_cast<int>(operand.kind) << 8 | static_cast<int>(operand.as));
+    launch.specialize(operand.form());
     Place& place = places_.push_back({});
     if (operand.kind == Kind::Position) place.bound.offset = launch.param(operand.view.offset);
     if (operand.view.storage != nullptr)

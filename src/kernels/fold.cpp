@@ -37,12 +37,13 @@ bool FoldAxes::is_inner() const {
   return true;
 }
 
-FoldPlan::FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split, int64_t trips)
+FoldSchedule::FoldSchedule(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split,
+                           int64_t trips)
     : inner(axes.is_inner()), width(width) {
   const int64_t kept = chunk_count(axes.kept, inner ? 1 : width),
                 folded = chunk_count(axes.folded, inner ? width : 1);
   const bool short_rows = inner && folded <= 2 && kept >= kBusyThreads / 16;
-  const uint32_t in_flight = target.tuning.prefetches ? 4 : 2;
+  const uint32_t in_flight = target.tuning.has_spare_registers ? 4 : 2;
   // An element that takes many loads has enough on their way.
   unroll = short_rows || trips >= 8 || target.is_web || !target.has(kVectors) ? 1 : in_flight;
   const uint32_t useful = power_of_two_above(ceil_div(folded, unroll), kThreads);
@@ -66,43 +67,46 @@ FoldPlan::FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, b
   splits = ceil_div(steps, ceil_div(steps, splits));
 }
 
-Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Streams& streams)
-    : plan_(plan),
+Fold::Fold(Launch& launch, const FoldAxes& axes, const FoldSchedule& schedule, const Streams& streams)
+    : schedule_(schedule),
       streams_(streams),
-      kept_(launch, axes.kept, streams, {.width = plan.inner ? 1 : plan.width, .across = &axes.folded}),
+      kept_(launch, axes.kept, streams,
+            {.width = schedule.inner ? 1 : schedule.width, .across = &axes.folded}),
       folded_(launch, axes.folded, streams,
-              {.width = plan.inner ? plan.width : 1, .across = &axes.kept, .lanes = plan.folded_lanes}),
-      lane_bits_(launch.param(std::countr_zero(plan.lanes))),
-      steps_(launch.count(ceil_div(folded_.chunks(), plan.splits * plan.lanes * plan.unroll))) {
-  const int64_t kept_groups = ceil_div(kept_.chunks(), kThreads / plan.lanes);
+              {.width = schedule.inner ? schedule.width : 1,
+               .across = &axes.kept,
+               .lanes = schedule.folded_lanes}),
+      lane_bits_(launch.param(std::countr_zero(schedule.lanes))),
+      steps_(launch.count(ceil_div(folded_.chunks(), schedule.splits * schedule.lanes * schedule.unroll))) {
+  const int64_t kept_groups = ceil_div(kept_.chunks(), kThreads / schedule.lanes);
   kept_groups_ = launch.divisor(kept_groups);
-  groups_ = kept_groups * plan.splits;
-  launch.repeat(ceil_div(folded_.chunks(), plan.splits * plan.lanes * plan.unroll));
-  launch.specialize(plan.inner);
-  launch.specialize(plan.unroll);
+  groups_ = kept_groups * schedule.splits;
+  launch.repeat(ceil_div(folded_.chunks(), schedule.splits * schedule.lanes * schedule.unroll));
+  launch.specialize(schedule.inner);
+  launch.specialize(schedule.unroll);
 }
 
 Fold::Place Fold::place(Value group) const {
   const Value slot_bits = std::countr_zero(kThreads) - lane_bits_,
-              fast_bits = plan_.inner ? lane_bits_ : slot_bits;
+              fast_bits = schedule_.inner ? lane_bits_ : slot_bits;
   const Value fast = thread_id() & ((u32(1) << fast_bits) - 1), slow = thread_id() >> fast_bits;
   const auto [split, kept_group] = kept_groups_.divide(group);
-  const Value item = (kept_group << slot_bits) + (plan_.inner ? slow : fast);
-  return {plan_.inner ? fast : slow, split, item < kept_.count(), kept_.locate(item, origins(streams_))};
+  const Value item = (kept_group << slot_bits) + (schedule_.inner ? slow : fast);
+  return {schedule_.inner ? fast : slow, split, item < kept_.count(), kept_.locate(item, origins(streams_))};
 }
 
 void Fold::for_each_step(const Place& place, StreamRange inputs,
                          const std::function<void(const Step&)>& visit) const {
-  const Values bases = plan_.inner ? kept_.offsets(place.kept, 0) : place.kept.bases;
+  const Values bases = schedule_.inner ? kept_.offsets(place.kept, 0) : place.kept.bases;
   loop(place.split * steps_, (place.split + 1) * steps_, 1, [&](Value index) {
     Step step;
-    for (uint32_t i = 0; i < plan_.unroll; ++i) {
-      const Value item = ((index * plan_.unroll + i) << lane_bits_) + place.lane;
+    for (uint32_t i = 0; i < schedule_.unroll; ++i) {
+      const Value item = ((index * schedule_.unroll + i) << lane_bits_) + place.lane;
       const Chunk chunk = folded_.locate(item, bases);
-      step.chunks.push_back(plan_.inner ? chunk : Chunk{folded_.offsets(chunk, 0), place.kept.index});
+      step.chunks.push_back(schedule_.inner ? chunk : Chunk{folded_.offsets(chunk, 0), place.kept.index});
       step.exist.push_back(item < folded_.count());
     }
-    step.loaded = (plan_.inner ? folded_ : kept_).load(step.chunks, inputs);
+    step.loaded = (schedule_.inner ? folded_ : kept_).load(step.chunks, inputs);
     visit(step);
   });
 }
@@ -127,20 +131,20 @@ std::vector<Values> Fold::fold(const Place& place, const Reducer& reducer, Strea
     // A step's elements are combined among themselves first, which shortens the chain of roundings.
     std::vector<Values> partial(kept_.width());
     for (size_t i = 0; i < step.loaded.size(); ++i) {
-      const size_t chunk = i / plan_.width, lane = i % plan_.width;
+      const size_t chunk = i / schedule_.width, lane = i % schedule_.width;
       Values state = lift(step.loaded[i]);
       if (!reducer.is_idempotent()) {
-        const Value counts =
-            plan_.inner ? step.exist[chunk] && folded_.inside(step.chunks[chunk], lane) : step.exist[chunk];
+        const Value counts = schedule_.inner ? step.exist[chunk] && folded_.inside(step.chunks[chunk], lane)
+                                             : step.exist[chunk];
         for (size_t j = 0; j < size; ++j) state[j] = select(counts, state[j], identities[j]);
       }
-      Values& sum = partial[plan_.inner ? 0 : lane];
+      Values& sum = partial[schedule_.inner ? 0 : lane];
       sum = sum.empty() ? state : reducer.combine(sum, state);
     }
     for (size_t lane = 0; lane < partial.size(); ++lane) absorb(lane, partial[lane]);
   });
 
-  const Value first = plan_.inner ? u32(1) : u32(kThreads) >> lane_bits_;
+  const Value first = schedule_.inner ? u32(1) : u32(kThreads) >> lane_bits_;
   butterfly(totals, first, first << lane_bits_, [&](Value, const Values& theirs) {
     for (uint32_t lane = 0; lane < kept_.width(); ++lane) absorb(lane, state_of(theirs, lane));
   });
@@ -154,8 +158,8 @@ void Fold::sweep(const Place& place, StreamRange inputs, StreamRange outputs, co
     for (size_t chunk = 0; chunk < step.chunks.size(); ++chunk) {
       when(place.exists && step.exist[chunk], [&] {
         std::vector<Values> results;
-        for (uint32_t lane = 0; lane < plan_.width; ++lane)
-          results.push_back(element(step.loaded[chunk * plan_.width + lane]));
+        for (uint32_t lane = 0; lane < schedule_.width; ++lane)
+          results.push_back(element(step.loaded[chunk * schedule_.width + lane]));
         folded_.store(step.chunks[chunk], outputs, results);
       });
     }

@@ -23,8 +23,8 @@ struct FoldAxes {
 
 // How the threads share a fold. A group works on `kThreads / lanes` kept chunks, with `lanes` threads for
 // each. A lane takes `unroll` folded chunks a step. If kept chunks are too few, `splits` groups share one.
-struct FoldPlan {
-  FoldPlan(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split, int64_t trips = 1);
+struct FoldSchedule {
+  FoldSchedule(const Target& target, const FoldAxes& axes, uint32_t width, bool may_split, int64_t trips = 1);
 
   bool inner;
   uint32_t width, lanes = 1, unroll = 1;
@@ -42,7 +42,7 @@ class Fold {
   };
   using Element = std::function<Values(const Values&)>;
 
-  Fold(Launch& launch, const FoldAxes& axes, const FoldPlan& plan, const Streams& streams);
+  Fold(Launch& launch, const FoldAxes& axes, const FoldSchedule& schedule, const Streams& streams);
 
   int64_t groups() const { return groups_; }
   const Walk& kept() const { return kept_; }
@@ -51,7 +51,7 @@ class Fold {
   // The state of each lane of the kept chunk, in every thread. `lift` makes a state from the `inputs`.
   std::vector<Values> fold(const Place& place, const Reducer& reducer, StreamRange inputs,
                            const Element& lift) const;
-  // Writes `element` of the `inputs` to the `outputs`, all along the folded axes. Inner plans only.
+  // Writes `element` of the `inputs` to the `outputs`, all along the folded axes. Inner schedules only.
   void sweep(const Place& place, StreamRange inputs, StreamRange outputs, const Element& element) const;
 
  private:
@@ -64,7 +64,7 @@ class Fold {
   void for_each_step(const Place& place, StreamRange inputs,
                      const std::function<void(const Step&)>& visit) const;
 
-  const FoldPlan& plan_;
+  const FoldSchedule& schedule_;
   const Streams& streams_;
   Walk kept_, folded_;
   Param lane_bits_, steps_;

@@ -129,7 +129,8 @@ class Lines {
 int64_t room(const Target& target, DType dtype) {
   const int64_t fitting = (target.shared_bytes - 8 * kMostLines) / size_of(dtype);
   return std::min<int64_t>(
-      fitting, Lines::pitch(target.tuning.prefetches && dtype == DType::C64 ? 4096 : 2048) + kLinesAcross);
+      fitting,
+      Lines::pitch(target.tuning.has_spare_registers && dtype == DType::C64 ? 4096 : 2048) + kLinesAcross);
 }
 
 // Whether the lines are nearer to each other in memory than the elements of one.

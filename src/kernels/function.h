@@ -24,11 +24,7 @@ class Captures {
     return std::bit_cast<Lambda>(bytes);
   }
 
-  template <class Take>
-  void identify(const Take& take) const {
-    take(words_.size());
-    for (const uint64_t word : words_) take(word);
-  }
+  void identify(Signature& signature) const { signature.add(words_); }
 
  private:
   void keep(const void* bytes, size_t count);
@@ -40,7 +36,8 @@ class Captures {
 class Composite {
  public:
   virtual Values call(const Arguments& arguments) const = 0;
-  virtual void specialize(Launch& launch) const = 0;
+  // Adds all that `call` depends on.
+  virtual void identify(Signature& signature) const = 0;
   // How many plain functions it calls.
   virtual size_t length() const = 0;
 
@@ -82,14 +79,10 @@ class Function {
   int64_t trips() const { return trips_; }
 
   Values call(const Arguments& arguments) const;
-  // Gives `take` the words that tell this function from all others. Not for a Composite.
-  template <class Take>
-  void identify(const Take& take) const {
-    take(reinterpret_cast<uintptr_t>(address_));
-    captures_.identify(take);
-  }
+  // Adds the words that tell this function's code from all others'.
+  void identify(Signature& signature) const;
+  void specialize(Launch& launch) const { identify(launch.key()); }
   bool is_composite() const { return composite_ != nullptr; }
-  void specialize(Launch& launch) const;
   size_t length() const { return composite_ != nullptr ? composite_->length() : 1; }
 
  private:

@@ -19,8 +19,7 @@ Quotient settle(Value estimate, Value n, Value size) {
   return {select(is_short, estimate + 1, estimate), select(is_short, rest - size, rest)};
 }
 
-Launch::Launch(Launcher& launcher, const char* name) : launcher_(launcher), name_(name) {
-  specialize(name);
+Launch::Launch(Launcher& launcher, const char* name) : launcher_(launcher), name_(name), key_(name) {
   param(0);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/view.h"
+#include "kernels/signature.h"
 #include "lang/buffer.h"
 #include "lang/control.h"
 
@@ -55,12 +55,6 @@ struct BoundStorage {
 };
 
 class Launch;
-struct Operand;
-struct Expression;
-struct Reduction;
-struct RowProgram;
-struct Contraction;
-class Signature;
 
 // Sends an operation's launches to the launcher that it is given. False if they might differ another time.
 using Planner = std::function<bool(Launcher&)>;
@@ -87,6 +81,12 @@ class Launcher {
   virtual void plan(const Signature&, const Planner& planner) { planner(*this); }
 };
 
+// Has `work` make the launches of the operation with that signature, unless the launcher remembers them.
+template <class Work>
+void planned(Launcher& launcher, const Signature& signature, const Work& work) {
+  launcher.plan(signature, [&](Launcher& to) { return work(to), true; });
+}
+
 inline void expect_owner(const Launcher& owner, const Storage& storage) {
   if (storage.owner != &owner)
     throw std::runtime_error("Expected all tensors to be on the same device, but found two anygpu devices");
@@ -98,15 +98,12 @@ class Launch {
  public:
   Launch(Launcher& launcher, const char* name);
 
-  template <class T>
+  template <Plain T>
   T specialize(T choice) {
-    if constexpr (std::is_pointer_v<T>) {
-      key_.push_back(reinterpret_cast<uintptr_t>(choice));
-    } else {
-      key_.push_back(static_cast<uint64_t>(choice));
-    }
-    return choice;
+    return key_.add(choice), choice;
   }
+  Signature& key() { return key_; }
+  const Signature& key() const { return key_; }
 
   Param param(int64_t word) {
     parameters_.push_back(to_word(word));
@@ -133,9 +130,6 @@ class Launch {
 
   const Target& target() const { return launcher_.target(); }
   const char* name() const { return name_; }
-  std::string_view key() const {
-    return {reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(uint64_t)};
-  }
   const SmallVector<Use, 8>& uses() const { return uses_; }
   const SmallVector<BoundStorage, 8>& buffers() const { return buffers_; }
   // The first is the number of the first group, for launches that take several dispatches.
@@ -152,7 +146,7 @@ class Launch {
 
   Launcher& launcher_;
   const char* name_;
-  SmallVector<uint64_t, 96> key_;
+  Signature key_;
   SmallVector<uint32_t, 64> parameters_;
   SmallVector<Use, 8> uses_;
   SmallVector<BoundStorage, 8> buffers_;

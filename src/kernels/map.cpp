@@ -1,4 +1,4 @@
-#include "kernels/signature.h"
+#include "kernels/skeletons.h"
 #include "kernels/walk.h"
 #include "lang/group.h"
 #include "math/bits.h"

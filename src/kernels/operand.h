@@ -23,6 +23,12 @@ struct Operand {
     return {Kind::Fault, DType::U32, {code}, std::move(status)};
   }
 
+  // All that a function's code depends on.
+  struct Form {
+    Kind kind;
+    DType as;
+  };
+  Form form() const { return {kind, as}; }
   bool is_walked() const { return kind == Kind::Element || kind == Kind::Position; }
 
   Kind kind = Kind::Placeholder;
@@ -30,6 +36,8 @@ struct Operand {
   std::array<uint32_t, 4> words = {};
   View view;
 };
+
+class Loads;
 
 // One call of a function, while it is traced.
 struct Arguments {
@@ -42,6 +50,7 @@ struct Arguments {
 
   std::vector<Argument> operands;
   Values handed;  // by the skeleton, such as a reducer's results
+  Loads* loads = nullptr;
 };
 
 // The types below are what a function captures. Each is one byte, its operand's number.

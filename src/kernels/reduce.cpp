@@ -1,5 +1,5 @@
 #include "kernels/fold.h"
-#include "kernels/signature.h"
+#include "kernels/skeletons.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -34,16 +34,17 @@ struct Order {
       : deciding(reduction.model != nullptr ? *reduction.model : reduction.element.operands),
         streams(streams_of(deciding, reduction)),
         axes(reduction.shape, reduction.axes, streams),
-        plan(target, axes, width_for(target, deciding), true, reduction.element.function.trips()) {
+        schedule(target, axes, width_for(target, deciding), true, reduction.element.function.trips()) {
     if (reduction.model == nullptr) return;
-    const bool aligned = Walk::is_aligned(axes.folded, streams, {.width = plan.width, .across = &axes.kept});
-    plan.folded_lanes = aligned ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
+    const bool aligned =
+        Walk::is_aligned(axes.folded, streams, {.width = schedule.width, .across = &axes.kept});
+    schedule.folded_lanes = aligned ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
   }
 
   const Operands& deciding;
   Streams streams;
   FoldAxes axes;
-  FoldPlan plan;
+  FoldSchedule schedule;
 };
 
 // With several splits, the outputs are arrays of states, `split_stride` apart.
@@ -56,9 +57,9 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order
       product(reduction.shape) * bytes_per_element(streams, reduction.element.function.trips());
   const BoundOperands finish(launch, reduction.finish.operands, streams);
   const StreamRange outputs = bind_outputs(launch, reduction.outputs, streams);
-  const Fold fold(launch, FoldAxes(reduction.shape, order.axes, streams), order.plan, streams);
+  const Fold fold(launch, FoldAxes(reduction.shape, order.axes, streams), order.schedule, streams);
   const Reducer& reducer = reduction.reducer;
-  reducer.specialize(launch);
+  launch.specialize(reducer);
   reduction.element.function.specialize(launch);
   reduction.finish.function.specialize(launch);
   launch.specialize(ends.lifts);
@@ -87,8 +88,8 @@ void run_pass(Launcher& launcher, const Reduction& reduction, const Order& order
 void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
   const Order order(launcher.target(), reduction);
   const FoldAxes& axes = order.axes;
-  const FoldPlan& plan = order.plan;
-  if (plan.splits == 1) return run_pass(launcher, reduction, order, {lifts, true}, 0);
+  const FoldSchedule& schedule = order.schedule;
+  if (schedule.splits == 1) return run_pass(launcher, reduction, order, {lifts, true}, 0);
 
   // Each split leaves its states in scratch memory, and a second reduction folds those.
   const int64_t kept = product(axes.kept.sizes), stride = kept == 1 ? 1 : ceil_div(kept, 8) * 8;
@@ -97,10 +98,10 @@ void reduce_from(Launcher& launcher, const Reduction& reduction, bool lifts) {
   Reduction second = reduction;
   second.shape = without_axes(reduction.shape, reduction.axes);
   second.element = {}, second.model = nullptr;
-  second.shape[split_axis] = plan.splits;
+  second.shape[split_axis] = schedule.splits;
   std::vector<Scratch> states;
   for (const Type type : reduction.reducer.state_types()) {
-    states.emplace_back(launcher, storage_type(type), stride * plan.splits,
+    states.emplace_back(launcher, storage_type(type), stride * schedule.splits,
                         dense_strides(reduction.shape, axes.kept_order));
     View view = states.back().view;
     first.outputs.push_back(view);
@@ -122,14 +123,14 @@ Dims without_axes(Dims shape, AxisSet axes) {
 
 bool follows_model(const Target& target, const Reduction& reduction) {
   const Order order(target, reduction);
-  if (!order.plan.inner) return true;
+  if (!order.schedule.inner) return true;
   // Chunks must hold the same elements, though the lines that they are cut from may differ.
   const int64_t line =
       FoldAxes(reduction.shape, order.axes, streams_of(reduction.element.operands, reduction))
           .folded.sizes[0];
   const int64_t model_line = order.axes.folded.sizes[0];
-  return line == model_line || (order.plan.folded_lanes == Walk::Lanes::Neighbours &&
-                                line % order.plan.width == 0 && model_line % order.plan.width == 0);
+  return line == model_line || (order.schedule.folded_lanes == Walk::Lanes::Neighbours &&
+                                line % order.schedule.width == 0 && model_line % order.schedule.width == 0);
 }
 
 void reduce(Launcher& launcher, const Reduction& reduction) {

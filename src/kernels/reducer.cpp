@@ -71,10 +71,6 @@ Value with_exponent(Value mantissa, Value exponent) {
 
 }  // namespace
 
-void Reducer::specialize(Launch& launch) const {
-  launch.specialize(static_cast<int>(kind) << 16 | static_cast<int>(type) << 8 | count);
-}
-
 SmallVector<Type, 4> Reducer::state_types() const {
   if (has_position(kind)) return {key_type(type), Type::U32, type};
   if (has_exponent(*this)) return {type, Type::I32};

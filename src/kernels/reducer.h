@@ -19,7 +19,6 @@ struct Reducer {
     ArgMin,
   };
 
-  void specialize(Launch& launch) const;
   SmallVector<Type, 4> state_types() const;
   // Whether folding an element in twice changes nothing.
   bool is_idempotent() const { return kind >= Kind::Max; }

@@ -1,5 +1,5 @@
 #include "kernels/fold.h"
-#include "kernels/signature.h"
+#include "kernels/skeletons.h"
 
 namespace anygpu::kernels {
 namespace {
@@ -17,12 +17,12 @@ void run_apart(Launcher& launcher, const RowProgram& program, const AxisList& ke
   Views results;
   // A statistic that needs no cast is its own scratch memory.
   const auto place_for = [&](size_t result, DType dtype) {
-    for (const RowProgram::Statistic& statistic : program.statistics) {
+    for (const RowStatistic& statistic : program.statistics) {
       if (statistic.result == result && statistic.output.dtype == dtype) return statistic.output;
     }
     return memory.emplace_back(launcher, dtype, product(rows), dense_strides(rows, kept_order)).view;
   };
-  for (const RowProgram::Stage& stage : program.stages) {
+  for (const RowStage& stage : program.stages) {
     Reduction reduction = {program.shape, program.axes, {stage.element, operands}, stage.reducer};
     reduction.finish = {stage.finish, row_operands};
     for (size_t i = 0; i < stage.results; ++i) {
@@ -60,8 +60,7 @@ struct Order {
         axes(program.shape, program.axes, with_statistics(streams, program)) {}
 
   static Streams& with_statistics(Streams& streams, const RowProgram& program) {
-    for (const RowProgram::Statistic& statistic : program.statistics)
-      streams.push_back({&statistic.output, {}});
+    for (const RowStatistic& statistic : program.statistics) streams.push_back({&statistic.output, {}});
     return streams;
   }
   bool is_aligned() const {
@@ -85,19 +84,19 @@ void run_together(Launcher& launcher, const RowProgram& program, const Order& or
   const StreamRange outputs = bind_outputs(launch, program.outputs, streams);
   const int64_t work = product(program.shape) * bytes_per_element(streams);
   Views statistic_views;
-  for (const RowProgram::Statistic& statistic : program.statistics) {
+  for (const RowStatistic& statistic : program.statistics) {
     launch.specialize(statistic.result);
     statistic_views.push_back(statistic.output);
   }
   const StreamRange statistics = bind_outputs(launch, statistic_views, streams);
-  FoldPlan plan(launcher.target(), order.axes, order.width, false);
+  FoldSchedule schedule(launcher.target(), order.axes, order.width, false);
   if (program.model != nullptr)
-    plan.folded_lanes = order.is_aligned() ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
-  const Fold fold(launch, FoldAxes(program.shape, order.axes, streams), plan, streams);
+    schedule.folded_lanes = order.is_aligned() ? Walk::Lanes::Neighbours : Walk::Lanes::Spread;
+  const Fold fold(launch, FoldAxes(program.shape, order.axes, streams), schedule, streams);
   launch.specialize(program.stages.size());
-  for (const RowProgram::Stage& stage : program.stages) {
+  for (const RowStage& stage : program.stages) {
     stage.element.specialize(launch);
-    stage.reducer.specialize(launch);
+    launch.specialize(stage.reducer);
     stage.finish.specialize(launch);
     launch.specialize(stage.results);
   }
@@ -106,7 +105,7 @@ void run_together(Launcher& launcher, const RowProgram& program, const Order& or
   launch.run(fold.groups(), kThreads, work, [&](Value group) {
     const Fold::Place place = fold.place(group);
     Values results;
-    for (const RowProgram::Stage& stage : program.stages) {
+    for (const RowStage& stage : program.stages) {
       const auto lift = [&](const Values& walked) {
         return stage.reducer.lift(stage.element.call(operands.arguments(walked, {}, results)));
       };
@@ -120,8 +119,7 @@ void run_together(Launcher& launcher, const RowProgram& program, const Order& or
       });
     }
     Values kept;
-    for (const RowProgram::Statistic& statistic : program.statistics)
-      kept.push_back(results[statistic.result]);
+    for (const RowStatistic& statistic : program.statistics) kept.push_back(results[statistic.result]);
     when(place.exists && place.lane == 0, [&] { fold.kept().store(place.kept, statistics, {kept}); });
   });
 }

@@ -8,7 +8,7 @@ namespace anygpu::kernels {
 namespace {
 
 // `lanes` threads walk a segment of a line together, each taking `width` neighbours a step.
-struct Plan {
+struct ScanSchedule {
   uint32_t width, lanes;
   int64_t segments, steps;
 };
@@ -67,7 +67,7 @@ Values join_sums(const Reducer& reducer, std::vector<Values>& running, Value car
 
 // With `of_states`, the inputs and outputs are the reducer's states. To continue a monotonic sum, `totals`
 // has the scanned totals and then the plain ones.
-void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& plan, Pass pass,
+void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const ScanSchedule& schedule, Pass pass,
               const Views& totals) {
   Launch launch(launcher, "scan");
   Streams streams;
@@ -76,16 +76,16 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
   const FoldAxes axes(scan.shape, AxisSet{1} << scan.axis, streams);
   const Walk lines(launch, axes.kept, streams, {});
   const Walk along(launch, axes.folded, streams,
-                   {.width = plan.width, .across = &axes.kept, .lanes = Walk::Lanes::Neighbours});
+                   {.width = schedule.width, .across = &axes.kept, .lanes = Walk::Lanes::Neighbours});
   launch.specialize(pass);
   launch.specialize(of_states);
   SmallVector<Bound, 4> states;
   for (const View& view : totals) states.push_back(launch.bind(view, pass == Pass::Totals));
-  const Param lane_bits = launch.param(std::countr_zero(plan.lanes)), steps = launch.count(plan.steps),
-              segments = launch.count(plan.segments);
+  const Param lane_bits = launch.param(std::countr_zero(schedule.lanes)),
+              steps = launch.count(schedule.steps), segments = launch.count(schedule.segments);
   const Divisor line_count = launch.divisor(lines.chunks());
   const Reducer& reducer = scan.reducer;
-  reducer.specialize(launch);
+  launch.specialize(reducer);
   scan.finish.specialize(launch);
   const auto lift = [&](const Values& loaded) {
     return of_states ? loaded : reducer.lift(Function().call(input.arguments(loaded)));
@@ -95,8 +95,8 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
     return scan.finish.call({.handed = reducer.result(state)});
   };
 
-  launch.repeat(plan.steps);
-  const int64_t groups = ceil_div(lines.chunks() * plan.segments, kThreads / plan.lanes);
+  launch.repeat(schedule.steps);
+  const int64_t groups = ceil_div(lines.chunks() * schedule.segments, kThreads / schedule.lanes);
   launch.run(groups, kThreads, product(scan.shape) * bytes_per_element(streams), [&](Value group) {
     const Value lanes = u32(1) << lane_bits, lane = thread_id() & (lanes - 1);
     const auto divided = line_count.divide(group * (u32(kThreads) >> lane_bits) + (thread_id() >> lane_bits));
@@ -139,7 +139,7 @@ void run_pass(Launcher& launcher, const Scan& scan, bool of_states, const Plan& 
   });
 }
 
-Plan make_plan(const Target& target, const Scan& scan) {
+ScanSchedule choose_schedule(const Target& target, const Scan& scan) {
   const Streams streams = {{&scan.inputs[0].view, {}}, {&scan.outputs.back(), {}}};
   const int64_t length = scan.shape[scan.axis], lines = product(scan.shape) / length;
   if (scan.in_order) return {1, 1, 1, length};
@@ -157,9 +157,9 @@ Plan make_plan(const Target& target, const Scan& scan) {
 }
 
 void run(Launcher& launcher, const Scan& scan, bool of_states) {
-  const Plan plan = make_plan(launcher.target(), scan);
-  if (plan.segments == 1) return run_pass(launcher, scan, of_states, plan, Pass::Whole, {});
-  Scan totals = {.shape = {product(scan.shape) / scan.shape[scan.axis], plan.segments},
+  const ScanSchedule schedule = choose_schedule(launcher.target(), scan);
+  if (schedule.segments == 1) return run_pass(launcher, scan, of_states, schedule, Pass::Whole, {});
+  Scan totals = {.shape = {product(scan.shape) / scan.shape[scan.axis], schedule.segments},
                  .axis = 1,
                  .reducer = scan.reducer};
   std::deque<Scratch> memory;
@@ -173,9 +173,9 @@ void run(Launcher& launcher, const Scan& scan, bool of_states) {
     totals.inputs.push_back(Operand::element(plain.push_back(scratch(type))));
   const bool monotonic = is_monotonic(scan.reducer);
   totals.outputs = monotonic ? Views{scratch(scan.reducer.type)} : plain;
-  run_pass(launcher, scan, of_states, plan, Pass::Totals, plain);
+  run_pass(launcher, scan, of_states, schedule, Pass::Totals, plain);
   run(launcher, totals, true);
-  run_pass(launcher, scan, of_states, plan, Pass::Continued,
+  run_pass(launcher, scan, of_states, schedule, Pass::Continued,
            monotonic ? Views{totals.outputs[0], plain[0]} : plain);
 }
 

@@ -1,16 +1,29 @@
 #pragma once
 
-#include "kernels/contract.h"
-#include "kernels/skeletons.h"
+#include "kernels/view.h"
 
 namespace anygpu::kernels {
 
-inline uint64_t mixed(uint64_t digest, uint64_t word) {
-  return (digest ^ (digest >> 32) ^ word) * 0x9E3779B97F4A7C15;
-}
+struct Operand;
+class Function;
+struct Expression;
+struct Reduction;
+struct RowStage;
+struct RowStatistic;
+struct RowProgram;
+struct Bounds;
+struct Decoder;
+struct Factor;
+struct Ragged;
+struct Contraction;
 
-// All that an operation's launches depend on, as words. Storages are only numbered, as they appear, so the
-// same operation on other memory has the same words.
+// Numbers, or a struct of them with no padding. It is taken whole, so a new member cannot be forgotten.
+template <class T>
+concept Plain = (std::has_unique_object_representations_v<T> || std::is_empty_v<T>) &&
+                !requires(const T& maybe) { *maybe; };
+
+// An identity, spelled out in words: of a kernel, of an operation's launches, or of a call. Storages are only
+// numbered, as they appear, so the same operation on other memory has the same words.
 class Signature {
  public:
   template <class... Parts>
@@ -22,25 +35,35 @@ class Signature {
   void add(const Parts&... parts) {
     (take(parts), ...);
   }
+  // Without their count.
+  void add_bytes(const void* bytes, size_t count) {
+    for (size_t i = 0; i < count; i += 8)
+      std::memcpy(&words_.push_back(0), static_cast<const char*>(bytes) + i, std::min<size_t>(8, count - i));
+  }
 
-  // False if it has a function that words cannot tell from others.
-  bool is_complete() const { return is_complete_; }
-  const SmallVector<uint64_t, 256>& words() const { return words_; }
+  // Whether it has a function that was put together for one call.
+  bool is_transient() const { return is_transient_; }
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(uint64_t)};
+  }
   uint64_t digest() const;
   const SmallVector<const Storage*, 16>& storages() const { return storages_; }
 
  private:
-  void take(uint64_t word) { words_.push_back(word); }
+  template <Plain T>
+  void take(const T& plain) {
+    if constexpr (!std::is_empty_v<T>) add_bytes(&plain, sizeof plain);
+  }
   void take(const View& view);
   void take(const Operand& operand);
   void take(const Function& function);
   void take(const Expression& expression);
-  void take(const Reducer& reducer);
   void take(const Reduction& reduction);
-  void take(const RowProgram::Stage& stage);
-  void take(const RowProgram::Statistic& statistic);
+  void take(const RowStage& stage);
+  void take(const RowStatistic& statistic);
   void take(const RowProgram& program);
   void take(const Bounds& bounds);
+  void take(const Decoder& decoder);
   void take(const Factor& factor);
   void take(const Ragged& ragged);
   void take(const Contraction& contraction);
@@ -51,23 +74,22 @@ class Signature {
     for (const Item& item : items) take(item);
   }
 
+  template <class... Kinds>
+  void take(const std::variant<Kinds...>& choice) {
+    std::visit([&](const auto& kind) { add(choice.index(), kind); }, choice);
+  }
+
   // A pointer, or an optional.
   template <class Maybe>
     requires requires(const Maybe& maybe) { *maybe; }
   void take(const Maybe& maybe) {
-    take(maybe ? 1 : 0);
+    take(static_cast<bool>(maybe));
     if (maybe) take(*maybe);
   }
 
   SmallVector<uint64_t, 256> words_;
   SmallVector<const Storage*, 16> storages_;
-  bool is_complete_ = true;
+  bool is_transient_ = false;
 };
-
-// Has `work` make the launches of the operation with that signature, unless the launcher remembers them.
-template <class Work>
-void planned(Launcher& launcher, const Signature& signature, const Work& work) {
-  launcher.plan(signature, [&](Launcher& to) { return work(to), true; });
-}
 
 }  // namespace anygpu::kernels

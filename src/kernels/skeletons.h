@@ -35,29 +35,30 @@ void reduce(Launcher& launcher, const Reduction& reduction);
 // The shape with every one of `axes` made 1.
 Dims without_axes(Dims shape, AxisSet axes);
 
+struct RowStage {
+  Function element;
+  Reducer reducer;
+  // Makes the stage's results from the reducer's, which it is handed. It sees no walked operand.
+  Function finish;
+  size_t results;
+};
+
+// Keeps result number `result` of each row, in a view with stride 0 along the row.
+struct RowStatistic {
+  size_t result = 0;
+  View output;
+};
+
 // Reductions over each row, one after another, and then a map that uses their results: softmax,
 // normalisation. The results of the stages fill the placeholders among the operands, in order.
 struct RowProgram {
-  struct Stage {
-    Function element;
-    Reducer reducer;
-    // Makes the stage's results from the reducer's, which it is handed. It sees no walked operand.
-    Function finish;
-    size_t results;
-  };
-  // Keeps result number `result` of each row, in a view with stride 0 along the row.
-  struct Statistic {
-    size_t result = 0;
-    View output;
-  };
-
   Dims shape;
   AxisSet axes = 0;
   Operands operands;
-  SmallVector<Stage, 2> stages;
+  SmallVector<RowStage, 2> stages;
   Function element;
   Views outputs;
-  SmallVector<Statistic, 2> statistics;
+  SmallVector<RowStatistic, 2> statistics;
   uint32_t unread = 0;  // a bit for each result that `element` ignores, and so need not be bound for it
   const Operands* model = nullptr;  // as for a Reduction
 };

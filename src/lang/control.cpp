@@ -70,6 +70,11 @@ void loop(Value begin, Value end, Value step, const std::function<void(Value)>& 
   });
 }
 
+void unroll_if(bool unrolls, uint32_t end, uint32_t step, const std::function<void(Value)>& body) {
+  if (!unrolls) return loop(0, end, step, body);
+  for (uint32_t first = 0; first < end; first += step) body(u32(first));
+}
+
 Value parameter(uint32_t slot) {
   return {Type::U32, emit({.op = Op::Parameter, .type = Type::U32, .literal = slot})};
 }

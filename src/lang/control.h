@@ -45,6 +45,10 @@ void break_unless(Value condition);
 void loop(Value begin, Value end, Value step, const std::function<void(Value)>& body);
 inline void loop(Value count, const std::function<void(Value)>& body) { loop(0, count, 1, body); }
 
+// The same loop from 0, which may be written out. Compilers then work out later steps' loads and addresses
+// ahead, which takes registers.
+void unroll_if(bool unrolls, uint32_t end, uint32_t step, const std::function<void(Value)>& body);
+
 // Word `slot` of the launch's parameters.
 Value parameter(uint32_t slot);
 Value thread_id();

@@ -118,6 +118,15 @@ Value encode_pair(DType dtype, Value first, Value second) {
   return opaque({Type::U32, word});
 }
 
+Value encode_pair_roughly(DType dtype, Value first, Value second) {
+  if (dtype != DType::BF16 || narrows_natively(dtype)) return encode_pair(dtype, first, second);
+  // Adding half a unit makes cutting off round.
+  const auto raised = [](Value x) {
+    return bitcast(fma(bitcast(bitcast(x, Type::U32) & 0xff800000U, Type::F32), 0x1p-8, x), Type::U32);
+  };
+  return (raised(first) >> 16) | (raised(second) & 0xffff0000U);
+}
+
 Values encode(DType dtype, Value x) {
   x = typed(x, value_type(dtype));
   if (narrows_natively(dtype)) return {encode_pair(dtype, x, 0)};

@@ -41,6 +41,8 @@ Value decode(DType dtype, const Values& words);
 Values encode(DType dtype, Value x);
 // Two elements of 16 bits, as one word.
 Value encode_pair(DType dtype, Value first, Value second);
+// Likewise, but a tie may round away from zero, which is a third of the work for bfloat16.
+Value encode_pair_roughly(DType dtype, Value first, Value second);
 
 // `x` as it would be after a trip through memory.
 Value round_to(DType dtype, Value x);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "standard.h"
+#include "lang/tuning.h"
 
 namespace anygpu::lang {
 
@@ -25,22 +25,6 @@ enum Feature : uint32_t {
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.
 uint32_t parse_features(std::string_view names);
 std::vector<std::string> feature_names(uint32_t features);
-
-// What suits a family of GPUs. vulkan/families.cpp has a row for each.
-struct Tuning {
-  const char* family = "WebGPU";
-  // The most float32 sums that a thread keeps in registers: in a plain product, in one of cooperative
-  // matrices (which 0 turns off), and in attention.
-  uint32_t plain_sums = 64, matrix_sums = 0, attention_sums = 256;
-  // The words that a thread may spend on the matrices of attention in registers.
-  uint32_t strip_registers = 0;
-  // Whether there are registers to spare for loading ahead, and for loops that are written out.
-  bool prefetches = true;
-  // Whether SPIRV-Cross turns the kernels into Metal.
-  bool through_metal = false;
-  // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need none.
-  bool is_in_step = false;
-};
 
 // The floats that each of Vulkan's controls is declared for, as a sum of their widths: 16, 32 and 64.
 struct FloatControls {

@@ -116,6 +116,15 @@ RandomBits philox(RandomBits counter, Value key_low, Value key_high) {
   return counter;
 }
 
+Value philox_word(Value first, Value second, Value key) {
+  const Value factor = u32(0xD256D193);
+  for (int round = 0; round < 7; ++round) {
+    std::tie(first, second) = std::pair(mul_high(factor, first) ^ second ^ key, factor * first);
+    key = key + 0x9E3779B9U;
+  }
+  return first;
+}
+
 Value uniform(const RandomBits& bits, Type type, int digits, int draw) {
   const size_t word = draw == 0 ? 0 : 2;
   const Value whole = digits <= 32 ? bits[word] >> (32 - digits)

@@ -7,6 +7,8 @@ namespace anygpu::math {
 // 128 random bits from the Philox-4x32-10 generator of Salmon, Moraes, Dror and Shaw.
 using RandomBits = std::array<Value, 4>;
 RandomBits philox(RandomBits counter, Value key_low, Value key_high);
+// 32 bits from their Philox-2x32-7, for a kernel that needs one word at each place.
+Value philox_word(Value first, Value second, Value key);
 
 // In [0, 1), with `digits` random binary digits. Draw 0 and draw 1 are independent.
 Value uniform(const RandomBits& bits, Type type, int digits, int draw = 0);

@@ -1,5 +1,6 @@
+#include "kernels/attention/attention.h"
 
-
+#include "ops/domain.h"
 #include "ops/products.h"
 #include "ops/reductions.h"
 
@@ -33,56 +34,57 @@ Array aligned(const Array& array) {
   return dense;
 }
 
+// Query i sees keys 0 to i.
+Value causal(Value, Value, Value query, Value key) { return key <= query; }
+Values causal_blocks(Value, Value, Value first_query, Value last_query, Value first_key, Value last_key) {
+  return {first_key <= last_query, last_key <= first_query};
+}
+
+Function plus(const Array& bias, Operands& operands) {
+  const View view = bias.element(4).view;
+  const auto stride = [&](size_t axis) { return operands.add(Operand::word(view.strides[axis])); };
+  return [table = operands.table(view), strides = std::array{stride(0), stride(1), stride(2), stride(3)}](
+             Value score, Value batch, Value head, Value query, Value key) {
+    return score + table.load(batch * strides[0] + head * strides[1] + query * strides[2] + key * strides[3]);
+  };
+}
+
+// Each head has a stream of its own, from which any pass can draw any place.
+auto keeps(const DotProductAttention& inputs, Operands& operands) {
+  const int64_t drops = std::min<int64_t>(std::llround(inputs.dropout * 0x1p32), UINT32_MAX);
+  return [threshold = operands.add(Operand::word(drops)),
+          own_seed = operands.add(Operand::constant(DType::U64, &inputs.seed)),
+          skipped = operands.add(Operand::constant(DType::U64, &inputs.offset)),
+          state = Stored{inputs.generator ? operands.table(*inputs.generator) : Table()}](
+             Value batch, Value head, Value query, Value key) {
+    const Value seed = state.exists() ? own_seed + state[0] : Value(own_seed),
+                offset = state.exists() ? skipped + state[1] : Value(skipped);
+    const RandomBits stream = philox({low(offset), high(offset), batch, head}, low(seed), high(seed));
+    return philox_word(query + stream[0], key + stream[1], stream[2]) >= threshold;
+  };
+}
+
+float kept_scale(const DotProductAttention& inputs) {
+  return inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0;
+}
+
 // Keeps the arrays that an Attention's views stand for.
-struct Problem {
+struct Problem : Attention {
   explicit Problem(const DotProductAttention& inputs)
-      : query(aligned(inputs.query)), key(aligned(inputs.key)), value(aligned(inputs.value)) {
-    attention = {inputs,        query.size(0), query.size(1), key.size(1),
-                 query.size(2), key.size(2),   query.size(3)};
-    std::tie(attention.query, attention.key, attention.value) =
-        std::tuple(query.view(), key.view(), value.view());
-    if (inputs.bias.exists()) attention.bias = inputs.bias.element(4).view;
+      : arrays{aligned(inputs.query), aligned(inputs.key), aligned(inputs.value)} {
+    const auto& [q, k, v] = arrays;
+    batches = q.size(0), heads = q.size(1), queries = q.size(2), features = q.size(3);
+    key_heads = k.size(1), keys = k.size(2);
+    query = q.view(), key = k.view(), value = v.view();
+    scale = inputs.scale;
+    if (inputs.causal) functions.mask = causal, functions.block_mask = causal_blocks;
+    if (inputs.bias.exists()) functions.score = plus(inputs.bias, functions.operands);
+    if (inputs.dropout > 0) functions.dropout = keeps(inputs, functions.operands);
+    functions.kept_scale = kept_scale(inputs);
   }
 
-  Array query, key, value;
-  Attention attention;
+  std::array<Array, 3> arrays;
 };
-
-// Each split's result counts by its share of the softmax's sum. There are few enough for a thread to go
-// through.
-void join_splits(const Output& out, const Output& log_sums, const Array& results, const Array& logs) {
-  constexpr uint32_t kAtOnce = 8;
-  Domain each(out);
-  const auto join = [parts = each.table(results), levels = each.table(logs),
-                     joint = each.output_table(log_sums), place = each.flat_position(),
-                     query = each.row_start(logs.select(0, 0).unsqueeze(-1)), feature = each.coordinate(3),
-                     splits = each.word(logs.size(0)), queries = each.word(log_sums.count()),
-                     places = each.word(out.count())] {
-    Variable top(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0)), sum(constant(Type::F32, 0));
-    loop(0, splits, kAtOnce, [&](Value first) {
-      Values own, terms;
-      for (uint32_t i = 0; i < kAtOnce; ++i) {
-        const Value split = min(first + i, splits - 1), level = levels.load(split * queries + query);
-        own.push_back(select(is_inf(level) || first + i >= splits, -FLT_MAX, level));
-        terms.push_back(select(first + i < splits, parts.load(split * places + place), 0));
-      }
-      const Value before = top, highest = std::accumulate(own.begin(), own.end(), before, max);
-      const auto weight = [&](Value level) {
-        return select(level == -FLT_MAX, 0, native_exp2((level - highest) * std::numbers::log2e));
-      };
-      total = total * weight(before);
-      sum = sum * weight(before);
-      for (uint32_t i = 0; i < kAtOnce; ++i) {
-        total = total + weight(own[i]);
-        sum = fma(terms[i], weight(own[i]), sum);
-      }
-      top = highest;
-    });
-    when(feature == 0, [&] { joint.store(query, select(is_zero(total), INFINITY, top + log(total))); });
-    return select(is_zero(total), 0, sum / total);
-  };
-  each.map({out}, Function::looping(join, logs.size(0)));
-}
 
 }  // namespace
 
@@ -103,22 +105,10 @@ void attention(const Output& out, const Output& log_sums, const DotProductAttent
     return attention(as_queries(out), as_queries(log_sums), together);
   }
   Problem problem(inputs);
-  Launcher& launcher = out.launcher();
-  const int64_t splits = key_splits(launcher.target(), problem.attention);
   const Array room = room_for(out);
-  if (splits == 1) {
-    problem.attention.output = room.view();
-    problem.attention.log_sums = log_sums.view();
-    attend(launcher, problem.attention);
-    return unpad(out, room);
-  }
-  const Array results = empty(launcher, {splits, room.size(0), room.size(1), room.size(2), room.size(3)},
-                              DType::F32),
-              logs = empty_like(results.select(-1, 0));
-  problem.attention.output = flatten(results, 0, 1).view();
-  problem.attention.log_sums = logs.view();
-  attend(launcher, problem.attention, splits);
-  join_splits(room, log_sums, results, logs);
+  problem.output = room.view();
+  problem.log_sums = log_sums.view();
+  attend(out.launcher(), problem);
   unpad(out, room);
 }
 
@@ -126,19 +116,27 @@ void attention_backward(const Output& of_query, const Output& of_key, const Outp
                         const Array& grad, const Array& out, const Array& log_sums,
                         const DotProductAttention& inputs) {
   Problem problem(inputs);
-  const Array sums = contiguous(log_sums), upstream = aligned(grad), row_terms = empty_like(sums);
-  problem.attention.log_sums = sums.view();
-  dot(row_terms, out, upstream.slice(3, 0, out.size(3)), only_axis(3));
+  const Array sums = contiguous(log_sums), upstream = aligned(grad), dots = empty_like(sums);
+  dot(dots, out, upstream.slice(3, 0, out.size(3)), only_axis(3));
   const Array queries = room_for(of_query), keys = room_for(of_key), values = room_for(of_value);
-  attend_backward(out.launcher(), problem.attention,
-                  {upstream.view(), row_terms.view(), queries.view(), keys.view(), values.view()});
+  problem.log_sums = sums.view();
+  problem.output_gradient = upstream.view(), problem.output_dots = dots.view();
+  problem.query_gradient = queries.view(), problem.key_gradient = keys.view(),
+  problem.value_gradient = values.view();
+  attend_backward(out.launcher(), problem);
   unpad(of_query, queries);
   unpad(of_key, keys);
   unpad(of_value, values);
 }
 
 void attention_dropout(const Output& factors, const DotProductAttention& inputs) {
-  dropout_factors(factors.launcher(), Problem(inputs).attention, factors.view());
+  Domain each(factors);
+  const auto factor = [is_kept = keeps(inputs, each.operands),
+                       scale = each.number(kept_scale(inputs), DType::F32), batch = each.coordinate(0),
+                       head = each.coordinate(1), query = each.coordinate(2), key = each.coordinate(3)] {
+    return select(is_kept(batch, head, query, key), scale, 0);
+  };
+  each.map({factors}, Function::lengthy(factor));
 }
 
 }  // namespace anygpu::ops

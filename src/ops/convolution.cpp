@@ -1,4 +1,4 @@
-#include "kernels/sliding.h"
+#include "kernels/contract/contract.h"
 #include "ops/products.h"
 
 namespace anygpu::ops {
@@ -137,23 +137,25 @@ class Geometry {
 
   bool is_thin(int64_t rows) const { return slides_ && rows <= kThinRows; }
 
+  void run(Launcher& launcher, Contraction& sum, const Dims& by_place, const Dims& by_tap) const {
+    if (std::has_single_bit(sum.rows) && is_thin(sum.count_along(sum.rows)))
+      sum.sliding = sliding_of(sum, by_place, by_tap);
+    contract(launcher, sum);
+  }
+
   // A strip lies along the last axis of places but the one that neighbouring threads need, or else the batch.
-  void run(Launcher& launcher, const Contraction& sum, const Dims& by_place, const Dims& by_tap) const {
-    if (!std::has_single_bit(sum.rows) || !is_thin(sum.shape[std::countr_zero(sum.rows)]))
-      return contract(launcher, sum);
-    const Dims& strides = sum.right.view.strides;
-    bool needs_last = strides[kGroup] != 1 || shape_[kGroup] == 1;
+  Sliding sliding_of(const Contraction& sum, const Dims& by_place, const Dims& by_tap) const {
+    bool needs_last = sum.right.view.strides[kGroup] != 1 || shape_[kGroup] == 1;
     for (size_t d = rank_; d-- > 0;) {
       if (sum.shape[place(d)] > 1 && !std::exchange(needs_last, false))
-        return contract_by_strips(launcher, sum,
-                                  {place(d), tap(d), tap(d + 1 < rank_ ? d + 1 : 0), by_place[d], by_tap[d]});
+        return {place(d), tap(d), tap(d + 1 < rank_ ? d + 1 : 0), by_place[d], by_tap[d]};
     }
     // No two taps of different items meet.
     const int64_t apart = std::abs(by_tap.back()) * shape_[tap(rank_ - 1)];
-    contract_by_strips(launcher, sum, {kBatch, tap(rank_ - 1), tap(0), apart, by_tap.back()});
+    return {kBatch, tap(rank_ - 1), tap(0), apart, by_tap.back()};
   }
 
-  // An image's or a output's view, with its channels on `channel_axis`.
+  // An image's or an output's view, with its channels on `channel_axis`.
   View over(View view, size_t channel_axis) const {
     Dims strides(shape_.size(), 0);
     strides[kGroup] = shape_[channel_axis] * view.strides[1];

@@ -33,8 +33,8 @@ Value cubic_far(Value x, double a) { return fma(fma(fma(x, a, -5 * a), x, 8 * a)
 // the rounded form itself decides among them.
 class Search {
  public:
-  struct Plan {
-    Plan(const Resizing& resizing, double largest_bias)
+  struct Range {
+    Range(const Resizing& resizing, double largest_bias)
         : outputs(static_cast<double>(resizing.outputs)),
           inverse(std::min(1 / resizing.ratio, 0x1p60)),
           slack(std::min(0x1p-20 * (outputs + (largest_bias + 1) * inverse), 2 * outputs)) {}
@@ -45,13 +45,13 @@ class Search {
     double outputs, inverse, slack;
   };
 
-  Search(Domain& each, const Plan& plan, bool is_needed = true)
-      : outputs(each.word(static_cast<int64_t>(plan.outputs))),
+  Search(Domain& each, const Range& range, bool is_needed = true)
+      : outputs(each.word(static_cast<int64_t>(range.outputs))),
         step_(each.word(is_needed ? std::bit_floor(static_cast<uint32_t>(
-                                        std::min(std::ceil(2 * plan.slack), plan.outputs)))
+                                        std::min(std::ceil(2 * range.slack), range.outputs)))
                                   : 0)),
-        inverse_(each.number(plan.inverse, DType::F32)),
-        slack_(each.number(plan.slack, DType::F32)) {}
+        inverse_(each.number(range.inverse, DType::F32)),
+        slack_(each.number(range.slack, DType::F32)) {}
 
   // For each i, the first output that is not `is_short(i, output)`, near where ratio * output is `levels[i]`.
   Values firsts(const Values& levels, const std::function<Value(size_t, Value)>& is_short) const {
@@ -266,18 +266,18 @@ TapRule readers(Domain& each, const Resizing& resizing, const Array& totals) {
   const int64_t inputs = resizing.inputs, repeats = resizing.repeats;
   if (resizing.filter >= Filter::SmoothLinear) {
     const double reach = Smooth::reach_of(resizing);
-    const Search::Plan plan(resizing, reach + resizing.ratio + 1);
-    const auto find = [smooth = Smooth(each, resizing, totals), search = Search(each, plan)](Value input) {
+    const Search::Range range(resizing, reach + resizing.ratio + 1);
+    const auto find = [smooth = Smooth(each, resizing, totals), search = Search(each, range)](Value input) {
       return find_readers(smooth, search, input);
     };
-    return {find, static_cast<int64_t>(plan.most_within(2 * reach))};
+    return {find, static_cast<int64_t>(range.most_within(2 * reach))};
   }
   const Stencil stencil(each, resizing, true);
   const double bias = stencil.placing == Placing::Corner
                           ? 0
                           : resizing.ratio / 2 - (resizing.filter == Filter::NearestExact ? 0 : 0.5);
-  const Search::Plan plan(resizing, std::abs(bias));
-  const auto find = [=, search = Search(each, plan, repeats == 0 && inputs > 1),
+  const Search::Range range(resizing, std::abs(bias));
+  const auto find = [=, search = Search(each, range, repeats == 0 && inputs > 1),
                      shift = each.number(bias, DType::F32)](Value input) {
     return find_readers(stencil, search, shift, input);
   };
@@ -287,13 +287,13 @@ TapRule readers(Domain& each, const Resizing& resizing, const Array& totals) {
   // With a scale that does not suit the sizes, outputs pile up at the last input. The first half of an input
   // lies before its centre, and near an edge a run covers up to `width` inputs.
   const double beyond =
-      std::max(plan.outputs - (static_cast<double>(inputs) - bias) * plan.inverse + plan.slack, 0.0);
+      std::max(range.outputs - (static_cast<double>(inputs) - bias) * range.inverse + range.slack, 0.0);
   const auto bounded = [&](double count) {
     return std::min(static_cast<int64_t>(count), width * resizing.outputs);
   };
   const auto taps = static_cast<double>(width);
-  rule.most = bounded(plan.most_within(width == 1 ? 1 : taps + 0.5) + (width == 4 ? beyond : 0));
-  rule.most_at_ends = bounded(taps * (plan.most_within(width == 1 ? 1 : 1.75) + beyond));
+  rule.most = bounded(range.most_within(width == 1 ? 1 : taps + 0.5) + (width == 4 ? beyond : 0));
+  rule.most_at_ends = bounded(taps * (range.most_within(width == 1 ? 1 : 1.75) + beyond));
   return rule;
 }
 

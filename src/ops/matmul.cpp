@@ -1,4 +1,4 @@
-#include "kernels/contract.h"
+#include "kernels/contract/contract.h"
 #include "ops/domain.h"
 #include "ops/products.h"
 

@@ -1,31 +1,26 @@
 #pragma once
 
+#include "kernels/contract/contract.h"
 #include "ops/array.h"
 
 // Products with quantized weights, which are decoded as they are read.
 namespace anygpu::ops {
 
-// A matrix of `rows` outputs and `depth` inputs, several of whose weights share a word.
+// A matrix of `rows` outputs and `depth` inputs in some format. It borrows its arrays' memory.
 struct PackedMatrix {
-  enum class Format : uint8_t { Elements, Bytes, Codes, Int4Tiles };
-
   // Of int8 or float8, in any layout.
   static PackedMatrix of_bytes(const Array& matrix);
-  // bitsandbytes' format: code[nibble] * scales[place / group], with the high nibble first. The bytes are
-  // contiguous and start at a word, and `depth` is a multiple of 8.
+  // bitsandbytes' format: code[nibble] * scales[place / group], with the high nibble first. The arrays are
+  // contiguous, and `group` is a power of two.
   static PackedMatrix of_codes(const Array& bytes, int64_t rows, int64_t depth, const Array& code,
                                const Array& scales, int64_t group);
-  // CUDA's format, so that its checkpoints load: (nibble - 8) * scale + zero, with a contiguous pair of those
-  // at (input / group, output). See `pack_int4`.
-  static PackedMatrix of_int4_tiles(const Array& tiles, const Array& pairs, int64_t group);
+  // CUDA's format, so that its checkpoints load: (nibble - 8) * scale + zero, with a pair of those at
+  // (input / group, output). See `pack_int4`. The arrays are contiguous, and the inputs have `dtype`.
+  static PackedMatrix of_int4_tiles(const Array& tiles, const Array& pairs, int64_t group, DType dtype);
 
-  Format format;
   int64_t rows, depth;
-  Array words;         // over two axes of rows, and three of the depth
-  Dims depth_strides;  // from those axes to the input that a word's first weight takes
-  DType element = DType::U8;
-  Array code, scales;
-  int64_t group = 1;  // a power of two
+  Decoder decoder;
+  Dims strides = {depth, 1};  // of the decoder's index
 };
 
 // These broadcast to the product, and may be absent.

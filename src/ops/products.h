@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/attention.h"
 #include "ops/array.h"
 
 // Matrix products, convolution, attention, distances and Fourier transforms. No input shares memory with an
@@ -38,6 +37,13 @@ void convolve(const Output& out, const Array& input, const Array& weight, const 
 // Either output may be absent.
 void convolve_backward(const Output& of_input, const Output& of_weight, const Array& grad, const Array& input,
                        const Array& weight, const Convolution& convolution);
+
+struct AttentionOptions {
+  float scale, dropout;
+  bool causal;  // query i sees keys 0 to i
+  uint64_t seed = 0, offset = 0;
+  std::optional<View> generator;  // a seed and an offset in memory, as uint64, which are added to those
+};
 
 // Over (batch, head, position, feature), for what kernels::can_attend allows. The bias may be absent.
 struct DotProductAttention : AttentionOptions {

@@ -16,7 +16,7 @@ Value times(Value a, Value b) { return a.is_literal() ? b : a * b; }
 Values reverse_nans(Value x, Value index) { return {x, select(is_nan(x), ~index, index)}; }
 
 // All that a kernel depends on, apart from the rules.
-struct Plan {
+struct Choices {
   struct Source {
     Table table;
     Input base;
@@ -44,18 +44,18 @@ class Walker {
   };
   using Visitor = std::function<void(const Visit&)>;
 
-  Walker(const std::vector<Taps>& axes, const Plan& plan) : axes_(axes), plan_(plan) {}
+  Walker(const std::vector<Taps>& axes, const Choices& choices) : axes_(axes), choices_(choices) {}
 
   Value first_index() const {
     Value flat = u32(0);
     for (size_t axis = 0; axis < axes_.size(); ++axis)
-      flat = flat * plan_.source_sizes[axis] + axes_[axis].at(u32(0)).from;
+      flat = flat * choices_.source_sizes[axis] + axes_[axis].at(u32(0)).from;
     return flat;
   }
 
   void for_each(const Visitor& visitor) const {
     Values bases;
-    for (const Plan::Source& source : plan_.sources) bases.push_back(source.base);
+    for (const Choices::Source& source : choices_.sources) bases.push_back(source.base);
     descend(0, bases, {}, visitor);
   }
 
@@ -63,61 +63,60 @@ class Walker {
   void descend(size_t axis, const Values& offsets, Visit visit, const Visitor& visitor) const {
     if (axis == axes_.size()) {
       for (size_t i = 0; i < offsets.size(); ++i)
-        visit.elements.push_back(plan_.sources[i].table.load(offsets[i]));
+        visit.elements.push_back(choices_.sources[i].table.load(offsets[i]));
       return visitor(visit);
     }
     const auto take = [&](const Tap& tap) {
       Values moved = offsets;
       for (size_t i = 0; i < moved.size(); ++i)
-        moved[i] = moved[i] + tap.from * plan_.sources[i].strides[axis] + tap.shift;
+        moved[i] = moved[i] + tap.from * choices_.sources[i].strides[axis] + tap.shift;
       Visit deeper = visit;
       deeper.lengths.push_back(tap.length);
       deeper.weight = times(visit.weight, tap.weight);
-      if (plan_.goal == Goal::Largest)
-        deeper.flat_index = visit.flat_index * plan_.source_sizes[axis] + tap.from;
+      if (choices_.goal == Goal::Largest)
+        deeper.flat_index = visit.flat_index * choices_.source_sizes[axis] + tap.from;
       const auto go_on = [&] { descend(axis + 1, moved, deeper, visitor); };
       tap.counts ? when(*tap.counts, go_on) : go_on();
     };
     const Taps& taps = axes_[axis];
     if (!taps.listed.empty()) {
       for (const Tap& tap : taps.listed) take(tap);
-    } else if (plan_.stage == Stage::Whole) {
+    } else if (choices_.stage == Stage::Whole) {
       loop(taps.count, [&](Value i) { take(taps.at(i)); });
     } else {
-      when(plan_.picks[axis] < taps.count, [&] { take(taps.at(plan_.picks[axis])); });
+      when(choices_.picks[axis] < taps.count, [&] { take(taps.at(choices_.picks[axis])); });
     }
   }
 
   const std::vector<Taps>& axes_;
-  const Plan& plan_;
+  const Choices& choices_;
 };
 
 class Kernel final : public Composite {
  public:
-  Kernel(const std::vector<TapRule>& rules, Plan plan, Stage stage) : rules_(rules), plan_(plan) {
-    plan_.stage = stage;
+  Kernel(const std::vector<TapRule>& rules, Choices choices, Stage stage) : rules_(rules), choices_(choices) {
+    choices_.stage = stage;
   }
 
   Values call(const Arguments& arguments) const override {
     std::vector<Taps> axes;
     Values lengths;
     for (const TapRule& rule : rules_)
-      lengths.push_back(axes.emplace_back(rule.find(rule.captures, plan_.places[lengths.size()])).length);
-    if (plan_.stage == Stage::Finish) return {divided(arguments.handed[0], lengths)};
-    const Walker walker(axes, plan_);
-    if (plan_.goal == Goal::Largest) return largest(walker);
-    if (plan_.goal == Goal::Chosen) return {chosen(walker)};
+      lengths.push_back(axes.emplace_back(rule.find(rule.captures, choices_.places[lengths.size()])).length);
+    if (choices_.stage == Stage::Finish) return {divided(arguments.handed[0], lengths)};
+    const Walker walker(axes, choices_);
+    if (choices_.goal == Goal::Largest) return largest(walker);
+    if (choices_.goal == Goal::Chosen) return {chosen(walker)};
     const Value total = sum(walker, !axes[0].listed.empty());
-    return {plan_.stage == Stage::Whole && !plan_.divides_terms ? divided(total, lengths) : total};
+    return {choices_.stage == Stage::Whole && !choices_.divides_terms ? divided(total, lengths) : total};
   }
 
-  void specialize(Launch& launch) const override {
-    const auto take = [&](uint64_t word) { launch.specialize(word); };
-    launch.specialize(&reverse_nans);  // tells this from other composites
-    Captures(plan_).identify(take);
+  void identify(Signature& signature) const override {
+    signature.add(reinterpret_cast<uintptr_t>(&reverse_nans));  // tells this from other composites
+    Captures(choices_).identify(signature);
     for (const TapRule& rule : rules_) {
-      launch.specialize(rule.find);
-      rule.captures.identify(take);
+      signature.add(reinterpret_cast<uintptr_t>(rule.find));
+      rule.captures.identify(signature);
     }
   }
 
@@ -126,31 +125,31 @@ class Kernel final : public Composite {
  private:
   Value divided(Value x, const Values& lengths) const {
     const auto divide_by = [&](Value divisor) {
-      divisor = convert(divisor, plan_.type);
-      x = is_float(plan_.type) ? divide(x, divisor) : x / divisor;
+      divisor = convert(divisor, choices_.type);
+      x = is_float(choices_.type) ? divide(x, divisor) : x / divisor;
     };
-    switch (plan_.divides_by) {
+    switch (choices_.divides_by) {
       case Division::By::Nothing: break;
       case Division::By::Volume:
         divide_by(std::accumulate(lengths.begin(), lengths.end(), Value(1), times));
         break;
       case Division::By::EachLength: std::ranges::for_each(lengths, divide_by); break;
-      case Division::By::Number: divide_by(plan_.extra); break;
+      case Division::By::Number: divide_by(choices_.extra); break;
     }
     return x;
   }
 
   Value sum(const Walker& walker, bool is_listed) const {
-    Variable total(constant(plan_.type, 0));
+    Variable total(constant(choices_.type, 0));
     bool is_first = is_listed;
     walker.for_each([&](const Walker::Visit& visit) {
-      Value x = visit.elements.empty() ? constant(plan_.type, 1) : visit.elements[0];
-      if (plan_.divides_terms) x = divided(x, visit.lengths);
+      Value x = visit.elements.empty() ? constant(choices_.type, 1) : visit.elements[0];
+      if (choices_.divides_terms) x = divided(x, visit.lengths);
       if (std::exchange(is_first, false)) {
         total = times(visit.weight, x);
       } else if (!visit.weight.is_literal()) {
         total = fma(visit.weight, x, total);
-      } else if (is_float(plan_.type) && plan_.divides_by == Division::By::Nothing) {
+      } else if (is_float(choices_.type) && choices_.divides_by == Division::By::Nothing) {
         // A lone term is copied, which keeps a subnormal.
         total = select(is_zero(total) && !is_zero(x), x, total + x);
       } else {
@@ -161,25 +160,25 @@ class Kernel final : public Composite {
   }
 
   Values largest(const Walker& walker) const {
-    Variable best(plan_.extra), index(walker.first_index());
+    Variable best(choices_.extra), index(walker.first_index());
     walker.for_each([&](const Walker::Visit& visit) {
       const Value x = visit.elements[0], wins = less(best, x) || is_nan(x);
       best = select(wins, x, best);
       index = select(wins, visit.flat_index, index);
     });
-    return plan_.stage == Stage::Whole ? Values{best, index} : reverse_nans(best, index);
+    return choices_.stage == Stage::Whole ? Values{best, index} : reverse_nans(best, index);
   }
 
   Value chosen(const Walker& walker) const {
-    Variable total(constant(plan_.type, 0));
+    Variable total(constant(choices_.type, 0));
     walker.for_each([&](const Walker::Visit& visit) {
-      total = total + select(visit.elements[1] == convert(plan_.extra, Type::I64), visit.elements[0], 0);
+      total = total + select(visit.elements[1] == convert(choices_.extra, Type::I64), visit.elements[0], 0);
     });
     return total;
   }
 
   const std::vector<TapRule>& rules_;
-  Plan plan_;
+  Choices choices_;
 };
 
 // Some places along an axis, which have at most `most` taps each, and `usual` on average.
@@ -193,7 +192,7 @@ class Job {
       const Division& division = {})
       : all_(resampling),
         indices_(indices),
-        plan_{goal, all_.target.type(), division.by, division.of_terms, extra},
+        choices_{goal, all_.target.type(), division.by, division.of_terms, extra},
         rank_(all_.shape.size()),
         leading_(rank_ - all_.rules.size()),
         stretches_(all_.rules.size()) {
@@ -201,7 +200,7 @@ class Job {
     std::ranges::copy_if(sources, std::back_inserter(sources_), &Array::exists);
     expect(rank_ < 60 && fits(all_.shape) && std::ranges::all_of(sources_, fits, &Array::shape),
            "it takes under 60 axes, of under 2^31 elements");
-    for (size_t axis = leading_; axis < rank_; ++axis) plan_.places.push_back(resampling.coordinate(axis));
+    for (size_t axis = leading_; axis < rank_; ++axis) choices_.places.push_back(resampling.coordinate(axis));
   }
 
   void run() {
@@ -248,16 +247,16 @@ class Job {
     }
     Views outputs = {within(all_.target.view(), each.shape.size())};
     if (indices_.exists()) outputs.push_back(within(indices_.view(), each.shape.size()));
-    const Kernel last(all_.rules, plan_, Stage::Finish);
+    const Kernel last(all_.rules, choices_, Stage::Finish);
     Expression finish;
-    if (reduces && plan_.divides_by != Division::By::Nothing && !plan_.divides_terms)
+    if (reduces && choices_.divides_by != Division::By::Nothing && !choices_.divides_terms)
       finish = each.with(Function(last));
     const Kernel kernel(all_.rules, with_sources(each, reduces), reduces ? Stage::OneTap : Stage::Whole);
     const Expression element = each.with(Function::looping(Function(kernel), reduces ? 4 : usual));
     if (!reduces) return map(each.launcher, each.shape, outputs, element);
-    const bool finds = plan_.goal == Goal::Largest;
+    const bool finds = choices_.goal == Goal::Largest;
     if (finds) finish.function = reverse_nans;
-    const Reducer reducer = {finds ? Reducer::Kind::ArgMax : Reducer::Kind::Sum, plan_.type};
+    const Reducer reducer = {finds ? Reducer::Kind::ArgMax : Reducer::Kind::Sum, choices_.type};
     reduce(each.launcher, {each.shape, axes_from(rank_), element, reducer, finish, outputs});
   }
 
@@ -271,18 +270,18 @@ class Job {
     return view;
   }
 
-  Plan with_sources(Domain& each, bool reduces) const {
-    Plan plan = plan_;
+  Choices with_sources(Domain& each, bool reduces) const {
+    Choices choices = choices_;
     for (const Array& array : sources_) {
-      Plan::Source source = {each.table(array), each.leading_offset(array, leading_)};
+      Choices::Source source = {each.table(array), each.leading_offset(array, leading_)};
       for (size_t axis = leading_; axis < rank_; ++axis)
         source.strides.push_back(each.word(array.strides[axis]));
-      plan.sources.push_back(source);
+      choices.sources.push_back(source);
     }
     for (size_t axis = 0; axis < stretches_.size(); ++axis) {
-      if (plan.goal == Goal::Largest)
-        plan.source_sizes.push_back(each.word(sources_[0].shape[leading_ + axis]));
-      if (reduces) plan.picks.push_back(each.coordinate(rank_ + axis));
+      if (choices.goal == Goal::Largest)
+        choices.source_sizes.push_back(each.word(sources_[0].shape[leading_ + axis]));
+      if (reduces) choices.picks.push_back(each.coordinate(rank_ + axis));
     }
     if (reduces && !sources_.empty()) {
       // Never read: it shows the reduction which way neighbours lie in the source.
@@ -290,13 +289,13 @@ class Job {
       std::copy_n(&sources_[0].strides[leading_], stretches_.size(),
                   &each.operands.back().view.strides[rank_]);
     }
-    return plan;
+    return choices;
   }
 
   const Resampling& all_;
   std::vector<Array> sources_;
   Array indices_;
-  Plan plan_;
+  Choices choices_;
   size_t rank_, leading_;
   std::vector<Stretch> stretches_;
 };

@@ -50,6 +50,33 @@ bool is_pending(const Operand& operand) {
          });
 }
 
+// The instructions of an operation at one place.
+size_t traced_length(kernels::Launcher& launcher, const kernels::Views& outputs,
+                     const kernels::Expression& expression, const kernels::Reduction* reduction) {
+  kernels::Launch unsent(launcher, "rehearsal");
+  const auto evaluate = [&](const kernels::Expression& part, const lang::Values& handed) {
+    kernels::Streams streams;
+    const kernels::BoundOperands operands(unsent, part.operands, streams);
+    lang::Values walked;
+    for (const kernels::Stream& stream : streams)
+      walked.push_back(stream.in_memory() ? stream.bound.buffer.load(0) : lang::u32(0));
+    return part.function.call(operands.arguments(walked, handed));
+  };
+  const lang::Program program = lang::trace(launcher.target(), 1, 0, [&] {
+    lang::Values results = evaluate(expression, {});
+    if (reduction != nullptr) {
+      const kernels::Reducer& reducer = reduction->reducer;
+      results = evaluate(reduction->finish,
+                         reducer.result(reducer.combine(reducer.identity(), reducer.lift(results))));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) math::cast(results.at(i), outputs[i].dtype);
+  });
+  const auto is_arithmetic = [](const lang::Node& node) {
+    return node.op >= lang::Op::Add && node.op <= lang::Op::Convert;
+  };
+  return std::ranges::count_if(program.nodes, is_arithmetic);
+}
+
 }  // namespace
 
 Fusion::Fusion(kernels::Launcher& launcher, Failures& failures, std::function<void(Block*)> recycle)
@@ -87,44 +114,16 @@ bool Fusion::can_defer(const Dims& shape, const kernels::Views& outputs,
 // Traces each new kind of operation once, so that one that cannot be traced fails in its own call.
 size_t Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression& expression,
                         const kernels::Reduction* reduction) {
-  uint64_t digest = launcher_.target().features;
-  const auto mix = [&](uint64_t word) { digest = mixed(digest, word); };
-  const auto mix_in = [&](const kernels::Expression& part) {
-    part.function.identify(mix);
-    for (const Operand& operand : part.operands) {
-      mix(static_cast<uint64_t>(operand.kind) << 8 | static_cast<uint64_t>(operand.as));
-    }
+  kernels::Signature kind("rehearsal", launcher_.target().features, outputs.size());
+  const auto add = [&](const kernels::Expression& part) {
+    part.function.identify(kind);
+    kind.add(part.operands.size());
+    for (const Operand& operand : part.operands) kind.add(operand.form());
   };
-  mix_in(expression);
-  for (const View& output : outputs) mix(static_cast<uint64_t>(output.dtype));
-  if (reduction != nullptr) {
-    mix_in(reduction->finish);
-    mix(static_cast<uint64_t>(reduction->reducer.kind) << 8 | static_cast<uint64_t>(reduction->reducer.type));
-  }
-  if (const auto known = rehearsed_.find(digest); known != rehearsed_.end()) return known->second;
-
-  kernels::Launch unsent(launcher_, "rehearsal");
-  const auto evaluate = [&](const kernels::Expression& part, const lang::Values& handed) {
-    kernels::Streams streams;
-    const kernels::BoundOperands operands(unsent, part.operands, streams);
-    lang::Values walked;
-    for (const kernels::Stream& stream : streams)
-      walked.push_back(stream.in_memory() ? stream.bound.buffer.load(0) : lang::u32(0));
-    return part.function.call(operands.arguments(walked, handed));
-  };
-  const lang::Program program = lang::trace(launcher_.target(), 1, 0, [&] {
-    lang::Values results = evaluate(expression, {});
-    if (reduction != nullptr) {
-      const kernels::Reducer& reducer = reduction->reducer;
-      results = evaluate(reduction->finish,
-                         reducer.result(reducer.combine(reducer.identity(), reducer.lift(results))));
-    }
-    for (size_t i = 0; i < outputs.size(); ++i) math::cast(results.at(i), outputs[i].dtype);
-  });
-  const auto is_arithmetic = [](const lang::Node& node) {
-    return node.op >= lang::Op::Add && node.op <= lang::Op::Convert;
-  };
-  return rehearsed_[digest] = std::ranges::count_if(program.nodes, is_arithmetic);
+  add(expression);
+  for (const View& output : outputs) kind.add(output.dtype);
+  if (reduction != nullptr) add(reduction->finish), kind.add(reduction->reducer);
+  return rehearsed_.recall(kind, [&] { return traced_length(launcher_, outputs, expression, reduction); });
 }
 
 bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kernels::Expression& expression) {
@@ -167,9 +166,7 @@ bool Fusion::defer(const kernels::Reduction& reduction) {
 }
 
 bool Fusion::defer(const kernels::RowProgram& rows) {
-  const auto is_ours = [&](const kernels::RowProgram::Statistic& one) {
-    return is_private_to(launcher_, one.output);
-  };
+  const auto is_ours = [&](const kernels::RowStatistic& one) { return is_private_to(launcher_, one.output); };
   if (window_.empty() || running_ != nullptr || std::ranges::none_of(rows.operands, is_pending) ||
       !can_defer(rows.shape, rows.outputs, {rows.element, rows.operands}) ||
       !std::ranges::all_of(rows.statistics, is_ours) || !kernels::is_one_launch(launcher_.target(), rows))
@@ -185,15 +182,18 @@ bool Fusion::defer(const kernels::Contraction& product) {
   if (is_bounded_ && !is_repeatable_ && kernels::product(product.shape) < kFewestTerms) return false;
   const Dims shape = kernels::without_axes(product.shape, product.depth);
   const auto is_plain = [&](const kernels::Factor& factor) {
-    return is_private_to(launcher_, factor.view) && size_of(value_type(factor.view.dtype)) == 4;
+    return factor.decoder == nullptr && is_private_to(launcher_, factor.view) &&
+           size_of(value_type(factor.view.dtype)) == 4;
   };
   Dims moving;
   std::ranges::copy_if(shape, std::back_inserter(moving), [](int64_t size) { return size > 1; });
   if (!can_defer(moving, {product.output}, product.finish) || launcher_.target().is_web ||
-      !is_plain(product.left) || !is_plain(product.right) || !is_injective(shape, product.output.strides) ||
-      !kernels::takes_epilogue(launcher_.target(), product))
+      !is_plain(product.left) || !is_plain(product.right) || !is_injective(shape, product.output.strides))
     return false;
-  Pending& group = window_.emplace_back(product, current_caller());
+  const kernels::ProductSchedule& schedule = schedules_.recall(
+      kernels::Signature("schedule", product), [&] { return kernels::choose(launcher_.target(), product); });
+  if (!kernels::takes_epilogue(product, schedule)) return false;
+  Pending& group = window_.emplace_back(product, schedule, current_caller());
   group.order = ++order_;
   enter(group);
   return true;
@@ -362,7 +362,7 @@ void Fusion::run_oldest() {
 }
 
 bool Fusion::may_fuse(const kernels::Chain& chain) {
-  const size_t digest = chain.digest();
+  const uint64_t digest = chain.signature().digest();
   if (!is_bounded_ || is_repeatable_ || fused_.contains(digest)) return true;
   if (fused_.size() >= kMostSightings) fused_.clear();
   if (sightings_.size() >= kMostSightings) sightings_.clear();

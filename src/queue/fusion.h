@@ -6,6 +6,7 @@
 
 #include "queue/block.h"
 #include "queue/group.h"
+#include "queue/memo.h"
 
 namespace anygpu::queue {
 
@@ -85,11 +86,12 @@ class Fusion {
   std::pmr::list<Pending> window_{&memory_};
   const Group* running_ = nullptr;
   std::atomic<std::thread::id> runner_;
-  std::unordered_map<uint64_t, size_t> rehearsed_;
+  Memo<size_t> rehearsed_{1 << 14};
+  Memo<kernels::ProductSchedule> schedules_{1 << 12};
   uint64_t order_ = 0, turn_ = 0, launches_ = 0;
   int batch_depth_ = 0;
-  std::unordered_set<size_t> fused_;           // digests of the chains that have kernels
-  std::unordered_map<size_t, int> sightings_;  // of those that have none yet
+  std::unordered_set<uint64_t> fused_;           // digests of the chains that have kernels
+  std::unordered_map<uint64_t, int> sightings_;  // of those that have none yet
 };
 
 }  // namespace anygpu::queue

@@ -70,9 +70,11 @@ Group::Group(const kernels::RowProgram& rows, kernels::Caller caller)
   list_uses();
 }
 
-Group::Group(const kernels::Contraction& product, kernels::Caller caller)
+Group::Group(const kernels::Contraction& product, const kernels::ProductSchedule& schedule,
+             kernels::Caller caller)
     : shape_(kernels::without_axes(product.shape, product.depth)),
-      product_(std::make_unique<kernels::Contraction>(product)) {
+      product_(std::make_unique<kernels::Contraction>(product)),
+      schedule_(schedule) {
   links_.emplace_back(kernels::Views{product.output}, product.finish, caller, true);
   list_uses();
 }
@@ -241,9 +243,8 @@ bool Group::release(const Storage* storage, uint64_t bytes) {
   const auto is_in_storage = [&](const View& view) { return view.storage == storage; };
   if (reads_from_memory(storage) || (reduction_ && std::ranges::any_of(reduction_->outputs, is_in_storage)))
     return false;
-  if (rows_ &&
-      (std::ranges::any_of(rows_->outputs, is_in_storage) ||
-       std::ranges::any_of(rows_->statistics, is_in_storage, &kernels::RowProgram::Statistic::output)))
+  if (rows_ && (std::ranges::any_of(rows_->outputs, is_in_storage) ||
+                std::ranges::any_of(rows_->statistics, is_in_storage, &kernels::RowStatistic::output)))
     return false;
   Temporary& temporary = *temporaries_.emplace_back(std::make_unique<Temporary>());
   temporary.bytes = bytes;
@@ -298,7 +299,7 @@ void Group::run_product(kernels::Launcher& launcher, const std::function<bool(co
   for (Operand& operand : fused.finish.operands) {
     if (operand.is_walked()) extend(operand.view);
   }
-  kernels::contract(launcher, fused);
+  kernels::contract(launcher, fused, schedule_);
 }
 
 // Each pass over a row computes the links again. All its functions get the same operands.
@@ -313,8 +314,7 @@ void Group::run_rows(kernels::Launcher& launcher,
     function = chain.expression().function;
     return chain;
   };
-  for (kernels::RowProgram::Stage& stage : fused.stages)
-    prefix(stage.element), prefix(stage.finish).skip_links();
+  for (kernels::RowStage& stage : fused.stages) prefix(stage.element), prefix(stage.finish).skip_links();
   fused.operands = prefix(fused.element).expression().operands;
   fused.model = &rows_->operands;
   const bool keeps_order = kernels::is_one_launch(launcher.target(), fused);
@@ -385,6 +385,7 @@ void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) cons
 
 kernels::Signature Group::signature(const std::function<bool(const Storage*)>& is_needed) const {
   kernels::Signature signature("group", shape_, reduction_, rows_, product_, links_.size());
+  if (product_) signature.add(schedule_);
   for (const Link& link : links_) signature.add(link.outputs, link.expression, link.is_handed_a_sum);
   for (const Storage* storage : signature.storages()) {
     const bool is_temporary = storage->owner == nullptr;
@@ -395,12 +396,12 @@ kernels::Signature Group::signature(const std::function<bool(const Storage*)>& i
 }
 
 uint64_t Group::digest(uint64_t before) const {
-  uint64_t digest = before;
+  kernels::Signature functions("functions", before);
   for (const Link& link : links_) {
-    link.expression.function.identify([&](uint64_t word) { digest = mixed(digest, word); });
-    digest = mixed(digest, static_cast<uint64_t>(link.outputs[0].dtype));
+    link.expression.function.identify(functions);
+    functions.add(link.outputs[0].dtype);
   }
-  return digest;
+  return functions.digest();
 }
 
 std::string Group::label() const {

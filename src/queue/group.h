@@ -1,12 +1,12 @@
 #pragma once
 
 #include "kernels/chain.h"
-#include "kernels/signature.h"
+#include "kernels/contract/contract.h"
+#include "kernels/skeletons.h"
 #include "queue/alignment.h"
 
 namespace anygpu::queue {
 
-using kernels::mixed;
 using kernels::Storage;
 using kernels::Use;
 using kernels::View;
@@ -24,7 +24,8 @@ class Group {
         kernels::Caller caller);
   Group(const kernels::Reduction& reduction, kernels::Caller caller);
   Group(const kernels::RowProgram& rows, kernels::Caller caller);
-  Group(const kernels::Contraction& product, kernels::Caller caller);
+  Group(const kernels::Contraction& product, const kernels::ProductSchedule& schedule,
+        kernels::Caller caller);
 
   bool has_product() const { return product_ != nullptr; }
 
@@ -86,6 +87,7 @@ class Group {
   std::unique_ptr<kernels::RowProgram> rows_;
   // Its axes are the group's and then more. The first link is its finish.
   std::unique_ptr<kernels::Contraction> product_;
+  kernels::ProductSchedule schedule_;
   kernels::Caller tail_caller_;
   std::vector<std::unique_ptr<Temporary>> temporaries_;
   SmallVector<Use, 6> uses_;

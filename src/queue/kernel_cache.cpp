@@ -4,7 +4,7 @@
 
 #include "lang/passes/passes.h"
 #include "lang/printers.h"
-#include "queue/settings.h"
+#include "queue/memo.h"
 
 namespace anygpu::queue {
 namespace {
@@ -13,7 +13,8 @@ namespace {
 int64_t effort_of(const lang::Program& program) {
   constexpr int64_t kInstructionsPerByte = 16, kFloat64Cost = 16;
   int64_t instructions = 0;
-  for (const lang::Node& node : program.nodes) {
+  const lang::Program live = lang::remove_dead_code(program);
+  for (const lang::Node& node : live.nodes) {
     if (node.op >= lang::Op::Add && node.op <= lang::Op::Convert)
       instructions += node.type == lang::Type::F64 ? kFloat64Cost : 1;
   }
@@ -41,7 +42,7 @@ KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void
     : device_(device),
       finish_(std::move(finish)),
       capacity_(capacity),
-      checks_keys_(is_on("ANYGPU_CHECK_KEYS")),
+      checks_keys_(checks_keys()),
       keeps_programs_(keeps_programs || checks_keys_),
       assumes_fast_math_(is_on("ANYGPU_TEST_FAST_MATH")),
       dump_directory_(setting("ANYGPU_DUMP")) {}
@@ -49,13 +50,13 @@ KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void
 LaunchRecord KernelCache::record_of(const kernels::Launch& launch, bool runs) {
   if (4 * launch.parameters().size() > Device::kMostParameterBytes)
     throw lang::Unsupported("the operation has too many axes and operands");
-  auto known = kernels_.find(launch.key());
+  auto known = kernels_.find(launch.key().bytes());
   if (known == kernels_.end() || known->second->has_failed) {
     if (kernels_.size() >= capacity_) evict();
     auto kernel = std::make_shared<Kernel>(Kernel{launch.name(), launch.trace()});
     kernel->effort = effort_of(kernel->program);
     if (!dump_directory_.empty()) dump(dump_directory_, *kernel);
-    known = kernels_.insert_or_assign(std::string(launch.key()), std::move(kernel)).first;
+    known = kernels_.insert_or_assign(std::string(launch.key().bytes()), std::move(kernel)).first;
   } else if (checks_keys_ && launch.trace() != known->second->program) {
     throw std::logic_error(std::string("two different ") + launch.name() + " kernels share a key");
   }

@@ -1,7 +1,7 @@
 #include "queue/plans.h"
 
 #include "queue/block.h"
-#include "queue/settings.h"
+#include "queue/memo.h"
 
 namespace anygpu::queue {
 namespace {
@@ -64,7 +64,7 @@ bool Plans::Plan::does_the_same(const Plan& other) const {
 }
 
 Plans::Plans(kernels::Launcher& queue, KernelCache& kernels, Issue issue)
-    : queue_(queue), kernels_(kernels), issue_(std::move(issue)), checks_keys_(is_on("ANYGPU_CHECK_KEYS")) {}
+    : queue_(queue), kernels_(kernels), issue_(std::move(issue)), checks_keys_(checks_keys()) {}
 
 // What makes way for a launch comes through here too, and may clear the plans meanwhile.
 void Plans::run(const kernels::Signature& signature, const kernels::Planner& planner) {
@@ -76,7 +76,7 @@ void Plans::run(const kernels::Signature& signature, const kernels::Planner& pla
     return;
   }
   std::shared_ptr<Plan> plan = known->second;
-  if (!plan || !std::ranges::equal(plan->signature, signature.words())) {
+  if (!plan || plan->signature != signature.bytes()) {
     plan = draft(signature, planner);
     plans_[digest] = plan;
   } else if (checks_keys_) {
@@ -91,7 +91,7 @@ void Plans::run(const kernels::Signature& signature, const kernels::Planner& pla
 
 std::shared_ptr<Plans::Plan> Plans::draft(const kernels::Signature& signature,
                                           const kernels::Planner& planner) {
-  auto plan = std::make_shared<Plan>(Plan{{signature.words().begin(), signature.words().end()}});
+  auto plan = std::make_shared<Plan>(Plan{std::string(signature.bytes())});
   Drafter drafter(*this, *plan, signature.storages());
   return planner(drafter) ? plan : nullptr;
 }

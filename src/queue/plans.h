@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/signature.h"
 #include "queue/kernel_cache.h"
 
 namespace anygpu::queue {
@@ -27,7 +26,8 @@ class Plans {
   struct Plan {
     bool does_the_same(const Plan& other) const;
 
-    std::vector<uint64_t> signature, scratch_bytes;
+    std::string signature;
+    std::vector<uint64_t> scratch_bytes;
     std::vector<Step> steps;
   };
   class Drafter;

@@ -51,7 +51,7 @@ void Queue::launch(const kernels::Launch& launch) {
 
 void Queue::plan(const kernels::Signature& signature, const kernels::Planner& planner) {
   const Lock lock(mutex_);
-  signature.is_complete() && !is_recording() ? plans_.run(signature, planner) : void(planner(*this));
+  signature.is_transient() || is_recording() ? void(planner(*this)) : plans_.run(signature, planner);
 }
 
 void Queue::issue(LaunchRecord& record) {

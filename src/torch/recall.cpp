@@ -1,7 +1,5 @@
 #include "torch/recall.h"
 
-#include "queue/settings.h"
-
 namespace anygpu::backend {
 namespace {
 
@@ -25,18 +23,16 @@ uint64_t writes_so_far() { return queue::write_clock.load(std::memory_order_rela
 
 struct PointwiseCall::Known {
   // All but the memory.
-  auto identity() const {
-    Signature map("map", 0);
+  std::string identity() const {
     Expression anywhere = expression;
     View output = outputs[0];
     output.storage = nullptr;
     for (Operand& operand : anywhere.operands) operand.view.storage = nullptr;
-    map.add(shape), map.add(Views{output}), map.add(anywhere);
-    return std::tuple(std::vector(map.words().begin(), map.words().end()), sizes, strides,
-                      options.dtype().id(), storages);
+    const Signature all("map", shape, output, anywhere, Dims(sizes.begin(), sizes.end()),
+                        Dims(strides.begin(), strides.end()), options.dtype().toScalarType(), storages);
+    return std::string(all.bytes());
   }
 
-  std::vector<uint64_t> signature;
   at::DimVector sizes, strides;  // of the result
   at::TensorOptions options;
   Dims shape;
@@ -46,8 +42,8 @@ struct PointwiseCall::Known {
   SmallVector<uint32_t, 4> storages;
 };
 
-std::unordered_map<uint64_t, PointwiseCall::Known>& PointwiseCall::all_known() {
-  static thread_local std::unordered_map<uint64_t, Known> calls;
+queue::Memo<PointwiseCall::Known>& PointwiseCall::all_known() {
+  static thread_local queue::Memo<Known> calls(kMostCalls);
   return calls;
 }
 
@@ -60,38 +56,27 @@ void PointwiseCall::take(const Tensor& tensor, bool writes) {
   signature_.add(static_cast<uint64_t>(dtype) << 16 | static_cast<uint8_t>(tensor.device().index()) << 8 |
                      (tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 2 : 0) | (tensor.is_cpu() ? 1 : 0),
                  sizes.size());
-  if (tensor.is_cpu()) return take_bytes(tensor.const_data_ptr(), tensor.itemsize());
+  if (tensor.is_cpu()) return signature_.add_bytes(tensor.const_data_ptr(), tensor.itemsize());
   signature_.add(raw_view(tensor, to_dtype(dtype), writes));
   for (size_t axis = 0; axis < sizes.size(); ++axis) signature_.add(sizes[axis], strides[axis]);
 }
 
 void PointwiseCall::take(const Scalar& number) {
   signature_.add(static_cast<uint64_t>(number.type()));
-  take_bytes(number.data_ptr(), number.isComplex() ? 16 : 8);
+  signature_.add_bytes(number.data_ptr(), number.isComplex() ? 16 : 8);
 }
 
 void PointwiseCall::take(std::string_view text) {
   take(text.size());
-  take_bytes(text.data(), text.size());
-}
-
-void PointwiseCall::take_bytes(const void* bytes, size_t count) {
-  for (size_t i = 0; i < count; i += 8) {
-    uint64_t word = 0;
-    std::memcpy(&word, static_cast<const char*>(bytes) + i, std::min<size_t>(8, count - i));
-    signature_.add(word);
-  }
+  signature_.add_bytes(text.data(), text.size());
 }
 
 void PointwiseCall::look_up() {
-  static const bool kChecksKeys = queue::is_on("ANYGPU_CHECK_KEYS");
+  static const bool kChecksKeys = queue::checks_keys();
   if (is_plain_) {
     signature_.add(era.load(std::memory_order_relaxed) << 8 |
                    static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
-    auto& calls = all_known();
-    const auto found = calls.find(signature_.digest());
-    if (found != calls.end() && std::ranges::equal(found->second.signature, signature_.words()))
-      known_ = &found->second;
+    known_ = all_known().find(signature_);
   }
   if (is_known() && !kChecksKeys) return;
   is_listening_ = true;
@@ -123,8 +108,7 @@ std::optional<PointwiseCall::Known> PointwiseCall::lesson(const Tensor& result) 
     if (operand.view.storage != nullptr && found == given.end()) return {};  // such as a thread's status word
     storages.push_back(found - given.begin());
   }
-  return Known{{signature_.words().begin(), signature_.words().end()},
-               at::DimVector(result.sizes()),
+  return Known{at::DimVector(result.sizes()),
                at::DimVector(result.strides()),
                result.options(),
                shape,
@@ -135,10 +119,7 @@ std::optional<PointwiseCall::Known> PointwiseCall::lesson(const Tensor& result) 
 
 void PointwiseCall::remember(const Tensor& result) {
   std::optional<Known> learnt = writes_so_far() == began_ + 1 ? lesson(result) : std::nullopt;
-  if (!learnt) return;
-  auto& calls = all_known();
-  if (calls.size() >= kMostCalls) calls.clear();
-  calls.insert_or_assign(signature_.digest(), std::move(*learnt));
+  if (learnt) all_known().insert(signature_, std::move(*learnt));
 }
 
 void PointwiseCall::check(const Tensor& result) const {
@@ -148,7 +129,7 @@ void PointwiseCall::check(const Tensor& result) const {
 }
 
 Tensor PointwiseCall::repeat() const {
-  auto& [signature, sizes, strides, options, shape, outputs, expression, storages] = *known_;
+  auto& [sizes, strides, options, shape, outputs, expression, storages] = *known_;
   const auto& given = signature_.storages();
   Tensor result = is_in_place_ ? Tensor() : empty_strided(sizes, strides, options);
   const Storage* written = is_in_place_ ? given[0] : &locate(result.storage().data(), 0).block;

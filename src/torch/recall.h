@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/signature.h"
+#include "queue/memo.h"
 #include "torch/operands.h"
 
 namespace anygpu::backend {
@@ -34,7 +34,7 @@ class PointwiseCall {
 
  private:
   struct Known;
-  static std::unordered_map<uint64_t, Known>& all_known();
+  static queue::Memo<Known>& all_known();
 
   void take(Tensor& self) { is_in_place_ = true, take(self, true); }
   void take(const Tensor& tensor, bool writes = false);
@@ -47,7 +47,6 @@ class PointwiseCall {
     take(maybe.has_value());
     if (maybe) take(*maybe);
   }
-  void take_bytes(const void* bytes, size_t count);
   void look_up();
   std::optional<Known> lesson(const Tensor& result) const;
 

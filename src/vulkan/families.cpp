@@ -15,35 +15,93 @@ bool is_rdna3(Gpu gpu) {
   return is_rdna(gpu) && gpu.dot_products.integerDotProduct4x8BitPackedMixedSignednessAccelerated != 0;
 }
 
+constexpr lang::ProductTuning lean_products(uint32_t matrix_sums = 0, uint32_t register_sums = 32) {
+  return {.register_sums = register_sums, .matrix_sums = matrix_sums, .strip_places = 4};
+}
+
+constexpr lang::AttentionTuning lean_attention(uint32_t matrix_registers = 0) {
+  return {.forward_tiles = lang::kTilesForFewRegisters,
+          .backward_tiles = lang::kTilesForFewRegisters,
+          .register_sums = 48,
+          .matrix_registers = matrix_registers};
+}
+
+// Lavapipe's time to compile grows with the square of the matrices that a kernel loads.
+constexpr std::array kShortSteps = {
+    lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 1, .prefetches = true},
+    lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 2},
+};
+
 // The first row that fits holds. NVIDIA's is tuned by timing. The others have the largest tiles that Mesa's
 // compilers keep in registers, which `make other-gpus` checks.
-// clang-format off
 constexpr std::array kFamilies = {
-    //                                                                                    sums of a thread:
-    //                                                             subgroup  family       plain matrix attention strip prefetches Metal
-    Family{[](Gpu gpu) { return gpu.properties12.driverID == VK_DRIVER_ID_MOLTENVK; },
-                                                                         32, {"Metal",       32,   0,  32,   0, false, true}},
+    Family{.has = [](Gpu gpu) { return gpu.properties12.driverID == VK_DRIVER_ID_MOLTENVK; },
+           .tuning = {.family = "Metal",
+                      .products = lean_products(),
+                      .attention = lean_attention(),
+                      .has_spare_registers = false,
+                      .through_metal = true}},
     // Mesa's driver on Metal has a translator of its own, and needs none of the help that SPIRV-Cross does.
-    Family{[](Gpu gpu) { return gpu.properties12.driverID == kKosmicKrisp; },
-                                                                         32, {"KosmicKrisp", 32,   0,  32,   0, false}},
-    Family{[](Gpu gpu) { return is_by(gpu, kNvidia); },                  32, {"NVIDIA",      64, 128, 256, 224, true}, true, true},
-    Family{is_rdna3,                                                     32, {"RDNA 3",      64,  64,  64, 150, true}},
+    Family{.has = [](Gpu gpu) { return gpu.properties12.driverID == kKosmicKrisp; },
+           .tuning = {.family = "KosmicKrisp",
+                      .products = lean_products(),
+                      .attention = lean_attention(),
+                      .has_spare_registers = false}},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
+           .tuning = {.family = "NVIDIA",
+                      .products = {.matrix_sums = 128},
+                      .attention = {.matrix_registers = 224}},
+           .rounds_unasked = true,
+           .has_one_layout = true},
+    Family{.has = is_rdna3,
+           .tuning = {.family = "RDNA 3",
+                      .products = {.matrix_sums = 64},
+                      .attention = {.register_sums = 64, .matrix_registers = 150}}},
     // AMD's own drivers offer matrices before RDNA 3, and emulate them slowly.
-    Family{is_rdna,                                                      32, {"RDNA",        64,   0,  64,   0, true}},
+    Family{.has = is_rdna, .tuning = {.family = "RDNA", .attention = {.register_sums = 64}}},
     // With over 128 registers, a SIMD holds a single wave.
-    Family{[](Gpu gpu) { return is_by(gpu, kAmd); },                     64, {"GCN",         32,   0,  32,   0, false}},
-    Family{[](Gpu gpu) { return is_by(gpu, kIntel) && gpu.subgroup_sizes.minSubgroupSize == 16; },
-                                                                         16, {"Xe2",         32,  32,  32,   0, false}},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kAmd); },
+           .matrix_subgroup = 64,
+           .tuning = {.family = "GCN",
+                      .products = lean_products(),
+                      .attention = lean_attention(),
+                      .has_spare_registers = false}},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kIntel) && gpu.subgroup_sizes.minSubgroupSize == 16; },
+           .matrix_subgroup = 16,
+           .tuning = {.family = "Xe2",
+                      .products = lean_products(32),
+                      .attention = lean_attention(80),
+                      .has_spare_registers = false}},
     // Arc A's matrices are slower than plain tiles.
-    Family{[](Gpu gpu) { return is_by(gpu, kIntel); },                    8, {"Xe",          32,   0,  32,   0, false}},
-    Family{[](Gpu gpu) { return is_by(gpu, kQualcomm); },                64, {"Adreno",      16,   0,  32,   0, false}},
-    Family{[](Gpu gpu) { return gpu.basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; },
-                                                                          8, {"software",    64, 128, 256, 128, true, false, true}, false, true},
-    Family{[](Gpu) { return true; },                                     32, {"other",       32,  32,  32,   0, false}},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kIntel); },
+           .matrix_subgroup = 8,
+           .tuning = {.family = "Xe",
+                      .products = lean_products(),
+                      .attention = lean_attention(),
+                      .has_spare_registers = false}},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kQualcomm); },
+           .matrix_subgroup = 64,
+           .tuning = {.family = "Adreno",
+                      .products = lean_products(0, 16),
+                      .attention = lean_attention(),
+                      .has_spare_registers = false}},
+    Family{.has = [](Gpu gpu) { return gpu.basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; },
+           .matrix_subgroup = 8,
+           .tuning = {.family = "software",
+                      .products = {.matrix_sums = 128},
+                      .attention = {.matrix_tiles = kShortSteps, .matrix_registers = 128},
+                      .is_in_step = true},
+           .has_one_layout = true},
+    Family{.has = [](Gpu) { return true; },
+           .tuning = {.family = "other",
+                      .products = lean_products(32),
+                      .attention = lean_attention(80),
+                      .has_spare_registers = false}},
 };
-// clang-format on
 
 }  // namespace
+
+std::span<const Family> families() { return kFamilies; }
 
 const Family& family_of(const Description& gpu) {
   return *std::ranges::find_if(kFamilies, [&](const Family& family) { return family.has(gpu); });

@@ -41,7 +41,7 @@ void add_matrices(const Description& gpu, const Family& family, lang::Target& ta
   const auto& sizes = gpu.subgroup_sizes;
   const bool size_is_known = sizes.minSubgroupSize == sizes.maxSubgroupSize ||
                              (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
-  if (family.tuning.matrix_sums == 0 || !target.has(lang::kSubgroups) || !size_is_known ||
+  if (family.tuning.products.matrix_sums == 0 || !target.has(lang::kSubgroups) || !size_is_known ||
       !gpu.features12.vulkanMemoryModel || !gpu.features12.vulkanMemoryModelDeviceScope ||
       !gpu.features12.shaderFloat16 || target.subgroup_size < 8 || target.subgroup_size > 64) {
     return;
@@ -63,7 +63,7 @@ void add_matrices(const Description& gpu, const Family& family, lang::Target& ta
     if (gpu.bfloat.shaderBFloat16CooperativeMatrix &&
         offers(VK_COMPONENT_TYPE_BFLOAT16_KHR, rows, columns, depth))
       target.features |= lang::kBfloatMatrices;
-    if (family.tuning.strip_registers > 0 && columns == depth &&
+    if (family.tuning.attention.matrix_registers > 0 && columns == depth &&
         rows * columns == lang::kMatrixShare * target.subgroup_size &&
         (gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_VOTE_BIT) != 0)
       target.features |= lang::kMatrixElements | (family.has_one_layout ? lang::kMatrixLayout : 0U);

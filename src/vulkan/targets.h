@@ -7,7 +7,7 @@ namespace anygpu::vulkan {
 
 struct Family {
   bool (*has)(const Description& gpu);
-  uint32_t matrix_subgroup;  // the size to ask for, where there is a choice
+  uint32_t matrix_subgroup = 32;  // the size to ask for, where there is a choice
   lang::Tuning tuning;
   // Whether it rounds float32 and float64 to even unasked, and divides more slowly when it is asked.
   bool rounds_unasked = false;
@@ -15,6 +15,7 @@ struct Family {
   bool has_one_layout = false;
 };
 
+std::span<const Family> families();
 const Family& family_of(const Description& gpu);
 
 // The features, limits and tuning that kernels for this GPU are written to.

@@ -1,6 +1,6 @@
 #include "web/calls.h"
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "web/host.h"
 #include "web/queue.h"
 
@@ -50,8 +50,8 @@ const Block* open_queue(uint32_t buffers, uint32_t shared_bytes, double max_allo
 // Later kernels take these features, beside vectors.
 ANYGPU_EXPORT(use) void use_features(uint32_t features) { the_queue->use(features | lang::kVectors); }
 
-ANYGPU_EXPORT(can_attend) bool has_attention(lang::DType dtype, uint32_t features, bool backward) {
-  return kernels::can_attend(the_queue->target(), dtype, features, backward);
+ANYGPU_EXPORT(can_attend) bool has_attention(uint32_t features) {
+  return kernels::can_attend(the_queue->target(), features);
 }
 
 // A line of the operators' names, one of the formulas' names, and one of the constants as NAME=NUMBER.

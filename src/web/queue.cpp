@@ -42,21 +42,19 @@ void Queue::launch(const kernels::Launch& launch) {
     std::rethrow_exception(failure);
   // A buffer may be bound only once, so which operands share one is part of the kernel.
   SmallVector<const void*, 8> blocks;
-  std::string key(launch.key());
+  kernels::Signature key = launch.key();
+  lang::Bindings bindings;
   for (const auto& [slot, storage] : launch.buffers()) {
-    key.push_back(static_cast<char>(std::ranges::find(blocks, storage) - blocks.begin()));
-    if (static_cast<size_t>(key.back()) == blocks.size()) blocks.push_back(storage);
+    key.add(bindings[slot] = std::ranges::find(blocks, storage) - blocks.begin());
+    if (bindings[slot] == blocks.size()) blocks.push_back(storage);
   }
-  key += std::to_string(target_.features);
+  key.add(target_.features);
   if (blocks.size() > target_.max_buffers)
     throw lang::Unsupported("the operation needs more buffers than the device binds");
-  auto known = kernels_.find(key);
+  auto known = kernels_.find(std::string(key.bytes()));
   if (known == kernels_.end()) {
-    lang::Bindings bindings;
-    for (size_t i = 0; i < launch.buffers().size(); ++i)
-      bindings[launch.buffers()[i].slot] = static_cast<uint8_t>(key[launch.key().size() + i]);
     host_compile(lang::print_wgsl(launch.trace(), bindings).c_str());
-    known = kernels_.emplace(key, kernels_.size()).first;
+    known = kernels_.emplace(key.bytes(), kernels_.size()).first;
   }
   const auto& parameters = launch.parameters();
   host_dispatch(known->second, launch.groups(), parameters.data(), parameters.size(), blocks.data(),

@@ -5,6 +5,11 @@ add_executable(anygpu_tests ${test_sources})
 target_link_libraries(anygpu_tests PRIVATE anygpu_core GTest::gtest_main)
 # An expression keeps Visual Studio from adding a folder for the configuration.
 set_target_properties(anygpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY $<1:${CMAKE_CURRENT_BINARY_DIR}>)
+# CTest runs several at once. Without the folder, lavapipe crashes in one of two processes that start together.
+enable_testing()
+include(GoogleTest)
+gtest_discover_tests(anygpu_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+                     PROPERTIES ENVIRONMENT_MODIFICATION XDG_RUNTIME_DIR=set:${CMAKE_CURRENT_BINARY_DIR})
 
 # Only WebAssembly runs these. This target lists them for clang-tidy.
 file(GLOB web_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/web/*.cpp)

@@ -26,7 +26,7 @@ class Collector final : public kernels::Launcher {
   void launch(const kernels::Launch& launch) override {
     lang::Bindings bindings;
     for (const auto& [slot, storage] : launch.buffers()) bindings.emplace(slot, bindings.size());
-    records.push_back({std::string(launch.key()), launch.trace(), launch.groups(), bindings});
+    records.push_back({std::string(launch.key().bytes()), launch.trace(), launch.groups(), bindings});
   }
 
   std::vector<Record> records;

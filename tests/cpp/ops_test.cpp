@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "arrays.h"
 #include "ops/activations.h"
 #include "ops/linalg/linalg.h"
 #include "ops/lookup.h"
@@ -12,29 +13,10 @@
 #include "ops/resampling.h"
 #include "ops/sorting.h"
 #include "ops/training.h"
-#include "vulkan/gpus.h"
 
 // Each family of operators on the first GPU, with no PyTorch in the process.
 namespace anygpu::ops {
 namespace {
-
-using Floats = std::vector<float>;
-
-queue::Queue& gpu() { return vulkan::open(0); }
-Array floats(const Dims& shape) { return empty(gpu(), shape, DType::F32); }
-
-Array array(const Dims& shape, const Floats& values, DType dtype = DType::F32) {
-  const Array uploaded = floats(shape);
-  gpu().upload(queue::block_of(uploaded.storage), 0, values.data(), 4 * values.size(), true);
-  return contiguous(uploaded, dtype);
-}
-
-Floats read(const Array& array) {
-  const Array dense = contiguous(array, DType::F32);
-  Floats values(array.count());
-  gpu().download(values.data(), queue::block_of(dense.storage), 4 * dense.offset, 4 * values.size(), true);
-  return values;
-}
 
 void expect_near(const Array& array, const Floats& expected) {
   const Floats values = read(array);
@@ -190,9 +172,9 @@ TEST(Ops, Factorizations) {
   EXPECT_EQ(read(info), (Floats{2}));
 }
 
-TEST(Ops, PackedWeightsGiveOneAnswerInPlaceAndByStrips) {
-  const PackedMatrix weight =
-      PackedMatrix::of_bytes(array({2, 4}, {1, 2, 3, 4, -128, 127, 0, -1}, DType::I8));
+TEST(Ops, PackedWeightsGiveOneAnswerByRunsAndByTiles) {
+  const Array bytes = array({2, 4}, {1, 2, 3, 4, -128, 127, 0, -1}, DType::I8);
+  const PackedMatrix weight = PackedMatrix::of_bytes(bytes);
   for (const int64_t rows : {1, 17}) {
     const Array out = floats({rows, 2});
     packed_linear(out, array({rows, 4}, Floats(4 * rows, 2)), weight,

@@ -2,8 +2,8 @@
 OUT := build/npm
 OBJECTS := build/wasm
 SOURCES := $(filter-out src/lang/spirv%, \
-	$(wildcard src/lang/*.cpp src/lang/passes/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/ops/linalg/*.cpp \
-		src/web/*.cpp)) \
+	$(wildcard src/lang/*.cpp src/lang/passes/*.cpp src/math/*.cpp src/kernels/*.cpp src/kernels/*/*.cpp \
+		src/ops/*.cpp src/ops/linalg/*.cpp src/web/*.cpp)) \
 	$(addprefix src/queue/,fusion.cpp group.cpp alignment.cpp settings.cpp)
 FLAGS := -std=c++20 -Oz -fwasm-exceptions -DNDEBUG -Isrc -Wall -Wno-missing-designated-field-initializers
 

@@ -104,8 +104,8 @@ struct Elimination {
   // How many rows and columns of a panel from row `first` a thread of one group can hold. No columns if it
   // cannot.
   std::pair<int64_t, int64_t> held_panel(int64_t first) const {
-    const Tuning& tuning = matrices.launcher().target().tuning;
-    const int64_t words = std::max(tuning.plain_sums, tuning.matrix_sums) * 4 / size_of(matrices.dtype);
+    const ProductTuning& tuning = matrices.launcher().target().tuning.products;
+    const int64_t words = std::max(tuning.register_sums, tuning.matrix_sums) * 4 / size_of(matrices.dtype);
     const uint64_t needed = ceil_div(matrices.size(1) - first, kThreads);
     const auto rows = static_cast<int64_t>(std::clamp<uint64_t>(std::bit_ceil(needed), 2, 16));
     const int64_t columns = std::min(words / rows, kLeaf);
@@ -250,7 +250,7 @@ void lu_factor(const Output& matrices, const Output& pivots, const Output& info,
   const int64_t side = std::max(matrices.size(1), matrices.size(2)), padded = side <= 4 ? 4 : 8;
   // Its kernel is slow to compile, which only a large batch repays.
   if (side <= padded && pivots.count() > 0 && matrices.size(0) >= kThreads && matrices.dtype == DType::F32 &&
-      padded * padded <= matrices.launcher().target().tuning.plain_sums)
+      padded * padded <= matrices.launcher().target().tuning.products.register_sums)
     return elimination.factor_tiny(padded);
   if (side <= kLeaf) return elimination.factor_small();
   fill(info);

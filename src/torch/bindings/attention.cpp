@@ -1,6 +1,7 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 
+#include "kernels/attention/attention.h"
 #include "ops/products.h"
 #include "torch/registry.h"
 
@@ -23,10 +24,9 @@ bool fit_together(T query, T key, T value, T bias, bool grouped) {
   return !bias.defined() || at::is_expandable_to(bias.sym_sizes(), c10::SymIntArrayRef(scores));
 }
 
-bool has_kernel(T query, bool backward) {
+bool has_kernel(T query) {
   return query.scalar_type() != at::kDouble &&
-         can_attend(queue_of(query).target(), to_dtype(query.scalar_type()),
-                    query.sym_size(3).guard_int(__FILE__, __LINE__), backward);
+         can_attend(queue_of(query).target(), query.sym_size(3).guard_int(__FILE__, __LINE__));
 }
 
 // What the fused kernels cannot take, PyTorch composes from products and a softmax, still on the device.
@@ -45,8 +45,7 @@ int64_t choose_backend(T query, T key, T value, Optional mask, double dropout, b
   const bool fused = allowed && !(dropout > 0 && queue_of(query).is_recording()) && !learns(bias) &&
                      !(causal && bias.defined()) &&
                      std::ranges::none_of(std::array{query, key, value, bias}, is_transformed) &&
-                     fit_together(query, key, value, bias, grouped) &&
-                     (has_kernel(query, learns(query) || learns(key) || learns(value)) || keeps_layout());
+                     fit_together(query, key, value, bias, grouped) && (has_kernel(query) || keeps_layout());
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
@@ -58,12 +57,11 @@ Tensor result_like(T model) {
 
 // Keeps the tensors that its inputs borrow.
 struct Problem {
-  Problem(T query, T key, T value, T mask, double dropout, bool causal, std::optional<double> scale,
-          bool backward)
+  Problem(T query, T key, T value, T mask, double dropout, bool causal, std::optional<double> scale)
       : device(query.device()) {
     TORCH_CHECK(dropout >= 0 && dropout <= 1, "dropout probability has to be between 0 and 1, but got ",
                 dropout);
-    TORCH_CHECK(fit_together(query, key, value, mask, true) && has_kernel(query, backward),
+    TORCH_CHECK(fit_together(query, key, value, mask, true) && has_kernel(query),
                 "anygpu's fused attention does not take these tensors; call scaled_dot_product_attention");
     bias = !mask.defined() || mask.dtype() == query.dtype() ? mask : mask.to(at::kFloat);
     const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(3))));
@@ -127,12 +125,12 @@ auto forward(T query, T key, T value, Optional bias, double dropout, bool causal
   const Tensor out = result_like(query),
                log_sums = empty(query.sizes().slice(0, 3), query.options().dtype(at::kFloat));
   const auto [seed, offset] = draw(query, dropout > 0);
-  if (dropout == 0 && fit_together(query, key, value, given(bias), true) && !has_kernel(query, false)) {
+  if (dropout == 0 && fit_together(query, key, value, given(bias), true) && !has_kernel(query)) {
     const Composed composed(query, key, value, given(bias), causal, scale);
     log_sums.copy_(composed.scores.logsumexp(-1));
     out.copy_(at::_safe_softmax(composed.scores, -1).matmul(composed.v));
   } else {
-    Problem problem(query, key, value, given(bias), dropout, causal, scale, false);
+    Problem problem(query, key, value, given(bias), dropout, causal, scale);
     problem.draw_from(seed, offset);
     ops::attention(out, log_sums, problem.inputs);
   }
@@ -159,11 +157,11 @@ Gradients backward(T grad, T query, T key, T value, T bias, std::array<bool, 4> 
                    std::optional<double> scale) {
   TORCH_CHECK(!wanted[3], "anygpu's fused attention gives no gradient for its mask");
   const Tensor of_query = result_like(query), of_key = result_like(key), of_value = result_like(value);
-  if (dropout == 0 && fit_together(query, key, value, bias, true) && !has_kernel(query, true)) {
+  if (dropout == 0 && fit_together(query, key, value, bias, true) && !has_kernel(query)) {
     const auto [q, k, v, none] = composed_gradients(grad, {query, key, value, bias, causal, scale}, {});
     return {of_query.copy_(q), of_key.copy_(k), of_value.copy_(v), none};
   }
-  Problem problem(query, key, value, bias, dropout, causal, scale, true);
+  Problem problem(query, key, value, bias, dropout, causal, scale);
   if (dropout > 0) problem.draw_from(seed, offset);
   ops::attention_backward(of_query, of_key, of_value, grad, out, log_sums, problem.inputs);
   return {of_query, of_key, of_value, Tensor()};
@@ -182,7 +180,7 @@ Gradients differentiable_backward(T grad, T query, T key, T value, T bias, std::
   }
   Tensor kept;
   if (dropout > 0) {
-    Problem problem(query, key, value, bias, dropout, causal, scale, true);
+    Problem problem(query, key, value, bias, dropout, causal, scale);
     problem.draw_from(seed, offset);
     kept =
         empty({query.size(0), query.size(1), query.size(2), key.size(2)}, query.options().dtype(at::kFloat));

@@ -59,7 +59,8 @@ Tensor pack_int4(T bytes, int64_t inner_tiles) {
 
 Tensor int4_linear(T input, T tiles, int64_t group, T pairs) {
   check_group(group);
-  TORCH_CHECK(tiles.dim() == 4 && tiles.scalar_type() == at::kInt && tiles.size(2) == 32,
+  TORCH_CHECK(tiles.dim() == 4 && tiles.scalar_type() == at::kInt && tiles.size(2) == 32 &&
+                  (tiles.size(3) == 1 || tiles.size(3) == 2 || tiles.size(3) == 4),
               "the weight must come from _convert_weight_to_int4pack, but got ", tiles.dtype(), " ",
               tiles.sizes());
   const int64_t rows = 8 * tiles.size(0), depth = 32 * tiles.size(1) * tiles.size(3);
@@ -70,7 +71,9 @@ Tensor int4_linear(T input, T tiles, int64_t group, T pairs) {
               "the scales and zeros must be floats of shape [", depth / group, ", ", rows, ", 2], but got ",
               pairs.dtype(), " ", pairs.sizes());
   const Tensor out = empty({input.size(0), rows}, input.options());
-  ops::packed_linear(out, input, PackedMatrix::of_int4_tiles(tiles, pairs.contiguous(), group));
+  ops::packed_linear(out, input,
+                     PackedMatrix::of_int4_tiles(tiles.contiguous(), pairs.contiguous(), group,
+                                                 to_dtype(input.scalar_type())));
   return out;
 }
 
@@ -111,7 +114,7 @@ Tensor coded_linear(T input, T packed, T code, T scales, int64_t group, IntArray
   at::DimVector shape(input.sizes());
   const Tensor matrix = input.reshape({c10::multiply_integers(shape.begin(), shape.end() - 1), depth});
   shape.back() = rows;
-  if (depth % 8 != 0 || blocks.bytes.storage_offset() % 4 != 0 || !is_input(input)) {
+  if (!is_input(input)) {
     const NoAutocast no_autocast;
     return at::linear(matrix, decode_blocks(packed, code, scales, group, sizes, input.scalar_type(), {}),
                       bias)

@@ -34,7 +34,7 @@ interface Exports {
   _initialize(): void;
   open(buffers: number, sharedBytes: number, mostBytes: number, leastSubgroup: number, largestSubgroup: number): number;
   use(features: number): void;
-  can_attend(dtype: number, features: number, backward: boolean): number;
+  can_attend(features: number): number;
   names(): number;
   arguments(): number;
   call(operator: number): number;

@@ -14,7 +14,7 @@ function isFusable(query: Tensor, key: Tensor, value: Tensor): boolean {
   const all = [query, key, value], { dtype, shape: [batches, heads, , features] } = query;
   return all.every((x) => x.ndim === 4 && x.numel() > 0 && x.dtype === dtype) && isFloating(dtype) &&
     equal(key.shape, value.shape) && equal(key.shape, [batches, heads, key.shape[2], features]) &&
-    core().exports.can_attend(core().constant(DTYPES[dtype].code), features, all.some(isTracked)) !== 0;
+    core().exports.can_attend(features) !== 0;
 }
 
 /** The scores never reach memory. */

@@ -1,0 +1,90 @@
+#include "kernels/attention/pass.h"
+#include "kernels/skeletons.h"
+#include "math/elementary.h"
+
+// The launches of a pass.
+namespace anygpu::kernels {
+namespace {
+
+// Each split's output counts by its share of the softmax's denominator. They are few enough for a thread to
+// go through.
+void join_splits(Launcher& launcher, const Attention& attention, const Attention& parts, int64_t count) {
+  constexpr uint32_t kAtOnce = 8;
+  const Dims shape = {attention.batches, attention.heads, attention.queries, attention.features};
+  const int64_t rows = product(shape) / attention.features;
+  Operands operands;
+  const auto join = [outputs = operands.table(parts.output), log_sums = operands.table(parts.log_sums),
+                     joint = operands.output_table(attention.log_sums),
+                     place = operands.add(Operand::position(row_major_strides(shape))),
+                     query = operands.add(
+                         Operand::position({attention.heads * attention.queries, attention.queries, 1, 0})),
+                     feature = operands.add(Operand::position({0, 0, 0, 1})),
+                     splits = operands.add(Operand::word(count)), queries = operands.add(Operand::word(rows)),
+                     places = operands.add(Operand::word(product(shape)))] {
+    Variable maximum(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0)),
+        sum(constant(Type::F32, 0));
+    loop(0, splits, kAtOnce, [&](Value first) {
+      Values scores, terms;
+      for (uint32_t i = 0; i < kAtOnce; ++i) {
+        const Value split = min(first + i, splits - 1), score = log_sums.load(split * queries + query);
+        scores.push_back(select(math::is_inf(score) || first + i >= splits, -FLT_MAX, score));
+        terms.push_back(select(first + i < splits, outputs.load(split * places + place), 0));
+      }
+      const Value before = maximum, highest = std::accumulate(scores.begin(), scores.end(), before, max);
+      const auto weight = [&](Value score) {
+        return select(score == -FLT_MAX, 0, native_exp2((score - highest) * std::numbers::log2e));
+      };
+      total = total * weight(before);
+      sum = sum * weight(before);
+      for (uint32_t i = 0; i < kAtOnce; ++i) {
+        total = total + weight(scores[i]);
+        sum = fma(terms[i], weight(scores[i]), sum);
+      }
+      maximum = highest;
+    });
+    const Value sees_none = math::is_zero(total);
+    when(feature == 0, [&] { joint.store(query, select(sees_none, INFINITY, maximum + math::log(total))); });
+    return select(sees_none, 0, sum / total);
+  };
+  map(launcher, shape, {attention.output}, {Function::looping(join, count), operands});
+}
+
+void attend_in_splits(Launcher& launcher, const Attention& attention, const AttentionSchedule& schedule) {
+  const Dims shape = {attention.batches * schedule.splits, attention.heads, attention.queries,
+                      attention.features};
+  const Scratch outputs(launcher, DType::F32, product(shape), row_major_strides(shape)),
+      log_sums(launcher, DType::F32, product(shape) / attention.features, {});
+  Attention parts = attention;
+  parts.output = outputs.view;
+  parts.log_sums = log_sums.view;
+  for (uint32_t feature = 0; feature < attention.features; feature += schedule.held)
+    attend_forward(launcher, parts, schedule, {0, attention.keys, feature});
+  join_splits(launcher, attention, parts, schedule.splits);
+}
+
+}  // namespace
+
+int64_t longest_span(const Attention& attention, AttentionPass pass, const AttentionSchedule& schedule) {
+  const bool by_keys = has_keys_as_rows(pass);
+  const int64_t length = by_keys ? attention.queries : attention.keys,
+                visits = by_keys ? attention.heads / attention.key_heads : 1,
+                most = (int64_t{schedule.has_matrices ? 8 : 2} << 20) /
+                       (std::max<int64_t>(attention.features, 32) + 32) / visits;
+  return ceil_div(ceil_div(length, ceil_div(length, most + 1)), schedule.columns) * schedule.columns;
+}
+
+void attend(Launcher& launcher, const Attention& attention, AttentionPass pass,
+            const AttentionSchedule& schedule) {
+  if (schedule.splits > 1) return attend_in_splits(launcher, attention, schedule);
+  const int64_t length = has_keys_as_rows(pass) ? attention.queries : attention.keys,
+                size = longest_span(attention, pass, schedule);
+  for (int64_t begin = 0; begin < length; begin += size) {
+    for (uint32_t feature = 0; feature < attention.features; feature += schedule.held) {
+      const Span span = {begin, std::min(begin + size, length), feature};
+      pass == AttentionPass::Output ? attend_forward(launcher, attention, schedule, span)
+                                    : attend_backward(launcher, attention, pass, schedule, span);
+    }
+  }
+}
+
+}  // namespace anygpu::kernels

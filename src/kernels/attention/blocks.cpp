@@ -1,0 +1,113 @@
+#include "kernels/attention/blocks.h"
+
+namespace anygpu::kernels {
+namespace {
+
+using Home = AttentionSchedule::Home;
+
+DType dtype_in_blocks(const AttentionSchedule& schedule, DType stored) {
+  return schedule.has_matrices ? stored : DType::F32;
+}
+
+uint32_t count_kept(const AttentionSchedule& schedule, AttentionPass pass) {
+  return schedule.home == Home::Registers ? 0 : schedule.home == Home::Slices ? 1 : count_products(pass);
+}
+
+uint32_t count_streamed(const AttentionSchedule& schedule) { return schedule.home == Home::Slices ? 1 : 2; }
+
+}  // namespace
+
+uint32_t Blocks::bytes(const AttentionSchedule& schedule, DType dtype, AttentionPass pass) {
+  const uint32_t rows =
+      count_kept(schedule, pass) * schedule.rows + count_streamed(schedule) * schedule.columns;
+  return SharedBlock::bytes(dtype_in_blocks(schedule, dtype), rows, schedule.slice);
+}
+
+Blocks::Blocks(const BoundPass& pass, const BoundPass::Place& place)
+    : pass_(pass), place_(place), is_sliced_(pass.schedule.home == Home::Slices) {
+  const AttentionSchedule& schedule = pass.schedule;
+  const DType dtype = dtype_in_blocks(schedule, pass.streamed[kKeySide].bound.buffer.dtype);
+  while (kept_.size() < count_kept(schedule, pass.kind))
+    kept_.emplace_back(dtype, schedule.rows, schedule.slice);
+  while (streamed_.size() < count_streamed(schedule))
+    streamed_.emplace_back(dtype, schedule.columns, schedule.slice);
+  for (uint8_t side = 0; side < kept_.size() && !is_sliced_; ++side)
+    load(kept_[side], kept_source(Side{side}, u32(0), u32(0)));
+}
+
+SharedBlock::Source Blocks::source(const Sequence& sequence, const Head& head, Value first, Value length,
+                                   Value feature) const {
+  const Value skipped = min(feature, pass_.features);
+  return {sequence.bound.buffer, sequence.offset(head, first) + skipped, sequence.position_stride,
+          length - min(first, length), pass_.features - skipped};
+}
+
+SharedBlock::Source Blocks::kept_source(Side side, Value row, Value feature) const {
+  return source(pass_.kept[side], place_.head, place_.first_row + row, pass_.row_count, feature);
+}
+
+SharedBlock::Source Blocks::streamed_source(Side side, const Head& head, Value column, Value feature) const {
+  return source(pass_.streamed[side], head, column, pass_.column_count, feature);
+}
+
+void Blocks::request(const Head& head, Value first_column) {
+  if (!pass_.schedule.prefetches) return;
+  Values words;
+  for (const Side side : {kKeySide, kValueSide}) {
+    for (const Value word : streamed_[side].fetch(streamed_source(side, head, first_column, u32(0))))
+      words.push_back(word);
+  }
+  fetched_ ? * fetched_ = words : fetched_.emplace(words);
+}
+
+void Blocks::advance(const Head& head, Value first_column, Value next, const Block& meanwhile) {
+  head_ = head, first_column_ = first_column;
+  // Slices have barriers of their own.
+  if (is_sliced_) return meanwhile ? meanwhile() : void();
+  const Values words = fetched_ ? Values(*fetched_) : Values();
+  const int64_t half = std::ssize(words) / 2;
+  barrier();
+  for (const Side side : {kKeySide, kValueSide}) {
+    const SharedBlock::Source from = streamed_source(side, head, first_column, u32(0));
+    const auto first = words.begin() + side * half;
+    fetched_ ? streamed_[side].fill(from, {first, first + half}) : load(streamed_[side], from);
+  }
+  if (meanwhile) meanwhile();
+  request(head, next);
+  barrier();
+}
+
+void Blocks::for_slices(Side side,
+                        const std::function<void(const SharedBlock&, const SharedBlock&)>& multiply) const {
+  if (!is_sliced_) return multiply(kept_.empty() ? streamed_[side] : kept_[side], streamed_[side]);
+  loop(pass_.slices, [&](Value slice) {
+    const Value feature = slice * pass_.schedule.slice;
+    barrier();
+    load(kept_[0], kept_source(side, u32(0), feature));
+    load(streamed_[0], streamed_source(side, head_, first_column_, feature));
+    barrier();
+    multiply(kept_[0], streamed_[0]);
+  });
+}
+
+void Blocks::for_held_slices(Side side,
+                             const std::function<void(uint32_t, const SharedBlock&)>& multiply) const {
+  if (!is_sliced_) return multiply(0, streamed_[side]);
+  for (uint32_t i = 0; i < pass_.schedule.held / pass_.schedule.slice; ++i) {
+    barrier();
+    load(streamed_[0],
+         streamed_source(side, head_, first_column_, pass_.first_feature + i * pass_.schedule.slice));
+    barrier();
+    multiply(i, streamed_[0]);
+  }
+}
+
+const std::vector<SharedBlock>& Blocks::show_kept(Value row) const {
+  barrier();
+  for (uint32_t side = 0; side < count_products(pass_.kind); ++side)
+    load(streamed_[side], kept_source(static_cast<Side>(side), row, u32(0)));
+  barrier();
+  return streamed_;
+}
+
+}  // namespace anygpu::kernels

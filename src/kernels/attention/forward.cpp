@@ -1,0 +1,131 @@
+#include "kernels/attention/tile.h"
+#include "math/elementary.h"
+
+// FlashAttention's forward pass.
+namespace anygpu::kernels {
+namespace {
+
+constexpr double kLog2E = std::numbers::log2e;
+
+// A softmax over rows that arrive a block at a time. Probabilities are relative to a running maximum, and
+// whatever has been summed is rescaled when that rises.
+class OnlineSoftmax {
+ public:
+  OnlineSoftmax(const BoundPass& pass, Tile& tile)
+      : tile_(tile),
+        scale_(pass.schedule.defers_scale ? bitcast(pass.scale, Type::F32) : constant(Type::F32, 1)),
+        to_log2_(scale_ * kLog2E),
+        maximum_(Values(tile.slots(), constant(Type::F32, -FLT_MAX))),
+        total_(Values(tile.slots(), constant(Type::F32, 0))) {}
+
+  Values probabilities(Values scores) {
+    const size_t slots = tile_.slots();
+    Values highest = maximum_;
+    for (size_t n = 0; n < scores.size(); ++n) highest[n % slots] = max(highest[n % slots], scores[n]);
+    Value rise = constant(Type::F32, 0);
+    for (size_t n = 0; n < slots; ++n) rise = max(rise, highest[n] - maximum_[n]);
+    tile_.if_needed(rise * to_log2_ > kHeadroom, [&] { raise(tile_.across_rows(highest, max)); });
+    for (size_t n = 0; n < scores.size(); ++n) {
+      scores[n] = native_exp2((scores[n] - maximum_[n % slots]) * to_log2_);
+      total_[n % slots] = total_[n % slots] + scores[n];
+    }
+    return scores;
+  }
+
+  // A row's denominator is exp(maximum) * total.
+  Values maximums() const {
+    Values scaled = maximum_;
+    for (Value& x : scaled) x = x * scale_;
+    return scaled;
+  }
+  Values totals() const { return tile_.across_rows(total_, lang::operator+); }
+
+ private:
+  // Finding a row's maximum can be costly. So a score may pass the running one by this many powers of two,
+  // which float16 has room for.
+  static constexpr int kHeadroom = 8;
+
+  void raise(const Values& highest) {
+    Values factors;
+    for (size_t n = 0; n < highest.size(); ++n) {
+      factors.push_back(native_exp2((maximum_[n] - highest[n]) * to_log2_));
+      total_[n] = total_[n] * factors[n];
+    }
+    maximum_ = highest;
+    tile_.rescale(factors);
+  }
+
+  Tile& tile_;
+  Value scale_, to_log2_;
+  Variables maximum_, total_;
+};
+
+// Divides O by the denominators, and stores it and their logarithms.
+void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, const Head& head) {
+  const Values maximums = softmax.maximums(), totals = softmax.totals(), rows = tile.rows();
+  Values factors, earlier_shares, log_sums;
+  for (size_t n = 0; n < tile.slots(); ++n) {
+    Value maximum = maximums[n], total = totals[n], own = constant(Type::F32, 1),
+          earlier = constant(Type::F32, 0);
+    if (pass.continues) {
+      // The earlier spans count as one key, whose score is their log-sum and whose value is their output.
+      const Value stored = pass.log_sums.load(pass.flat_query(head, min(rows[n], pass.row_count - 1)));
+      const Value score = select(math::is_inf(stored), -stored, stored), so_far = max(maximum, -FLT_MAX);
+      maximum = max(so_far, score);
+      own = native_exp2((so_far - maximum) * kLog2E);
+      earlier = native_exp2((score - maximum) * kLog2E);
+      total = fma(total, own, earlier);
+    }
+    // With an infinite log-sum, the backward pass finds every probability zero.
+    const Value sees_none = math::is_zero(total), share = select(sees_none, 0, 1 / total);
+    if (pass.functions.dropout) own = own * bitcast(pass.kept_scale, Type::F32);
+    factors.push_back(share * own);
+    earlier_shares.push_back(share * earlier);
+    log_sums.push_back(select(sees_none, INFINITY, maximum + math::log(total)));
+  }
+  tile.store(kValueSide, head, factors, earlier_shares);
+  // The launches for other features still need the earlier spans' log-sums.
+  when(pass.first_feature + pass.schedule.held >= pass.features, [&] {
+    tile.for_rows(log_sums, [&](Value row, Value x) { pass.log_sums.store(pass.flat_query(head, row), x); });
+  });
+}
+
+}  // namespace
+
+void attend_forward(Launcher& launcher, const Attention& attention, const AttentionSchedule& schedule,
+                    Span span) {
+  Launch launch(launcher, schedule.has_matrices ? "attention with matrices" : "attention");
+  const BoundPass pass(launch, attention, AttentionPass::Output, schedule, span);
+  const int64_t blocks_of_a_split =
+      ceil_div(span.end - span.begin, int64_t{schedule.splits} * schedule.columns);
+  const Param keys_of_a_split = launch.count(blocks_of_a_split * schedule.columns),
+              batches = launch.count(attention.batches);
+
+  pass.run(launch, [&](const BoundPass::Place& place) {
+    const Head head = place.head, key_head = pass.key_head(head);
+    const Value begin = pass.begin + place.split * keys_of_a_split,
+                end = min(pass.end, begin + keys_of_a_split),
+                first = pass.next_block(head, place.first_row, begin, end);
+    Blocks blocks(pass, place);
+    blocks.request(key_head, first);
+    const std::unique_ptr<Tile> tile = Tile::make(pass, place, blocks);
+    OnlineSoftmax softmax(pass, *tile);
+
+    pass.for_blocks(head, place.first_row, first, end, [&](Value first_key, Value next) {
+      blocks.advance(key_head, first_key, next);
+      tile->for_steps(head, first_key, [&] {
+        // P = exp(Q K^T - maximum)
+        Values p = softmax.probabilities(tile->scores().values);
+        // O += dropout(P) V
+        const Values kept = tile->kept();
+        for (size_t n = 0; n < kept.size(); ++n) p[n] = select(kept[n], p[n], 0);
+        tile->accumulate(p, kValueSide);
+      });
+    });
+
+    // Each split's results follow the last one's, as further batches.
+    finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number});
+  });
+}
+
+}  // namespace anygpu::kernels

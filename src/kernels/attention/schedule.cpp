@@ -1,0 +1,201 @@
+#include "kernels/attention/tile.h"
+
+// Which schedules a pass may have, and what each is estimated to cost.
+namespace anygpu::kernels {
+namespace {
+
+using Home = AttentionSchedule::Home;
+
+// A head's slices are one thread's loop, and each launch for some of its features computes all scores again.
+constexpr int64_t kWidestHead = kMostTrips;
+constexpr std::array kSlices = {64U, 32U};
+
+struct Estimate {
+  // Less is better.
+  auto rank() const { return std::tuple(!is_meant, cost, schedule.home, padding, -schedule.slice); }
+
+  AttentionSchedule schedule;
+  bool is_meant;  // whether its tile is meant for such heads, queries and shared memory
+  double cost;    // in launches
+  int64_t padding;
+};
+using Estimates = SmallVector<Estimate, 16>;
+
+// Fits tiles to one pass.
+class Fitter {
+ public:
+  Fitter(const Target& target, const Attention& attention, AttentionPass pass)
+      : target_(target), tuning_(target.tuning.attention), attention_(attention), pass_(pass) {}
+
+  void add_register_tiles(Estimates& all) const {
+    for (const AttentionTile& tile :
+         pass_ == AttentionPass::Output ? tuning_.forward_tiles : tuning_.backward_tiles) {
+      AttentionSchedule schedule = shaped(tile.rows, tile.columns, tile.columns, tile.threads);
+      schedule.prefetches = target_.tuning.has_spare_registers;
+      add_best_home(all, schedule, target_.shared_bytes <= tile.most_shared_bytes);
+    }
+  }
+
+  void add_matrix_tiles(Estimates& all) const {
+    const uint32_t width = target_.matrix_columns;
+    for (const MatrixAttentionTile& tile : tuning_.matrix_tiles) {
+      AttentionSchedule schedule = shaped(tile.subgroups * target_.matrix_rows, tile.columns * width,
+                                          tile.step * width, tile.subgroups * target_.subgroup_size);
+      schedule.has_matrices = true;
+      schedule.shares_layout = target_.has(kMatrixLayout);
+      schedule.prefetches = tile.prefetches;
+      schedule.defers_scale =
+          pass_ == AttentionPass::Output && !attention_.functions.score && attention_.scale > 1e-20F;
+      const bool is_meant =
+          (!tile.only_small_heads || attention_.features <= tuning_.small_head) &&
+          (!tile.only_few_queries || (attention_.queries <= schedule.rows && splits_for(schedule) > 1));
+      if ((!tile.prefetches || target_.tuning.has_spare_registers) &&
+          (tile.step % 2 == 0 || schedule.shares_layout) && schedule.threads <= 256)
+        add_best_home(all, schedule, is_meant);
+    }
+  }
+
+ private:
+  AttentionSchedule shaped(uint32_t rows, uint32_t columns, uint32_t step, uint32_t threads) const {
+    AttentionSchedule schedule = {.splits = 1, .unrolls = target_.tuning.has_spare_registers};
+    schedule.rows = rows, schedule.columns = columns, schedule.step = step, schedule.threads = threads;
+    return schedule;
+  }
+
+  void add_best_home(Estimates& all, AttentionSchedule schedule, bool is_meant) const {
+    std::optional<Estimate> best;
+    const auto consider = [&](Home home, int64_t slice) {
+      schedule.home = home, schedule.slice = slice;
+      const std::optional<Estimate> fitted = fit(schedule, is_meant);
+      if (fitted && (!best || fitted->rank() < best->rank())) best = fitted;
+    };
+    const int64_t unit = schedule.has_matrices ? 16 : 32, whole = ceil_div(attention_.features, unit) * unit;
+    if (schedule.has_matrices) consider(Home::Registers, whole);
+    if (!best || best->cost > 1) consider(Home::SharedMemory, whole);
+    schedule.prefetches = false;
+    for (const uint32_t slice : kSlices) {
+      if (schedule.step == schedule.columns && (!best || best->cost > 1)) consider(Home::Slices, slice);
+    }
+    if (best) all.push_back(*best);
+  }
+
+  // Gives it as many features of the results as the registers hold.
+  std::optional<Estimate> fit(AttentionSchedule schedule, bool is_meant) const {
+    if (Blocks::bytes(schedule, attention_.query.dtype, pass_) +
+            Tile::shared_bytes(target_, schedule, pass_) >
+        target_.shared_bytes)
+      return {};
+    const bool is_sliced = schedule.home == Home::Slices;
+    const int64_t unit = schedule.has_matrices && !is_sliced ? target_.matrix_columns : schedule.slice,
+                  padded = ceil_div(attention_.features, schedule.slice) * schedule.slice,
+                  most = room_for_results(schedule) / unit;
+    if (most <= 0) return {};
+    const int64_t launches = ceil_div(padded / unit, most);
+    schedule.held = ceil_div(padded / unit, launches) * unit;
+    schedule.splits = splits_for(schedule);
+    return Estimate{schedule, is_meant,
+                    static_cast<double>(launches) + (is_sliced ? tuning_.cost_of_slices : 0),
+                    padded - attention_.features};
+  }
+
+  // The features of each result that fit beside all else in the registers. It may be negative.
+  int64_t room_for_results(const AttentionSchedule& schedule) const {
+    const int64_t products = count_products(pass_), results = count_results(pass_);
+    if (!schedule.has_matrices)
+      return (int64_t{tuning_.register_sums} * schedule.threads / schedule.rows -
+              products * schedule.columns) /
+             results;
+    // AMD's factors are held twice. Each result needs two matrices more while it is summed.
+    const int64_t width = target_.matrix_columns,
+                  factor = schedule.shares_layout ? kMatrixShare / 2 : kMatrixShare,
+                  kept = schedule.home == Home::Registers ? schedule.slice / width * factor : 0,
+                  scores = schedule.step / width * kMatrixShare,
+                  ahead = schedule.prefetches ? schedule.columns * schedule.slice / schedule.threads : 0;
+    return ((tuning_.matrix_registers - products * (kept + scores) - ahead) / results / kMatrixShare - 2) *
+           width;
+  }
+
+  // Under a mask, some splits might have nothing to do.
+  int64_t splits_for(const AttentionSchedule& schedule) const {
+    if (pass_ != AttentionPass::Output || attention_.functions.block_mask) return 1;
+    const int64_t heads = attention_.batches * attention_.heads,
+                  groups = heads * ceil_div(attention_.queries, schedule.rows),
+                  bytes = 4 * heads * attention_.queries * attention_.features;
+    const int64_t splits = std::min<int64_t>({int64_t{tuning_.groups_per_core} * target_.cores / groups,
+                                              attention_.keys / tuning_.shortest_split, tuning_.most_splits,
+                                              tuning_.most_bytes_of_splits / bytes});
+    if (splits < tuning_.fewest_splits) return 1;
+    // A split takes one launch.
+    const int64_t needed = ceil_div(attention_.keys, longest_span(attention_, pass_, schedule));
+    const bool has_room = needed <= kMostTrips && needed * bytes <= tuning_.most_bytes_of_splits;
+    return has_room ? std::max(splits, needed) : 1;
+  }
+
+  const Target& target_;
+  const AttentionTuning& tuning_;
+  const Attention& attention_;
+  AttentionPass pass_;
+};
+
+// Without `lists_all`, tiles of registers are only for where there are none of matrices.
+Estimates estimates(const Target& target, const Attention& attention, AttentionPass pass, bool lists_all) {
+  const Fitter fitter(target, attention, pass);
+  Estimates all;
+  if (has_matrices(target, attention.query.dtype) && target.has(kMatrixElements))
+    fitter.add_matrix_tiles(all);
+  if (lists_all || all.empty()) fitter.add_register_tiles(all);
+  return all;
+}
+
+const Estimate& best_of(const Estimates& all) {
+  if (all.empty()) throw Unsupported("the GPU has too little shared memory for attention");
+  return *std::ranges::min_element(all, {}, &Estimate::rank);
+}
+
+}  // namespace
+
+bool can_attend(const Target& target, int64_t features) {
+  return target.has(kVectors) && features <= kWidestHead;
+}
+
+std::vector<AttentionSchedule> candidates(const Target& target, const Attention& attention,
+                                          AttentionPass pass) {
+  std::vector<AttentionSchedule> all;
+  for (const Estimate& estimate : estimates(target, attention, pass, true)) {
+    if (std::ranges::find(all, estimate.schedule) == all.end()) all.push_back(estimate.schedule);
+  }
+  return all;
+}
+
+AttentionSchedule choose(const Target& target, const Attention& attention, AttentionPass pass) {
+  return best_of(estimates(target, attention, pass, false)).schedule;
+}
+
+// One pass for the keys and the values saves computing P again, unless it then has a worse schedule.
+void attend_backward(Launcher& launcher, const Attention& attention) {
+  using enum AttentionPass;
+  const Target& target = launcher.target();
+  const Estimate of_keys = best_of(estimates(target, attention, KeyGradient, false));
+  const Estimates of_both = estimates(target, attention, KeyAndValueGradients, false);
+  const auto is_as_good = [&](const Estimate& both) {
+    return both.schedule.has_matrices == of_keys.schedule.has_matrices && both.is_meant &&
+           both.schedule.home == of_keys.schedule.home && both.cost <= of_keys.cost;
+  };
+  constexpr size_t kBuffersOfBoth = 8;
+  const size_t tables =
+      std::ranges::count(attention.functions.operands, Operand::Kind::Table, &Operand::kind);
+  if (!of_both.empty() && is_as_good(best_of(of_both)) && kBuffersOfBoth + tables <= target.max_buffers) {
+    attend(launcher, attention, KeyAndValueGradients, best_of(of_both).schedule);
+  } else {
+    attend(launcher, attention, KeyGradient, of_keys.schedule);
+    attend(launcher, attention, ValueGradient, choose(target, attention, ValueGradient));
+  }
+  attend(launcher, attention, QueryGradient, choose(target, attention, QueryGradient));
+}
+
+void attend(Launcher& launcher, const Attention& attention) {
+  attend(launcher, attention, AttentionPass::Output,
+         choose(launcher.target(), attention, AttentionPass::Output));
+}
+
+}  // namespace anygpu::kernels

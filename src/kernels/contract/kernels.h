@@ -1,0 +1,38 @@
+#pragma once
+
+#include "kernels/contract/contract.h"
+
+// The kernel of each kind of schedule.
+namespace anygpu::kernels {
+
+// The order in which a contraction's axes become a matrix product's four, fastest first.
+struct MatrixAxes {
+  explicit MatrixAxes(const Contraction& contraction);
+
+  AxisList batch, rows, columns, depth;
+  int64_t batch_count, row_count, column_count, depth_count;
+};
+
+// The same sums, with the factors, and so the rows and the columns, swapped.
+Contraction transposed(Contraction contraction);
+
+// Whether ByReduction is the only candidate.
+bool is_reduction(const Contraction& contraction);
+
+void run_schedule(Launcher& launcher, const Contraction& contraction, const ByReduction& schedule);
+void run_schedule(Launcher& launcher, const Contraction& contraction, const ByRuns& schedule);
+void run_schedule(Launcher& launcher, const Contraction& contraction, const ByTiles& schedule);
+void run_schedule(Launcher& launcher, const Contraction& contraction, const ByStrips& schedule);
+
+// The longest run, up to the decoder's own, that the layouts of both factors allow.
+uint32_t longest_run(const Contraction& contraction);
+// The shape that strips leave to threads and loops.
+Dims shape_in_strips(const Contraction& contraction, const ByStrips& schedule);
+
+uint32_t shared_bytes_of_register_tile(const ProductTile& tile, Type type);
+uint32_t shared_bytes_of_matrix_tile(const ProductTile& tile);
+
+// The neighbours in memory that a thread of a tile moves at once.
+constexpr uint32_t kRegisterTileWidth = 4, kMatrixTileWidth = 8;
+
+}  // namespace anygpu::kernels

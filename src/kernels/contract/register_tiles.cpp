@@ -1,0 +1,149 @@
+#include "kernels/contract/panels.h"
+#include "lang/group.h"
+#include "lang/trace.h"
+
+// Tiles of ordinary multiply-adds, for any dtype and any GPU.
+namespace anygpu::kernels {
+namespace {
+
+constexpr uint32_t kWidth = kRegisterTileWidth;
+
+// Two panels of one factor in shared memory, so that the next can be filled while one is read. A panel is
+// stored depth by depth, with padding against bank conflicts. WGSL cannot write a vector's components apart,
+// so there a factor that is read along the depth keeps its vectors.
+class SharedPanels {
+ public:
+  SharedPanels(const PanelStream& stream, Type type, uint32_t lines, uint32_t depth)
+      : holds_depths(stream.along_depth() && target().is_web),
+        stream_(stream),
+        squares_(lines / kWidth),
+        pitch_(holds_depths ? lines + kWidth : squares_ + 1),
+        size_(depth * (squares_ + 1)),
+        memory_(type, 2 * size_, kWidth) {}
+
+  void fill(Value which, Value first_depth) const {
+    stream_.for_values(first_depth, [&](Value line, Value depth, const Values& values) {
+      const Value start = which * size_ + line / kWidth;
+      if (holds_depths) {
+        memory_.store_vector(start + depth / kWidth * pitch_ + line % kWidth * (squares_ + 1), values);
+      } else if (!stream_.along_depth()) {
+        memory_.store_vector(start + depth * pitch_, values);
+      } else {
+        for (uint32_t i = 0; i < kWidth; ++i)
+          memory_.store_component(start + depth * pitch_ + i * pitch_, line % kWidth, values[i]);
+      }
+    });
+  }
+
+  // Gives the elements of one panel, and reads each vector once, when it is first needed. A thread's lines
+  // are kWidth neighbours from each of several squares, `gap` apart.
+  auto reader(Value which, Value first_square, uint32_t gap) const {
+    return [=, this, known = std::map<uint32_t, Values>()](uint32_t line, uint32_t depth) mutable {
+      const uint32_t square = line / kWidth * gap;
+      const uint32_t entry =
+          square + (holds_depths ? depth / kWidth * pitch_ + line % kWidth * (squares_ + 1) : depth * pitch_);
+      Values& vector = known[entry];
+      if (vector.empty()) vector = memory_.load_vector(which * size_ + first_square + entry);
+      return vector[(holds_depths ? depth : line) % kWidth];
+    };
+  }
+
+  const bool holds_depths;
+
+ private:
+  const PanelStream& stream_;
+  uint32_t squares_, pitch_, size_;
+  Shared memory_;
+};
+
+// A thread's sums: up to 2 x 2 squares of kWidth x kWidth. 32 neighbouring threads cover 4 rows by 8 columns
+// of squares, which keeps their reads of shared memory few.
+class ThreadTile {
+ public:
+  ThreadTile(const ProductTile& tile, Type type)
+      : depth_(tile.depth),
+        rows_(std::min(tile.sums_per_thread() / kWidth, 2 * kWidth)),
+        columns_(tile.sums_per_thread() / rows_),
+        threads_down_(tile.rows / rows_),
+        threads_across_(tile.columns / columns_),
+        x_(thread_id() % 8 + thread_id() / 32 % (threads_across_ / 8) * 8),
+        y_(thread_id() / 8 % 4 + thread_id() / (4 * threads_across_) * 4),
+        sums_(Values(tile.sums_per_thread(), constant(type, 0))) {}
+
+  // Each vector of the right panel is used up before the next is read, which spares registers.
+  void add_product(const SharedPanels& left_panels, const SharedPanels& right_panels, Value which) {
+    Values sums = sums_;
+    auto left = left_panels.reader(which, y_, threads_down_),
+         right = right_panels.reader(which, x_, threads_across_);
+    const auto add = [&](uint32_t row, uint32_t column, uint32_t k) {
+      const Value a = left(row, k), b = right(column, k);
+      sums[row * columns_ + column] = fma(a, b, sums[row * columns_ + column]);
+    };
+    for (uint32_t k = 0; k < depth_ && !right_panels.holds_depths; ++k) {
+      for (uint32_t row = 0; row < rows_; ++row) {
+        for (uint32_t column = 0; column < columns_; ++column) add(row, column, k);
+      }
+    }
+    for (uint32_t first = 0; first < depth_ && right_panels.holds_depths; first += kWidth) {
+      for (uint32_t column = 0; column < columns_; ++column) {
+        for (uint32_t k = first; k < first + kWidth; ++k) {
+          for (uint32_t row = 0; row < rows_; ++row) add(row, column, k);
+        }
+      }
+    }
+    sums_ = sums;
+  }
+
+  void write(const TileWriter& writer, const TilePlace& place) const {
+    const Values sums = sums_;
+    for (uint32_t row = 0; row < rows_; ++row) {
+      for (uint32_t column = 0; column < columns_; column += kWidth) {
+        const Value* first = &sums[row * columns_ + column];
+        writer.write(place, place.row + (y_ + row / kWidth * threads_down_) * kWidth + row % kWidth,
+                     place.column + (x_ + column / kWidth * threads_across_) * kWidth,
+                     Values(first, first + kWidth));
+      }
+    }
+  }
+
+ private:
+  uint32_t depth_, rows_, columns_, threads_down_, threads_across_;
+  Value x_, y_;
+  Variables sums_;
+};
+
+}  // namespace
+
+uint32_t shared_bytes_of_register_tile(const ProductTile& tile, Type type) {
+  return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth) * size_of(type);
+}
+
+void multiply_register_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
+                             const ByTiles& schedule, int64_t split_stride) {
+  const ProductTile& tile = schedule.tile;
+  Launch launch(launcher, "contract");
+  const PanelReader left(launch, contraction, axes, PanelReader::Side::Left, tile, kWidth),
+      right(launch, contraction, axes, PanelReader::Side::Right, tile, kWidth);
+  const TileWriter writer(launch, contraction, axes, kWidth);
+
+  TileGrid(launch, contraction, axes, schedule, split_stride).run(launch, [&](const TilePlace& place) {
+    const Type type = value_type(contraction.left.view.dtype);
+    PanelStream of_rows(left, place, place.row, schedule.prefetches),
+        of_columns(right, place, place.column, schedule.prefetches);
+    const SharedPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
+    ThreadTile sums(tile, type);
+    loop(place.steps, [&](Value step) {
+      const Value first_depth = place.first_depth + step * tile.depth, which = step & 1;
+      a.fill(which, first_depth);
+      b.fill(which, first_depth);
+      // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
+      of_rows.request(first_depth + tile.depth);
+      of_columns.request(first_depth + tile.depth);
+      barrier();
+      sums.add_product(a, b, which);
+    });
+    sums.write(writer, place);
+  });
+}
+
+}  // namespace anygpu::kernels

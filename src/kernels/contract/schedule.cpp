@@ -1,0 +1,169 @@
+#include "kernels/contract/kernels.h"
+#include "kernels/skeletons.h"
+#include "lang/group.h"
+
+// Which schedules a contraction may have, and what each is estimated to cost.
+namespace anygpu::kernels {
+namespace {
+
+// A thread's loop cannot be cut for the watchdog, and a long chain of additions loses precision.
+constexpr int64_t kLongestSplit = 1 << 16, kMostTripsOfAStrip = 512;
+constexpr uint32_t kMostThreads = 256;
+
+struct Estimate {
+  ProductSchedule schedule;
+  double clocks = 0;  // 0 for the kinds that are taken wherever they are legal
+};
+using Estimates = SmallVector<Estimate, 12>;
+
+// The split of the depth with the least time. Ragged ranges are taken to be equal, and are not split.
+Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedule, bool is_ragged) {
+  const ProductTuning& tuning = target.tuning.products;
+  const ProductTile& tile = schedule.tile;
+  const auto outputs = static_cast<double>(axes.batch_count * axes.row_count * axes.column_count);
+  const int64_t tiles =
+      axes.batch_count * ceil_div(axes.row_count, tile.rows) * ceil_div(axes.column_count, tile.columns);
+  double least = INFINITY;
+  for (int64_t splits = std::max<int64_t>(1, ceil_div(axes.depth_count, kLongestSplit));;
+       splits += 1 + splits / 4) {
+    const auto rounds = static_cast<double>(ceil_div(tiles * splits, target.cores));
+    const double share = tuning.share_of_one_thread + rounds * tile.threads / tuning.threads_for_full_speed;
+    const double depth =
+        static_cast<double>(ceil_div(axes.depth_count, splits)) + tuning.fixed_steps * tile.depth;
+    double clocks = rounds * tile.rows * tile.columns * depth / (tile.speed * std::min(1.0, share));
+    if (splits > 1)
+      clocks += tuning.clocks_of_a_pass +
+                outputs * static_cast<double>(splits) / (tuning.partial_sums_per_clock * target.cores);
+    if (clocks < least) least = clocks, schedule.splits = is_ragged ? 1 : splits;
+    if (axes.depth_count / (splits + 1) < tuning.shortest_split ||
+        tiles * splits > int64_t{tuning.most_tiles_per_core} * target.cores)
+      return {schedule, least};
+  }
+}
+
+// The small tiles suit every GPU and dtype. A family takes the large ones that fill its registers.
+std::optional<ProductTile> fitted_register_tile(const Target& target, ProductTile tile, Type type) {
+  constexpr uint32_t kWidth = kRegisterTileWidth;
+  const uint32_t sums = tile.sums_per_thread();
+  if (sums > kWidth * kWidth && (type != Type::F32 || sums != target.tuning.products.register_sums))
+    return {};
+  if (shared_bytes_of_register_tile(tile, type) > target.shared_bytes) tile.depth = 8;
+  const bool every_thread_reads = std::min(tile.rows, tile.columns) * tile.depth >= kWidth * tile.threads;
+  if (shared_bytes_of_register_tile(tile, type) > target.shared_bytes || !every_thread_reads) return {};
+  return tile;
+}
+
+std::optional<ProductTile> fitted_matrix_tile(const Target& target, ProductTile tile) {
+  tile.threads = std::max(tile.threads, tile.rows * tile.columns / target.tuning.products.matrix_sums);
+  if (tile.threads > kMostThreads || shared_bytes_of_matrix_tile(tile) > target.shared_bytes) return {};
+  return tile;
+}
+
+void add_tiles(Estimates& all, const Target& target, const Contraction& contraction, bool with_matrices) {
+  MatrixAxes axes(contraction);
+  const AxisSet ragged = contraction.ragged ? only_axis(contraction.ragged->axis) : 0;
+  for (const auto& [count, set] : {std::pair(&axes.row_count, contraction.rows),
+                                   {&axes.column_count, contraction.columns},
+                                   {&axes.depth_count, contraction.depth}})
+    *count = set == ragged ? ceil_div(*count, axes.batch_count) : *count;
+  const Dims& strides = contraction.output.strides;
+  ByTiles schedule = {.has_matrices = with_matrices,
+                      .transposes = !axes.rows.empty() && !axes.columns.empty() &&
+                                    strides[axes.rows[0]] < strides[axes.columns[0]],
+                      .prefetches = target.tuning.has_spare_registers,
+                      .unrolls = target.tuning.has_spare_registers};
+  if (schedule.transposes) std::swap(axes.row_count, axes.column_count);
+  const ProductTuning& tuning = target.tuning.products;
+  for (const ProductTile& listed : with_matrices ? tuning.matrix_tiles : tuning.register_tiles) {
+    const std::optional<ProductTile> tile =
+        with_matrices ? fitted_matrix_tile(target, listed)
+                      : fitted_register_tile(target, listed, value_type(contraction.left.view.dtype));
+    if (!tile) continue;
+    schedule.tile = *tile;
+    all.push_back(best_split(target, axes, schedule, ragged != 0));
+  }
+}
+
+void add_runs(Estimates& all, const Target& target, const Contraction& contraction) {
+  const bool decodes_left = contraction.left.decoder != nullptr;
+  if (decodes_left == (contraction.right.decoder != nullptr) || contraction.ragged) return;
+  const ProductTuning& tuning = target.tuning.products;
+  if (contraction.count_along(decodes_left ? contraction.columns : contraction.rows) <= tuning.few_rows ||
+      contraction.count_along(contraction.depth) == 0)
+    all.push_back({ByRuns{.run = longest_run(contraction), .rows_at_once = tuning.rows_at_once}});
+}
+
+// Gives threads that would be too few, or loop too long, a share of the depth each.
+void share_depth(ByStrips& strips, const Target& target, const Contraction& contraction, bool sums_places) {
+  constexpr int64_t kLanes = 32, kFewestTrips = 4;
+  const Dims shape = shape_in_strips(contraction, strips);
+  const int64_t kept = product(without_axes(shape, contraction.depth)), depth = product(shape) / kept;
+  // The left factor does not slide, so its strides say which axis is fastest.
+  const AxisList fastest =
+      order_axes(shape, contraction.depth | ~contraction.columns, {{&contraction.left.view, {}}});
+  const bool is_inner =
+      sums_places && depth >= kLanes * kFewestTrips && has_axis(contraction.depth, fastest[0]);
+  strips.lanes = is_inner ? kLanes : 1;
+  const int64_t trips = ceil_div(depth, strips.lanes), fewest = sums_places ? kFewestTrips : 8 * kFewestTrips;
+  const int64_t wanted =
+      int64_t{target.tuning.products.strips_per_core} * target.cores / (kept * strips.lanes);
+  strips.splits = std::max(ceil_div(trips, kMostTripsOfAStrip), std::min(wanted, trips / fewest));
+}
+
+void add_strips(Estimates& all, const Target& target, const Contraction& contraction,
+                const Sliding& sliding) {
+  const ProductTuning& tuning = target.tuning.products;
+  const Dims& shape = contraction.shape;
+  const int64_t places = shape[sliding.place], taps = shape[sliding.tap], across = shape[sliding.across],
+                rows = contraction.count_along(contraction.rows);
+  const int64_t sums = tuning.register_sums / (is_wide(value_type(contraction.left.view.dtype)) ? 2 : 1);
+  // A weight's gradient sums over the places, and keeps a sum for each tap.
+  const bool sums_places = has_axis(contraction.depth, sliding.place);
+  ByStrips strips = {.taps = 1, .across = 1};
+  strips.places = ceil_div(places, ceil_div(places, tuning.strip_places));
+  if (taps <= tuning.strip_taps) strips.taps = taps;
+  if (sliding.across != sliding.tap && strips.taps * across <= (sums_places ? sums : tuning.strip_taps))
+    strips.across = across;
+  const int64_t sums_of_a_row = sums_places ? strips.taps * strips.across : 2 * strips.places;
+  strips.rows = std::clamp<int64_t>(sums / sums_of_a_row, 1, tuning.strip_rows);
+  while (rows % strips.rows != 0) --strips.rows;
+  share_depth(strips, target, contraction, sums_places);
+  all.push_back({strips});
+}
+
+// Without `lists_all`, it stops at the first kind that has any.
+Estimates estimates(const Target& target, const Contraction& contraction, bool lists_all) {
+  if (is_reduction(contraction)) return {{ByReduction{}}};
+  Estimates all;
+  if (contraction.sliding) add_strips(all, target, contraction, *contraction.sliding);
+  add_runs(all, target, contraction);
+  if (!all.empty() && contraction.count_along(contraction.depth) == 0) return all;
+  if ((lists_all || all.empty()) && has_matrices(target, contraction.left.view.dtype))
+    add_tiles(all, target, contraction, true);
+  if (lists_all || all.empty()) add_tiles(all, target, contraction, false);
+  if (all.empty()) throw Unsupported("the GPU has too little shared memory for matrices of this dtype");
+  return all;
+}
+
+}  // namespace
+
+bool is_reduction(const Contraction& contraction) {
+  if (contraction.ragged || contraction.left.decoder != nullptr || contraction.right.decoder != nullptr)
+    return false;
+  return contraction.count_along(contraction.depth) == 0 ||
+         (!contraction.sliding && (contraction.count_along(contraction.rows) == 1 ||
+                                   contraction.count_along(contraction.columns) == 1));
+}
+
+std::vector<ProductSchedule> candidates(const Target& target, const Contraction& contraction) {
+  std::vector<ProductSchedule> all;
+  for (const Estimate& estimate : estimates(target, contraction, true)) all.push_back(estimate.schedule);
+  return all;
+}
+
+ProductSchedule choose(const Target& target, const Contraction& contraction) {
+  const Estimates all = estimates(target, contraction, false);
+  return std::ranges::min_element(all, {}, &Estimate::clocks)->schedule;
+}
+
+}  // namespace anygpu::kernels

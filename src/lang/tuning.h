@@ -1,0 +1,139 @@
+#pragma once
+
+#include "standard.h"
+
+// What suits a family of GPUs. vulkan/families.cpp has a row for each, and the defaults are WebGPU's.
+namespace anygpu::lang {
+
+// A group's share of a product, and the depth that it takes in a step.
+struct ProductTile {
+  uint32_t rows, columns, depth, threads;
+  uint32_t speed;  // in multiply-adds for each core and clock, on a large GPU
+
+  uint32_t sums_per_thread() const { return rows * columns / threads; }
+  bool operator==(const ProductTile&) const = default;
+};
+
+inline constexpr std::array kRegisterTiles = {
+    ProductTile{.rows = 128, .columns = 128, .depth = 16, .threads = 256, .speed = 94},
+    ProductTile{.rows = 64, .columns = 128, .depth = 8, .threads = 128, .speed = 82},
+    ProductTile{.rows = 128, .columns = 64, .depth = 8, .threads = 128, .speed = 82},
+    ProductTile{.rows = 128, .columns = 64, .depth = 16, .threads = 256, .speed = 82},
+    ProductTile{.rows = 64, .columns = 64, .depth = 8, .threads = 128, .speed = 74},
+    ProductTile{.rows = 64, .columns = 64, .depth = 16, .threads = 256, .speed = 68},
+    ProductTile{.rows = 32, .columns = 32, .depth = 16, .threads = 64, .speed = 45},
+};
+
+// These get more threads where the registers are too few.
+inline constexpr std::array kMatrixTiles = {
+    ProductTile{.rows = 128, .columns = 128, .depth = 32, .threads = 128, .speed = 500},
+    ProductTile{.rows = 64, .columns = 128, .depth = 32, .threads = 128, .speed = 400},
+    ProductTile{.rows = 128, .columns = 64, .depth = 32, .threads = 128, .speed = 400},
+    ProductTile{.rows = 64, .columns = 64, .depth = 32, .threads = 128, .speed = 320},
+};
+
+struct ProductTuning {
+  std::span<const ProductTile> register_tiles = kRegisterTiles, matrix_tiles = kMatrixTiles;
+  // The most float32 sums that a thread keeps in registers, without and with cooperative matrices. 0 turns
+  // those off.
+  uint32_t register_sums = 64, matrix_sums = 0;
+  // A packed weight times at most this many rows is a reduction, with several rows in each thread.
+  uint32_t few_rows = 16, rows_at_once = 4;
+  // The most places, rows and taps of a convolution that a thread's strip has.
+  uint32_t strip_places = 8, strip_rows = 4, strip_taps = 11;
+
+  // The rest estimate a schedule's time.
+  double fixed_steps = 4;  // what starting a tile and writing it cost
+  // A core's speed rises from a share of the whole, by one for this many threads.
+  double share_of_one_thread = 0.4, threads_for_full_speed = 640;
+  // The pass that adds up the splits of a depth.
+  double clocks_of_a_pass = 8000, partial_sums_per_clock = 1.5;
+  uint32_t shortest_split = 128, most_tiles_per_core = 8, strips_per_core = 1024;
+};
+
+// A group's block of attention's scores, without cooperative matrices.
+struct AttentionTile {
+  uint32_t rows, columns, threads;
+  // Few rows read their columns more often, so such a tile is only meant for shared memory of up to this
+  // size.
+  uint32_t most_shared_bytes = UINT32_MAX;
+};
+
+inline constexpr AttentionTile kLowestTile = {
+    .rows = 16, .columns = 32, .threads = 64, .most_shared_bytes = 32768};
+
+// Of the tiles that are equally good for a head, the first is taken.
+inline constexpr std::array kForwardTiles = {
+    AttentionTile{.rows = 64, .columns = 64, .threads = 128},
+    AttentionTile{.rows = 64, .columns = 32, .threads = 128},
+    AttentionTile{.rows = 32, .columns = 32, .threads = 64},
+    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
+    kLowestTile,
+};
+
+// These fill a core's shared memory with few groups, so each needs many threads.
+inline constexpr std::array kBackwardTiles = {
+    AttentionTile{.rows = 64, .columns = 32, .threads = 128},
+    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
+    AttentionTile{.rows = 32, .columns = 32, .threads = 128},
+    AttentionTile{.rows = 32, .columns = 64, .threads = 256},
+    kLowestTile,
+};
+
+inline constexpr std::array kTilesForFewRegisters = {
+    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
+    AttentionTile{.rows = 32, .columns = 32, .threads = 128},
+    AttentionTile{.rows = 32, .columns = 64, .threads = 256},
+    kLowestTile,
+};
+
+// With cooperative matrices, each subgroup has one row of them. It takes a block's `columns` matrices `step`
+// at a time.
+struct MatrixAttentionTile {
+  uint32_t subgroups, columns, step;
+  bool prefetches = false;
+  // What it is meant for. Small heads gain most from many small groups on a core, and large ones from sharing
+  // their loads.
+  bool only_small_heads = false, only_few_queries = false;
+};
+
+inline constexpr std::array kMatrixAttentionTiles = {
+    MatrixAttentionTile{
+        .subgroups = 4, .columns = 4, .step = 4, .prefetches = true, .only_few_queries = true},
+    MatrixAttentionTile{
+        .subgroups = 4, .columns = 2, .step = 2, .prefetches = true, .only_small_heads = true},
+    MatrixAttentionTile{.subgroups = 8, .columns = 4, .step = 4, .prefetches = true},
+    MatrixAttentionTile{.subgroups = 8, .columns = 4, .step = 2, .prefetches = true},
+    MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 2, .prefetches = true},
+    MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 2},
+    MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 1},
+    MatrixAttentionTile{.subgroups = 4, .columns = 2, .step = 2},
+};
+
+struct AttentionTuning {
+  std::span<const AttentionTile> forward_tiles = kForwardTiles, backward_tiles = kBackwardTiles;
+  std::span<const MatrixAttentionTile> matrix_tiles = kMatrixAttentionTiles;
+  // The words that a thread may spend on scores and results, and with cooperative matrices on all matrices.
+  // 0 turns those off.
+  uint32_t register_sums = 256, matrix_registers = 0;
+  uint32_t small_head = 64;
+  // What a pass costs more if the head goes through shared memory in slices.
+  double cost_of_slices = 1.5;
+  // Few queries fill the GPU by splitting their keys.
+  uint32_t groups_per_core = 3, fewest_splits = 3, most_splits = 64, shortest_split = 128;
+  uint32_t most_bytes_of_splits = 6 << 20;
+};
+
+struct Tuning {
+  const char* family = "WebGPU";
+  ProductTuning products;
+  AttentionTuning attention;
+  // Whether there are registers to spare for loading ahead, and for loops that are written out.
+  bool has_spare_registers = true;
+  // Whether SPIRV-Cross turns the kernels into Metal.
+  bool through_metal = false;
+  // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need none.
+  bool is_in_step = false;
+};
+
+}  // namespace anygpu::lang

@@ -1,0 +1,193 @@
+#include "families.h"
+#include "ops/packed.h"
+
+// Every candidate of every family, at sizes that leave ragged edges. All sums are exact in any order.
+namespace anygpu::ops {
+namespace {
+
+std::string described(const ProductSchedule& schedule) {
+  if (const auto* tiles = std::get_if<ByTiles>(&schedule)) {
+    const ProductTile& tile = tiles->tile;
+    return testing::PrintToString(std::tuple(tile.rows, tile.columns, tile.depth, tile.threads, tiles->splits,
+                                             tiles->has_matrices, tiles->prefetches));
+  }
+  return "a schedule of kind " + std::to_string(schedule.index());
+}
+
+class ProductSchedules : public testing::Test {
+ protected:
+  // `count` small numbers, laid over the contraction by `strides`.
+  View factor(int64_t count, DType dtype, const Dims& strides, int64_t offset = 0) {
+    const Floats values = drawn(bits_, count, -2, 2);
+    View view = arrays_.emplace_back(array({count}, values, dtype)).view();
+    on_host_[view.storage] = values;
+    view.strides = strides;
+    view.offset = offset;
+    return view;
+  }
+
+  // A decoded factor's elements are under a null storage.
+  float element(const Factor& factor, const Dims& place) const {
+    const auto at = [&](const Dims& strides, int64_t offset) {
+      return std::inner_product(place.begin(), place.end(), strides.begin(), offset);
+    };
+    for (const auto& [strides, offset, size] : factor.bounds) {
+      if (at(strides, offset) < 0 || at(strides, offset) >= size) return 0;
+    }
+    return on_host_.at(factor.view.storage).at(at(factor.view.strides, factor.view.offset));
+  }
+
+  Floats on_cpu(const Contraction& contraction, int64_t outputs) const {
+    const Dims& shape = contraction.shape;
+    Floats sums(outputs);
+    Dims place(shape.size(), 0);
+    for (int64_t n = 0; n < product(shape); ++n) {
+      sums.at(
+          std::inner_product(place.begin(), place.end(), contraction.output.strides.begin(), int64_t{0})) +=
+          element(contraction.left, place) * element(contraction.right, place);
+      for (size_t axis = 0; axis < shape.size() && ++place[axis] == shape[axis]; ++axis) place[axis] = 0;
+    }
+    for (float& sum : sums) sum += kShift;
+    return sums;
+  }
+
+  // The output has these strides. Those of the candidates that `wanted` picks run, whole and split.
+  void check(Contraction contraction, const Dims& strides,
+             const std::function<bool(const ProductSchedule&)>& wanted = {}) {
+    const int64_t outputs = contraction.count_along(~contraction.depth);
+    const Array shift = array({1}, {kShift});
+    View everywhere = shift.view();
+    everywhere.strides = Dims(strides.size(), 0);
+    const Input addend = contraction.finish.operands.add(Operand::element(everywhere));
+    contraction.finish.function = [=](Value sum) { return sum + addend; };
+    contraction.output = shift.view();
+    contraction.output.strides = strides;
+    std::vector<std::pair<ProductSchedule, Array>> results;
+    for (ProductSchedule schedule : all_candidates(contraction)) {
+      if (wanted && !wanted(schedule)) continue;
+      if (auto* tiles = std::get_if<ByTiles>(&schedule)) tiles->splits = splits_;
+      if (auto* strips = std::get_if<ByStrips>(&schedule)) strips->splits = splits_;
+      // What follows the output must stay as it is.
+      const Array out = zeros(gpu(), {outputs + 300}, DType::F32);
+      contraction.output = out.view();
+      contraction.output.strides = strides;
+      contract(gpu(), contraction, schedule);
+      results.emplace_back(schedule, out);
+    }
+    Floats expected = on_cpu(contraction, outputs);
+    expected.resize(outputs + 300);
+    for (const auto& [schedule, out] : results) EXPECT_TRUE(read(out) == expected) << described(schedule);
+    if (results.empty()) GTEST_SKIP() << "this GPU has no such schedule";
+  }
+
+  // Over (batch, row, column, depth).
+  Contraction matrices(DType dtype, int64_t rows, int64_t columns, int64_t depth, bool along_depth) {
+    const auto of = [&](int64_t lines, size_t axis) {
+      Dims strides = {lines * depth, 0, 0, along_depth ? 1 : lines};
+      strides[axis] = along_depth ? depth : 1;
+      return Factor{factor(2 * lines * depth, dtype, strides)};
+    };
+    return {{2, rows, columns, depth}, only_axis(1), only_axis(2), only_axis(3), of(rows, 1), of(columns, 2)};
+  }
+
+  static bool with_matrices(const ProductSchedule& schedule) {
+    return std::holds_alternative<ByTiles>(schedule) && std::get<ByTiles>(schedule).has_matrices;
+  }
+
+  static bool with_affordable_matrices(const ProductSchedule& schedule) {
+    return with_matrices(schedule) && !(std::get<ByTiles>(schedule).unrolls && compiles_slowly());
+  }
+
+  static constexpr float kShift = 3;
+  std::mt19937 bits_;
+  uint32_t splits_ = 1;
+  std::vector<Array> arrays_;
+  std::map<const Storage*, Floats> on_host_;
+};
+
+TEST_F(ProductSchedules, RegisterTilesInVectors) {
+  check(matrices(DType::F32, 132, 140, 44, true), {132 * 140, 140, 1, 0});
+}
+
+TEST_F(ProductSchedules, RegisterTilesOfOddSizesSplitAndTransposed) {
+  splits_ = 3;
+  check(matrices(DType::F32, 131, 133, 53, false), {131 * 133, 1, 131, 0});
+}
+
+TEST_F(ProductSchedules, MatrixTilesInVectors) {
+  check(matrices(DType::F16, 136, 152, 72, true), {136 * 152, 152, 1, 0}, with_matrices);
+}
+
+TEST_F(ProductSchedules, MatrixTilesOfOddSizesSplitAndTransposed) {
+  splits_ = 2;
+  check(matrices(DType::F16, 131, 133, 77, false), {131 * 133, 1, 131, 0}, with_affordable_matrices);
+}
+
+TEST_F(ProductSchedules, OneRow) { check(matrices(DType::F32, 1, 37, 301, true), {37, 0, 1, 0}); }
+
+// Over (channel out, channel in, batch, place, tap), with a padding of 2.
+TEST_F(ProductSchedules, StripsOfAConvolutionAndOfItsWeightsGradient) {
+  constexpr int64_t kPlaces = 29, kTaps = 5;
+  const Dims shape = {4, 3, 9, kPlaces, kTaps}, of_weights = {3 * kTaps, kTaps, 0, 0, 1},
+             of_output = {kPlaces, 0, 4 * kPlaces, 1, 0};
+  const Factor image = {factor(27 * kPlaces, DType::F32, {0, kPlaces, 3 * kPlaces, 1, 1}, -2),
+                        {{{0, 0, 0, 1, 1}, -2, kPlaces}}};
+  const AxisSet taps = only_axis(1) | only_axis(4), places = only_axis(2) | only_axis(3);
+  Contraction forward = {shape, only_axis(0), places, taps, {factor(12 * kTaps, DType::F32, of_weights)},
+                         image},
+              gradient = {shape, only_axis(0), taps, places, {factor(36 * kPlaces, DType::F32, of_output)},
+                          image};
+  forward.sliding = gradient.sliding = {.place = 3, .tap = 4, .across = 4, .step = 1, .dilation = 1};
+  const auto by_strips = [](const ProductSchedule& schedule) {
+    return std::holds_alternative<ByStrips>(schedule);
+  };
+  check(forward, of_output, by_strips);
+  splits_ = 2;
+  check(gradient, of_weights, by_strips);
+}
+
+class DecodedSchedules : public ProductSchedules {
+ protected:
+  // Over (the input's row, the weight's row, the weight's column).
+  void check_codes(DType dtype, int64_t inputs, int64_t rows, int64_t columns, bool sums_rows,
+                   const std::function<bool(const ProductSchedule&)>& wanted) {
+    constexpr int64_t kGroup = 32;
+    const int64_t count = rows * columns;
+    const Floats bytes = drawn(bits_, ceil_div(count, 2), 0, 255), code = drawn(bits_, 16, -3, 3),
+                 scales = drawn(bits_, ceil_div(count, kGroup), 1, 3);
+    Floats& weights = on_host_[nullptr] = {};
+    for (int64_t i = 0; i < count; ++i)
+      weights.push_back(code[static_cast<int>(bytes[i / 2]) >> (i % 2 == 0 ? 4 : 0) & 15] *
+                        scales[i / kGroup]);
+    const Array stored = array({std::ssize(bytes)}, bytes, DType::U8), values = array({16}, code),
+                sizes = array({std::ssize(scales)}, scales);
+    Decoder decoder = PackedMatrix::of_codes(stored, rows, columns, values, sizes, kGroup).decoder;
+    decoder.rows = {0, 1, 0};
+    decoder.columns = {0, 0, 1};
+    const Dims by_rows = {rows, 1, 0}, by_columns = {columns, 0, 1};
+    check({.shape = {inputs, rows, columns},
+           .rows = only_axis(0),
+           .columns = only_axis(sums_rows ? 2 : 1),
+           .depth = only_axis(sums_rows ? 1 : 2),
+           .left = {factor(inputs * (sums_rows ? rows : columns), dtype, sums_rows ? by_rows : by_columns)},
+           .right = {.view = {.dtype = dtype, .strides = {0, columns, 1}}, .decoder = &decoder}},
+          sums_rows ? by_columns : by_rows, wanted);
+  }
+
+  static bool is_affordable(const ProductSchedule& schedule) {
+    const auto* tiles = std::get_if<ByTiles>(&schedule);
+    return tiles == nullptr || !compiles_slowly() || (tiles->tile.sums_per_thread() <= 32 && !tiles->unrolls);
+  }
+};
+
+TEST_F(DecodedSchedules, InRuns) {
+  check_codes(DType::F32, 7, 133, 96, false, {});
+  check_codes(DType::F16, 7, 133, 96, false, with_affordable_matrices);
+}
+
+TEST_F(DecodedSchedules, ElementByElement) { check_codes(DType::F16, 6, 67, 45, false, is_affordable); }
+
+TEST_F(DecodedSchedules, AcrossTheRuns) { check_codes(DType::F16, 5, 45, 96, true, is_affordable); }
+
+}  // namespace
+}  // namespace anygpu::ops

@@ -67,6 +67,31 @@ def test_dropout_is_the_same_in_all_passes():
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in (out, expected)))
 
 
+def test_dropout_is_independent_between_places_heads_and_calls():
+    zeros, identity = (
+        torch.zeros(2, 2, 64, 64, device=DEVICE),
+        torch.eye(64, device=DEVICE).repeat(2, 2, 1, 1),
+    )
+    outputs = [F.scaled_dot_product_attention(zeros, zeros, identity, dropout_p=0.5) for _ in range(4)]
+    signs = torch.stack(outputs).cpu().ne(0) * 2.0 - 1
+    correlations = torch.fft.ifftn(torch.fft.fftn(signs).abs().square()).real.flatten()[1:] / signs.numel()
+    assert (
+        correlations.abs().max() < 7 / signs.numel() ** 0.5 and signs.mean().abs() < 4 / signs.numel() ** 0.5
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_wide_head_takes_no_memory_for_scores(dtype):
+    query = torch.randn(1, 1, 640, 512, device=DEVICE).to(dtype)
+    torch.anygpu.synchronize()
+    torch.anygpu.reset_peak_memory_stats()
+    before = torch.anygpu.memory_allocated()
+    out = F.scaled_dot_product_attention(query, query, query, is_causal=True)
+    assert torch.anygpu.max_memory_allocated() - before < 1.05 * out.nbytes
+    expected = F.scaled_dot_product_attention(*[query.cpu().double()] * 3, is_causal=True)
+    assert_same(out.double(), expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
 def test_memory_is_linear_in_the_length():
     query = torch.randn(1, 1, 1024, 8, device=DEVICE, requires_grad=True)
     torch.anygpu.reset_peak_memory_stats()
@@ -117,7 +142,13 @@ def test_few_queries_against_many_keys(queries, key_heads, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "features"),
-    [(torch.float32, 256), (torch.float32, 1031), (torch.float16, 200), (torch.bfloat16, 20), (torch.float32, 3)],
+    [
+        (torch.float32, 256),
+        (torch.float32, 1031),
+        (torch.float16, 200),
+        (torch.bfloat16, 20),
+        (torch.float32, 3),
+    ],
 )
 def test_heads_of_any_size_are_fused(dtype, features):
     tensors = [Sampler(str(i)).tensor([1, 2, 45, features], dtype) / 2 for i in range(4)]
@@ -153,7 +184,7 @@ def test_scores_far_from_the_highest_so_far(kind):
 
 
 @pytest.mark.parametrize(("dtype", "features"), [(torch.float32, 320), (torch.float64, 8)], ids=str)
-def test_heads_that_no_kernel_takes_stay_interleaved(dtype, features):
+def test_wide_and_float64_heads_stay_interleaved(dtype, features):
     def attend(q, k, v, mask):
         causal = mask is None
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)

@@ -9,8 +9,9 @@ import safetensors.torch
 import torch
 from parity import DEVICE, ROUNDS, Sampler, assert_same, check_error, twin
 
-# One row, a full and a partial set of those that share a word, and enough for strips.
+# One row, a full and a partial set of those that share a word, and enough for tiles.
 ROWS = [1, 4, 7, 19]
+linear = torch.ops.anygpu.packed_linear
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16] + [torch.float16] * (ROUNDS > 1), ids=str
 )
@@ -140,7 +141,7 @@ def test_4_bit_codes(dtype):
         assert_same(
             torch.ops.anygpu.decode_blocks(*parts, 64, weight.shape, dtype, None), weight, rtol=0, atol=0
         )
-        got = torch.ops.anygpu.coded_linear(twin(x, DEVICE), *parts, 64, weight.shape, bias.to(DEVICE))
+        got = linear(twin(x, DEVICE), "CODES", parts, weight.shape, [1, 64], bias.to(DEVICE))
         assert_product(got, x, weight, bias)
 
 
@@ -160,14 +161,14 @@ def test_float8(dtype):
 def test_a_weight_is_never_expanded_whole():
     tiles = torch.full((1024, 24, 32, 4), 0x19191919, dtype=torch.int32, device=DEVICE)
     pairs = torch.ones(24, 8192, 2, dtype=torch.bfloat16, device=DEVICE)
-    for rows, most in (1, 2**20), (17, 20 * 2**20):  # of 48 MiB
+    for rows in 1, 17:
         x = torch.ones(rows, 3072, dtype=torch.bfloat16, device=DEVICE)
         torch.anygpu.synchronize()
         torch.anygpu.reset_peak_memory_stats()
         before = torch.anygpu.memory_allocated()
         # Half the weights are 9 - 8 + 1, and half 1 - 8 + 1.
         assert torch._weight_int4pack_mm(x, tiles, 128, pairs).eq(-2 * 3072).all()
-        assert torch.anygpu.max_memory_allocated() - before < most
+        assert torch.anygpu.max_memory_allocated() - before < 2**20  # of 48 MiB
 
 
 def test_empty_products():
@@ -191,8 +192,10 @@ def test_parts_that_do_not_fit_are_errors():
         "64 columns": lambda: torch._weight_int4pack_mm(x[:, :32], tiles, 32, ones),
         r"shape \[2, 8, 2\]": lambda: torch._weight_int4pack_mm(x, tiles, 32, ones.view(1, 8, 2)),
         "same device": lambda: torch._weight_int4pack_mm(x, tiles.cpu(), 64, ones.view(1, 8, 2)),
-        "too few": lambda: torch.ops.anygpu.coded_linear(x, packed, ones, ones[:7], 64, [8, 64], None),
-        "does not fit": lambda: torch.ops.anygpu.coded_linear(x, packed, ones, ones, 64, [16, 32], None),
+        "must have 8 scales, but has 7": lambda: linear(
+            x, "CODES", [packed, ones, ones[:7]], [8, 64], [1, 64]
+        ),
+        "does not fit": lambda: linear(x, "CODES", [packed, ones, ones[:8]], [16, 32], [1, 64]),
     }.items():
         with pytest.raises(RuntimeError, match=message):
             call()

@@ -25,6 +25,40 @@ def test_the_bits_are_philox():
     assert bits.item() % 2**64 == 0xE169C58D_6627E8D5
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("count", [8, 65536])
+def test_randn_gives_cudas_numbers(count, dtype):
+    on_cuda = torch.tensor(
+        [-0.9247, -0.4253, -2.6438, 0.1452, -0.1209, -0.5797, -0.6229, -0.3284]
+    )  # for seed 0
+    drawn = torch.randn(count, dtype=dtype, device=DEVICE)[:8].cpu().float()
+    torch.testing.assert_close(drawn, on_cuda, rtol=torch.finfo(dtype).eps, atol=6e-5)
+
+
+def test_randn_in_float64_follows_curands_formula():
+    words = 0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8  # of Philox, for a zero key and counter
+    u, v = ((low ^ high << 21) * 2.0**-53 + 2.0**-54 for low, high in (words[:2], words[2:]))
+    expected = np.sqrt(-2 * np.log(u)) * np.sin(2 * np.pi * v)
+    assert torch.randn(3, dtype=torch.float64, device=DEVICE)[0].item() == pytest.approx(expected, rel=1e-14)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:])
+@pytest.mark.parametrize("shape", [(65537, 1), (256, 320), (301, 257)])
+def test_large_normal_tensors_are_independent_whatever_their_layout(shape, dtype):
+    def draw(out):
+        torch.manual_seed(1)
+        return out.fill_(torch.nan).normal_().cpu()
+
+    x = draw(torch.empty(shape, dtype=dtype, device=DEVICE))
+    assert torch.equal(x, draw(torch.empty(shape[::-1], dtype=dtype, device=DEVICE).T))
+    x = x.flatten().double()
+    assert stats.kstest(x, stats.norm.cdf).pvalue > 1e-3
+    # At every distance, of the numbers and of their sizes. Those of one block lie far apart.
+    for series in x, x.square().sub(1) / 2**0.5:
+        correlations = torch.fft.irfft(torch.fft.rfft(series).abs().square())[1:] / len(x)
+        assert correlations.abs().max() < 6 / len(x) ** 0.5
+
+
 @pytest.mark.parametrize("dtype", FLOATS[2:])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_continuous_distributions(name, dtype):

@@ -74,7 +74,7 @@ Value atanh(Value x);
 // from 0 to 256.
 Value sqrt_moderate(Value x);
 Value log_of_regular(Value x);
-Value cos_of_small(Value x);
+SinCos sincos_of_small(Value x);
 
 inline Value conj(Value z) { return is_complex(z.type()) ? complex(real(z), -imag(z)) : z; }
 inline Value times_i(Value z) { return complex(-imag(z), real(z)); }

@@ -65,7 +65,7 @@ Value sample_log_gamma(const RandomSource& source, Value shape) {
   const Type type = shape.type();
   const Value small = shape < 1, d = select(small, shape + 1, shape) - 1.0 / 3, c = rsqrt(9 * d);
   const Value log_cube = until_accepted(type, [&](Value n) {
-    const Value x = standard_normal(source(2 * n + 1), type), y = 3 * log1p(c * x);
+    const Value x = standard_normals(source(2 * n + 1), type)[0], y = 3 * log1p(c * x);
     const Value limit = 0.5 * x * x + d * (y - expm1(y));
     return Try{y, c * x > -1 && log(open_uniform(source(2 * n + 2), type)) < limit};
   });
@@ -136,11 +136,22 @@ Value uniform(const RandomBits& bits, Type type) {
   return uniform(bits, type, Format(type).fraction_bits + 1);
 }
 
-// Box and Muller's transform.
-Value standard_normal(const RandomBits& bits, Type type) {
-  const Value turn = uniform(bits, type, Format(type).fraction_bits + 1, 1);
-  const Value square = -2 * log_of_regular(1 - uniform(bits, type));
-  return select(is_zero(square), square, sqrt_moderate(square)) * cos_of_small(2 * std::numbers::pi * turn);
+// Box and Muller's transform, from the uniform numbers that cuRAND makes of the same words.
+Values standard_normals(const RandomBits& bits, Type type) {
+  const auto in_unit_range = [&](size_t word) {
+    if (type == Type::F32) return fma(convert(bits[word], type), 0x1p-32, 0x1p-33);
+    return fma(convert(join(Type::U64, bits[word] ^ bits[word + 1] << 21, bits[word + 1] >> 11), type),
+               0x1p-53, 0x1p-54);
+  };
+  const size_t words = type == Type::F32 ? 1 : 2;
+  Values all;
+  for (size_t first = 0; first < bits.size(); first += 2 * words) {
+    const Value square = -2 * log_of_regular(in_unit_range(first)),
+                radius = select(is_zero(square), 0, sqrt_moderate(square));
+    const auto [sine, cosine] = sincos_of_small(2 * std::numbers::pi * in_unit_range(first + words));
+    all.insert(all.end(), {radius * sine, radius * cosine});
+  }
+  return all;
 }
 
 }  // namespace anygpu::math

@@ -13,7 +13,8 @@ Value philox_word(Value first, Value second, Value key);
 // In [0, 1), with `digits` random binary digits. Draw 0 and draw 1 are independent.
 Value uniform(const RandomBits& bits, Type type, int digits, int draw = 0);
 Value uniform(const RandomBits& bits, Type type);
-Value standard_normal(const RandomBits& bits, Type type);
+// Four independent float32, or two float64.
+Values standard_normals(const RandomBits& bits, Type type);
 
 // For samplers that need an unknown amount of randomness. It gives the bits of try number n.
 using RandomSource = std::function<RandomBits(Value n)>;

@@ -115,10 +115,12 @@ SinCos sincos(Value x) {
       defined(negate_if(((quadrant + 1) & 2) != 0, select(swapped, sine, cosine)))};
 }
 
-Value cos_of_small(Value x) {
+SinCos sincos_of_small(Value x) {
   const Values reduced = reduce_small(x);
-  const Value chosen = select((reduced[1] & 1) != 0, odd_series(kSin, reduced[0]), cosine_series(reduced[0]));
-  return negate_if(((reduced[1] + 1) & 2) != 0, chosen);
+  const Value quadrant = reduced[1], swapped = (quadrant & 1) != 0, sine = odd_series(kSin, reduced[0]),
+              cosine = cosine_series(reduced[0]);
+  return {negate_if((quadrant & 2) != 0, select(swapped, cosine, sine)),
+          negate_if(((quadrant + 1) & 2) != 0, select(swapped, sine, cosine))};
 }
 
 Value sin(Value x) { return is_complex(x.type()) ? over_i(sinh(times_i(x))) : sincos(x).sin; }

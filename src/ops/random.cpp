@@ -7,8 +7,10 @@ namespace anygpu::ops {
 namespace {
 
 struct Draws {
-  Draws(Domain& each, const RandomStream& stream)
-      : index(each.flat_position()), seed(each.element(stream.seed)), offset(each.element(stream.offset)) {
+  Draws(Domain& each, const RandomStream& stream, int64_t first = 0)
+      : index(each.position(row_major_strides(each.shape), first)),
+        seed(each.element(stream.seed)),
+        offset(each.element(stream.offset)) {
     if (!stream.offset.constant) skipped = each.number(stream.skipped, DType::U64);
   }
 
@@ -23,17 +25,51 @@ struct Draws {
 
 Value drawn_from(Distribution distribution, const RandomBits& bits, Value first, Value second) {
   const Type type = first.type();
-  const auto normal = [&] { return standard_normal(bits, type) * second + first; };
   const auto exponential = [&] { return divide(-log(open_uniform(bits, type)), first); };
   switch (distribution) {
-    case Distribution::Normal: return normal();
-    case Distribution::LogNormal: return exp(normal());
     case Distribution::Exponential: return exponential();
     case Distribution::Geometric: return ceil(exponential());
     case Distribution::Cauchy:
       return first + second * tan(std::numbers::pi * (open_uniform(bits, type) - 0.5));
     default: return uniform(bits, type) < first;
   }
+}
+
+// Every NVIDIA GPU has a thread for each of this many elements, which then takes only its first number.
+constexpr int64_t kMostDrawnAsByCuda = 1 << 16;
+
+// `outputs` get the first numbers of each block, from block `first_block` on.
+void draw_normals(const std::vector<Array>& outputs, const RandomStream& stream, int64_t first_block,
+                  bool exponentiates, double mean, double deviation) {
+  const DType dtype = outputs[0].dtype == DType::F64 ? DType::F64 : DType::F32;
+  Domain each(outputs[0]);
+  const auto normals = [exponentiates, count = static_cast<uint8_t>(outputs.size()),
+                        draw = Draws(each, stream, first_block), centre = each.number(mean, dtype),
+                        width = each.number(deviation, dtype)] {
+    Values all = standard_normals(draw(), centre.type());
+    all.resize(count);
+    for (Value& x : all) x = exponentiates ? exp(fma(x, width, centre)) : fma(x, width, centre);
+    return all;
+  };
+  Views views;
+  for (const Array& output : outputs) views.push_back(output.view());
+  map(each.launcher, each.shape, views, each.with(normals));
+}
+
+// A larger array is cut into a part for each number of a block. The last part may be a little shorter.
+void sample_normals(const Output& out, const RandomStream& stream, bool exponentiates, double mean,
+                    double deviation) {
+  const int64_t count = out.count(), parts = out.dtype == DType::F64 ? 2 : 4;
+  if (count <= kMostDrawnAsByCuda) return draw_normals({out}, stream, 0, exponentiates, mean, deviation);
+  const Array dense = out.is_contiguous() ? Array(out) : empty_like(out), flat = dense.reshape({count});
+  const int64_t size = ceil_div(count, 8 * parts) * 8, last = count - (parts - 1) * size;
+  for (const auto& [begin, end, taken] : {std::array<int64_t, 3>{0, last, parts}, {last, size, parts - 1}}) {
+    std::vector<Array> outputs;
+    for (int64_t part = 0; part < taken; ++part)
+      outputs.push_back(flat.slice(0, part * size + begin, part * size + end));
+    draw_normals(outputs, stream, begin, exponentiates, mean, deviation);
+  }
+  if (!out.is_contiguous()) copy(out, dense);
 }
 
 }  // namespace
@@ -49,6 +85,8 @@ RandomStream take_stream(const Output& stream, const Output& generator, uint64_t
 
 void sample(const Output& out, const RandomStream& stream, Distribution distribution, double first,
             double second) {
+  if (distribution == Distribution::Normal || distribution == Distribution::LogNormal)
+    return sample_normals(out, stream, distribution == Distribution::LogNormal, first, second);
   const DType dtype = out.dtype == DType::F64 ? DType::F64 : DType::F32;
   Domain each(out);
   each.map({out}, [=, draw = Draws(each, stream), a = each.number(first, dtype),

@@ -1,6 +1,6 @@
 #include "collector.h"
 #include "families.h"
-#include "kernels/attention/attention.h"
+#include "kernels/attention/pass.h"
 
 // Every candidate of every family, at sizes that leave ragged edges, and with all of attention's functions.
 namespace anygpu::ops {
@@ -102,7 +102,7 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
         .array.view();
   }
 
-  void run(Attention attention, AttentionPass pass, const AttentionSchedule& schedule) {
+  void run(Attention attention, AttentionPass pass, const AttentionSchedule& schedule, bool in_spans = false) {
     const std::string name = described(pass, schedule);
     if (pass == Pass::Output) {
       attention.output = result(name, of_queries_, cpu_.o, dtype_);
@@ -112,7 +112,14 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
     if (pass == Pass::KeyGradient || pass == Pass::KeyAndValueGradients)
       attention.key_gradient = result(name, of_keys_, cpu_.dk, dtype_);
     if (pass >= Pass::ValueGradient) attention.value_gradient = result(name, of_keys_, cpu_.dv, dtype_);
-    attend(gpu(), attention, pass, schedule);
+    if (!in_spans) return attend(gpu(), attention, pass, schedule);
+    // As a long sequence would be. Some rows see nothing of the first span, and some nothing of the second.
+    for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, 64), {64, has_keys_as_rows(pass) ? kQueries : kKeys}}) {
+      for (uint32_t feature = 0; feature < cpu_.features; feature += schedule.held) {
+        pass == Pass::Output ? attend_forward(gpu(), attention, schedule, {begin, end, feature})
+                             : attend_backward(gpu(), attention, pass, schedule, {begin, end, feature});
+      }
+    }
   }
 
   const DType dtype_ = std::get<0>(GetParam());
@@ -140,14 +147,18 @@ TEST_P(AttentionSchedules, MatchTheCpu) {
                                .output_gradient = input(of_queries_, cpu_.upstream, dtype_),
                                .output_dots = input({kHeads * kQueries}, cpu_.dots, DType::F32)};
   const Pass pass = std::get<2>(GetParam());
-  bool splits = pass == Pass::Output;
+  bool is_first = true;
   for (AttentionSchedule schedule : all_candidates(attention, pass)) {
     const bool is_costly = schedule.has_matrices && schedule.step * (schedule.slice + schedule.held) > 1024;
     if (schedule.has_matrices != (dtype_ != DType::F32) ||
         (is_costly && cpu_.features > kNarrow && compiles_slowly()))
       continue;
     run(attention, pass, schedule);
-    if (std::exchange(splits, false)) schedule.splits = 3, run(attention, pass, schedule);
+    if (!std::exchange(is_first, false) && compiles_slowly()) continue;
+    schedule.splits = 1;
+    run(attention, pass, schedule, true);
+    schedule.splits = 3;
+    if (pass == Pass::Output) run(attention, pass, schedule);
   }
   if (results_.empty()) GTEST_SKIP() << "this GPU has no such schedule";
   for (const auto& [name, array, expected] : results_) {

@@ -5,7 +5,7 @@
 #include "ops/linalg/linalg.h"
 #include "ops/lookup.h"
 #include "ops/normalization.h"
-#include "ops/packed.h"
+#include "ops/packed/packed.h"
 #include "ops/products.h"
 #include "ops/random.h"
 #include "ops/recurrent.h"
@@ -174,11 +174,11 @@ TEST(Ops, Factorizations) {
 
 TEST(Ops, PackedWeightsGiveOneAnswerByRunsAndByTiles) {
   const Array bytes = array({2, 4}, {1, 2, 3, 4, -128, 127, 0, -1}, DType::I8);
-  const PackedMatrix weight = PackedMatrix::of_bytes(bytes);
+  const PackedMatrix weight = PackedMatrix::of({"BYTES", {bytes}, 2, 4});
   for (const int64_t rows : {1, 17}) {
     const Array out = floats({rows, 2});
     packed_linear(out, array({rows, 4}, Floats(4 * rows, 2)), weight,
-                  {.column_scales = array({2}, {0.5, 3})});
+                  {{.column_scales = array({2}, {0.5, 3})}});
     EXPECT_EQ(read(out.select(0, rows - 1)), (Floats{10, -12}));
   }
 }

@@ -1,5 +1,5 @@
 #include "families.h"
-#include "ops/packed.h"
+#include "ops/packed/packed.h"
 
 // Every candidate of every family, at sizes that leave ragged edges. All sums are exact in any order.
 namespace anygpu::ops {
@@ -161,7 +161,8 @@ class DecodedSchedules : public ProductSchedules {
                         scales[i / kGroup]);
     const Array stored = array({std::ssize(bytes)}, bytes, DType::U8), values = array({16}, code),
                 sizes = array({std::ssize(scales)}, scales);
-    Decoder decoder = PackedMatrix::of_codes(stored, rows, columns, values, sizes, kGroup).decoder;
+    Decoder decoder =
+        PackedMatrix::of({"CODES", {stored, values, sizes}, rows, columns, {1, kGroup}}).decoder;
     decoder.rows = {0, 1, 0};
     decoder.columns = {0, 0, 1};
     const Dims by_rows = {rows, 1, 0}, by_columns = {columns, 0, 1};

@@ -35,10 +35,26 @@ def _dequantize_4bit(
     )
 
 
+def _linear_4bit(
+    x: Tensor,
+    packed: Tensor,
+    code: Tensor,
+    scales: Tensor,
+    group: int,
+    shape: Sequence[int],
+    bias: Tensor | None,
+) -> Any:
+    if x.dtype == torch.float64:
+        weight = torch.ops.anygpu.decode_blocks(packed, code, scales, group, shape, x.dtype, None)
+        return torch.nn.functional.linear(x, weight, bias)
+    parts = [packed.reshape(-1).view(torch.uint8), code, scales]
+    return torch.ops.anygpu.packed_linear(x, "CODES", parts, shape, [1, group], bias)
+
+
 def _gemv_4bit(
     x: Tensor, packed: Tensor, shape: Sequence[int], scales: Tensor, code: Tensor, group: int
 ) -> Any:
-    return torch.ops.anygpu.coded_linear(x, packed, code, scales, group, shape, None)
+    return _linear_4bit(x, packed, code, scales, group, shape, None)
 
 
 def _gemm_4bit(
@@ -57,7 +73,7 @@ def _gemm_4bit(
         scales = torch.ops.anygpu.decode_blocks(
             packed_scales, code_of_scales, scales, _NESTED_GROUP, packed_scales.shape, torch.float32, offset
         )
-    return torch.ops.anygpu.coded_linear(x, packed, _code(kind, x.device), scales, group, shape, bias)
+    return _linear_4bit(x, packed, _code(kind, x.device), scales, group, shape, bias)
 
 
 def _register(name: str, kernel: Function) -> None:

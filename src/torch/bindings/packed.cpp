@@ -1,4 +1,4 @@
-#include "ops/packed.h"
+#include "ops/packed/packed.h"
 
 #include "torch/registry.h"
 
@@ -9,12 +9,16 @@ using ops::PackedMatrix;
 
 bool is_input(T input) { return is_in(kFloat, input.scalar_type()) && input.scalar_type() != at::kDouble; }
 
+PackedMatrix of_bytes(T matrix) {
+  return PackedMatrix::of({"BYTES", {matrix}, matrix.size(0), matrix.size(1)});
+}
+
 Tensor int8_linear(T input, T weight, T scales) {
   expect_valid(input.dim() == 2 && is_input(input) && weight.dim() == 2 &&
                weight.scalar_type() == at::kChar && weight.size(1) == input.size(1) && scales.dim() == 1 &&
                scales.size(0) == weight.size(0));
   const Tensor out = empty({input.size(0), weight.size(0)}, input.options());
-  ops::packed_linear(out, input, PackedMatrix::of_bytes(weight), {.column_scales = scales});
+  ops::packed_linear(out, input, of_bytes(weight), {{.column_scales = scales}});
   return out;
 }
 
@@ -33,9 +37,9 @@ Tensor scaled_product(T left, T right, T left_scales, T right_scales, Optional b
   expect(!given(result_scale).defined() || !is_in(kFloat8, out.scalar_type()),
          "it does not scale a float8 result");
   // bfloat16 holds every float8.
-  ops::packed_linear(out, left.to(at::kBFloat16), PackedMatrix::of_bytes(right.t()),
-                     {left_scales.reshape({-1, 1}), right_scales.flatten(),
-                      given(bias).defined() ? given(bias).flatten() : Tensor()});
+  ops::packed_linear(out, left.to(at::kBFloat16), of_bytes(right.t()),
+                     {{left_scales.reshape({-1, 1}), right_scales.flatten(),
+                       given(bias).defined() ? given(bias).flatten() : Tensor()}});
   return out;
 }
 
@@ -59,8 +63,7 @@ Tensor pack_int4(T bytes, int64_t inner_tiles) {
 
 Tensor int4_linear(T input, T tiles, int64_t group, T pairs) {
   check_group(group);
-  TORCH_CHECK(tiles.dim() == 4 && tiles.scalar_type() == at::kInt && tiles.size(2) == 32 &&
-                  (tiles.size(3) == 1 || tiles.size(3) == 2 || tiles.size(3) == 4),
+  TORCH_CHECK(tiles.dim() == 4 && tiles.scalar_type() == at::kInt && tiles.size(2) == 32,
               "the weight must come from _convert_weight_to_int4pack, but got ", tiles.dtype(), " ",
               tiles.sizes());
   const int64_t rows = 8 * tiles.size(0), depth = 32 * tiles.size(1) * tiles.size(3);
@@ -71,59 +74,89 @@ Tensor int4_linear(T input, T tiles, int64_t group, T pairs) {
               "the scales and zeros must be floats of shape [", depth / group, ", ", rows, ", 2], but got ",
               pairs.dtype(), " ", pairs.sizes());
   const Tensor out = empty({input.size(0), rows}, input.options());
-  ops::packed_linear(out, input,
-                     PackedMatrix::of_int4_tiles(tiles.contiguous(), pairs.contiguous(), group,
-                                                 to_dtype(input.scalar_type())));
+  ops::packed_linear(
+      out, input,
+      PackedMatrix::of({"INT4", {tiles, pairs}, rows, depth, {1, group}, to_dtype(input.scalar_type())}));
   return out;
 }
 
-// `count` numbers in bitsandbytes' format. Kernels address these tensors without bounds checks.
-struct Blocks {
-  Blocks(T packed, T table, T sizes, int64_t group, int64_t count)
-      : bytes(packed.contiguous().view(-1).view(at::kByte)),
-        code(table.to(at::kFloat).contiguous()),
-        scales(sizes.to(at::kFloat).contiguous()) {
-    check_group(group);
-    TORCH_CHECK(code.numel() == 16 || code.numel() == 256, "a code has 16 or 256 values, but got ",
-                code.numel());
-    TORCH_CHECK(count >= 0 && bytes.numel() >= ceil_div(count, code.numel() == 16 ? 2 : 1) &&
-                    scales.numel() >= ceil_div(count, group),
-                bytes.numel(), " bytes and ", scales.numel(), " scales are too few for ", count,
-                " numbers in groups of ", group);
-  }
-
-  Tensor bytes, code, scales;
-};
-
+// The kernel addresses these tensors without bounds checks.
 Tensor decode_blocks(T packed, T code, T scales, int64_t group, IntArrayRef sizes, ScalarType dtype,
                      Optional offset) {
-  const Blocks blocks(packed, code, scales, group, c10::multiply_integers(sizes));
+  const Tensor bytes = packed.contiguous().view(-1).view(at::kByte);
+  const int64_t count = c10::multiply_integers(sizes);
+  check_group(group);
+  TORCH_CHECK(code.numel() == 16 || code.numel() == 256, "a code has 16 or 256 values, but got ",
+              code.numel());
+  TORCH_CHECK(count >= 0 && bytes.numel() >= ceil_div(count, code.numel() == 16 ? 2 : 1) &&
+                  scales.numel() >= ceil_div(count, group),
+              bytes.numel(), " bytes and ", scales.numel(), " scales are too few for ", count,
+              " numbers in groups of ", group);
   const Tensor out = empty(sizes, packed.options().dtype(dtype));
-  ops::decode_blocks(out, blocks.bytes, blocks.code, blocks.scales, group,
+  ops::decode_blocks(out, bytes, code.to(at::kFloat).contiguous(), scales.to(at::kFloat).contiguous(), group,
                      given(offset).defined() ? given(offset).to(at::kFloat).reshape({}) : Tensor());
   return out;
 }
 
-Tensor coded_linear(T input, T packed, T code, T scales, int64_t group, IntArrayRef sizes, Optional bias) {
-  TORCH_CHECK(sizes.size() == 2 && input.dim() > 0 && input.size(-1) == sizes[1] && code.numel() == 16 &&
-                  (!given(bias).defined() || given(bias).sizes() == sizes.slice(0, 1)),
-              "a 4-bit weight of shape ", sizes, " does not fit its bias, or an input of shape ",
+using Parts = const c10::List<std::optional<Tensor>>&;
+
+// `sizes` are (rows, depth), perhaps after a number of experts, whose rows follow each other.
+PackedMatrix matrix_of(std::string_view format, Parts parts, IntArrayRef sizes, IntArrayRef group,
+                       ScalarType dtype) {
+  TORCH_CHECK((sizes.size() == 2 || (sizes.size() == 3 && sizes[0] > 0)) &&
+                  std::ranges::all_of(sizes, [](int64_t size) { return size >= 0 && size <= INT32_MAX; }),
+              "a packed weight is a matrix, or one for each of some experts, but got the shape ", sizes);
+  ops::PackedParts all = {format,
+                          {},
+                          c10::multiply_integers(sizes.slice(0, sizes.size() - 1)),
+                          sizes.back(),
+                          {group.begin(), group.end()},
+                          to_dtype(dtype)};
+  for (const std::optional<Tensor> part : parts) {
+    TORCH_CHECK(!part || part->is_privateuseone(),
+                "Expected all tensors to be on the same device, but a part of a packed weight is on ",
+                part->device());
+    all.arrays.emplace_back(given(part));
+  }
+  return PackedMatrix::of(all);
+}
+
+Tensor packed_linear(T input, std::string_view format, Parts parts, IntArrayRef sizes, IntArrayRef group,
+                     Optional bias, Optional ends, bool sums_rows) {
+  TORCH_CHECK(input.is_privateuseone() && is_input(input),
+              "the input must be 16- or 32-bit floats on the device, but got ", input.dtype(), " on ",
+              input.device());
+  const PackedMatrix weight = matrix_of(format, parts, sizes, group, input.scalar_type());
+  const int64_t rows = sizes[sizes.size() - 2], depth = sums_rows ? rows : sizes.back(),
+                outputs = sums_rows ? sizes.back() : rows;
+  TORCH_CHECK(input.dim() > 0 && input.size(-1) == depth &&
+                  (!given(bias).defined() || given(bias).sizes() == IntArrayRef(outputs)),
+              "a packed weight of shape ", sizes, " does not fit its bias, or an input of shape ",
               input.sizes());
-  const int64_t rows = sizes[0], depth = sizes[1];
-  const Blocks blocks(packed, code, scales, group, rows * depth);
+  TORCH_CHECK(
+      sizes.size() == 2 ? !ends
+                        : ends && ends->scalar_type() == at::kInt && ends->sizes() == sizes.slice(0, 1),
+      "a weight of several experts, and no other, takes an int32 vector with the end of each one's rows");
   at::DimVector shape(input.sizes());
   const Tensor matrix = input.reshape({c10::multiply_integers(shape.begin(), shape.end() - 1), depth});
-  shape.back() = rows;
-  if (!is_input(input)) {
-    const NoAutocast no_autocast;
-    return at::linear(matrix, decode_blocks(packed, code, scales, group, sizes, input.scalar_type(), {}),
-                      bias)
-        .view(shape);
-  }
-  const Tensor out = empty(shape, input.options());
-  ops::packed_linear(out.view({matrix.size(0), rows}), matrix,
-                     PackedMatrix::of_codes(blocks.bytes, rows, depth, blocks.code, blocks.scales, group),
-                     {.bias = bias});
+  shape.back() = outputs;
+  const Tensor out = ends ? at::zeros(shape, input.options()) : empty(shape, input.options());
+  ops::packed_linear(out.view({matrix.size(0), outputs}), matrix, weight, {{.bias = bias}, ends, sums_rows});
+  return out;
+}
+
+Tensor unpack(std::string_view format, Parts parts, IntArrayRef sizes, IntArrayRef group, ScalarType dtype,
+              Optional rows) {
+  TORCH_CHECK(is_in(kFloat, dtype), "a packed weight unpacks to floats, not to ", dtype);
+  const PackedMatrix weight = matrix_of(format, parts, sizes, group, at::kFloat);
+  TORCH_CHECK(!rows || rows->scalar_type() == at::kLong || rows->scalar_type() == at::kInt,
+              "the rows to unpack must be int64 or int32, but got ", rows->dtype());
+  TORCH_CHECK_INDEX(!rows || rows->numel() == 0 || weight.rows > 0, "a weight of no rows has none to unpack");
+  at::DimVector shape(rows ? rows->sizes() : sizes.slice(0, sizes.size() - 1));
+  const int64_t count = c10::multiply_integers(shape);
+  shape.push_back(weight.depth);
+  const Tensor out = empty(shape, parts.get(0).value().options().dtype(dtype));
+  ops::unpack(out.view({count, weight.depth}), weight, rows ? rows->reshape(-1) : Tensor());
   return out;
 }
 
@@ -136,10 +169,19 @@ ANYGPU_OPERATORS {
   implement("_weight_int4pack_mm", int4_linear);
 }
 
-// For the integration with bitsandbytes.
+// For the integrations.
 TORCH_LIBRARY_FRAGMENT(anygpu, library) {
   library.def("decode_blocks", &decode_blocks);
-  library.def("coded_linear", &coded_linear);
+  library.def("packed_formats", &ops::packed_formats);
+  library.def(
+      "packed_linear(Tensor input, str format, Tensor?[] parts, int[] sizes, int[] group=[], Tensor? "
+      "bias=None, "
+      "Tensor? ends=None, bool sums_rows=False) -> Tensor");
+  library.def(
+      "unpack(str format, Tensor?[] parts, int[] sizes, int[] group, ScalarType dtype, Tensor? rows=None) -> "
+      "Tensor");
+  library.impl("packed_linear", c10::DispatchKey::PrivateUse1, &packed_linear);
+  library.impl("unpack", c10::DispatchKey::PrivateUse1, &unpack);
 }
 
 }  // namespace anygpu::backend::packed

@@ -33,17 +33,17 @@ class ParityError(AssertionError):
 def enable(*, as_cuda: bool = False) -> None:
     """Register the `anygpu` device and `torch.anygpu`. It starts no GPU, and may be called again.
 
-    Libraries then choose the device even on a software driver. With `as_cuda`, "cuda" and `torch.cuda` mean
-    anygpu from here on, in this process and in those that it starts.
+    Libraries then choose the device even on a software driver, and so do those that ask only for CUDA. With
+    `as_cuda`, "cuda" and `torch.cuda` mean anygpu from here on, in this process and in those that it starts.
     """
     _register()
-    from torch_anygpu import _choice
+    from torch_anygpu import _as_cuda, _choice, _integrations
 
     _choice.asked_for = True
     if as_cuda:
-        from torch_anygpu import _as_cuda
-
         _as_cuda.install()
+    elif _integrations.are_on():
+        _as_cuda.offer()
 
 
 def _register() -> None:

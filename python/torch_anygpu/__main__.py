@@ -36,7 +36,8 @@ def run(program: list[str], is_module: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_anygpu", description="Use any GPU from PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="list devices, features, integrations and versions")
+    info = commands.add_parser("info", help="list devices, features, integrations and versions")
+    info.add_argument("--patches", action="store_true", help="list what is changed in other packages instead")
     check = commands.add_parser("check", help="test a device against the CPU")
     check.add_argument(
         "--device", help="such as anygpu:1, cuda, mps or xpu; by default, PyTorch's accelerator"
@@ -60,7 +61,7 @@ def main() -> int:
         if options.command == "info":
             from torch_anygpu import _info
 
-            return _info.main()
+            return _info.list_patches() if options.patches else _info.main()
         if options.command == "web-check":
             return web_check(options.directory)
         if not options.program:

@@ -7,7 +7,7 @@ import torch
 # Set by enable(), but not when `import torch` enables the device.
 asked_for = False
 
-# Set by enable(as_cuda=True).
+# Set by enable(as_cuda=True), or when a library is first told that there is CUDA.
 stands_for_cuda = False
 
 

@@ -3,33 +3,33 @@
 Inductor generates no code for this device, and would only split fused operators into slower primitives.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from torch_anygpu._patching import Function, around
+
 
 def install() -> None:
     # The one step that sees a graph before it is decomposed and exists before Dynamo and Inductor load.
-    backend = torch._TorchCompileInductorWrapper
-    inductor = backend.__call__
+    around("torch", "_TorchCompileInductorWrapper.__call__")(_compile_graph)
 
-    @functools.wraps(inductor)
-    def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        devices = _devices(graph, inputs)
-        if any(device.type == "anygpu" for device in devices):
-            eager = _with_eager_checkpoints(graph).forward
-            # What the CPU computes would not be computed again.
-            if not self.config.get("triton.cudagraphs") or len(devices) > 1:
-                return eager
-            from torch_anygpu._replay import Replaying
 
-            return Replaying(graph, *devices)
-        return inductor(self, graph, inputs, **options)
+def _compile_graph(
+    inductor: Function, backend: Any, graph: torch.fx.GraphModule, inputs: Any, **options: Any
+) -> Any:
+    devices = _devices(graph, inputs)
+    if not any(device.type == "anygpu" for device in devices):
+        return inductor(backend, graph, inputs, **options)
+    eager = _with_eager_checkpoints(graph).forward
+    # What the CPU computes would not be computed again.
+    if not backend.config.get("triton.cudagraphs") or len(devices) > 1:
+        return eager
+    from torch_anygpu._replay import Replaying
 
-    backend.__call__ = compile_graph  # type: ignore[assignment, method-assign]
+    return Replaying(graph, *devices)
 
 
 def _with_eager_checkpoints(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:

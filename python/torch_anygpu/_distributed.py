@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_anygpu._patching import around
+from torch_anygpu._patching import around, extend
 
 
 def install() -> None:
-    dist.Backend.backend_capability["gloo"].append("anygpu")
-    dist.Backend.default_device_backend_map["anygpu"] = "gloo"
+    extend("torch.distributed", "Backend.backend_capability")(lambda served: served["gloo"].append("anygpu"))
+    extend("torch.distributed", "Backend.default_device_backend_map")(lambda by: by.update(anygpu="gloo"))
     around("torch.distributed.distributed_c10d", "BackendConfig.__init__")(_keep_cpu_in_group)
     around("torch.distributed", "ProcessGroup.barrier")(_barrier_on_the_host)
 

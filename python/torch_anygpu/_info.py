@@ -1,6 +1,8 @@
 """python -m torch_anygpu info"""
 
+import importlib
 import os
+import pkgutil
 import platform
 import sys
 from importlib.metadata import distributions, version
@@ -8,7 +10,7 @@ from importlib.metadata import distributions, version
 import torch
 
 import torch_anygpu
-from torch_anygpu import _integrations
+from torch_anygpu import _integrations, _patching
 
 # For each family of distributions: Vulkan's loader, and Mesa's drivers for AMD, Intel and the CPU.
 _LINUX_COMMANDS = {
@@ -84,6 +86,19 @@ def _integrations_line() -> str:
             f"{library.replace('_', '-')} ({installed.version if installed else 'not installed'})"
         )
     return f"integrations: {', '.join(libraries)}"
+
+
+def list_patches() -> int:
+    """All that any program could get. No library is imported, so the places in those are still waiting."""
+    torch_anygpu.enable(as_cuda=True)
+    importlib.import_module("torch_anygpu._web.export")
+    if _integrations.are_on():
+        for file in pkgutil.iter_modules(_integrations.__path__):
+            importlib.import_module(f"{_integrations.__name__}.{file.name}")
+    for patch in sorted(_patching.PATCHES, key=lambda patch: patch.by):
+        file = patch.by.removeprefix("torch_anygpu.").replace(".", "/")
+        print(f"{file}.py {patch.kind} {patch.module}.{patch.name} ({patch.state})")
+    return 0
 
 
 def main() -> int:

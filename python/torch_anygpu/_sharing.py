@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef, reduce_storage, shared_cache, storage_from_cache
 
 import torch_anygpu
-from torch_anygpu._patching import Function, around
+from torch_anygpu._patching import Function, around, extend
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ _being_sent: weakref.WeakValueDictionary[int, _Descriptor] = weakref.WeakValueDi
 
 
 def install() -> None:
-    reduction.ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    extend("multiprocessing.reduction", "ForkingPickler._extra_reducers")(
+        lambda reducers: reducers.update({torch.UntypedStorage: _reduce_storage})
+    )
     around("torch", "UntypedStorage.share_memory_")(_share_memory)
     around("torch", "UntypedStorage.is_shared")(_is_shared)
 

@@ -1,17 +1,22 @@
-"""Scripts written for CUDA: its names, made to mean anygpu."""
+"""Code that was written for CUDA: its names, made to mean anygpu."""
 
 import os
 
-from torch_anygpu import _AS_CUDA_VARIABLE, _choice
+from torch_anygpu import _AS_CUDA_VARIABLE
 
-from . import arguments, cuda_module, identity, operators
+from . import audience, forwarding, names, questions
 
 
 def install() -> None:
-    if not _choice.stands_for_cuda:
-        _choice.stands_for_cuda = True
-        os.environ[_AS_CUDA_VARIABLE] = "1"
-        arguments.install()
-        cuda_module.install()
-        identity.install()
-        operators.install()
+    """For the whole program, and the processes that it starts."""
+    os.environ[_AS_CUDA_VARIABLE] = "1"
+    audience.is_whole_program = True
+    offer()
+    names.install()
+
+
+def offer(*libraries: str) -> None:
+    """For a library that asks whether there is CUDA, if `audience` admits it, as it does `libraries`."""
+    audience.invited.update(libraries)
+    questions.install()
+    forwarding.install()

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._device import _device_constructors
 
 from torch_anygpu._choice import translated
 from torch_anygpu._device_module.devices import index_of
-from torch_anygpu._patching import Function, around, replace, wrapped
+from torch_anygpu._patching import Function, around, extend, replace, wrapped
 
-from .callers import is_script, knows_only_cuda
+from .audience import type_seen_by
+from .callers import is_script
 
 # Those with a `device` that `_device_constructors` leaves out.
 _FACTORIES = (
@@ -23,23 +24,25 @@ _FACTORIES = (
 _TENSOR_METHODS = (
     "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros to pin_memory is_pinned"
 )
+_OTHERS = """
+    Stream Event UntypedStorage.__new__ UntypedStorage.to set_default_device get_device_module
+    _C._nn._parse_to
+"""
 _AUTOCAST_QUERIES = "is_autocast_enabled get_autocast_dtype set_autocast_enabled set_autocast_dtype"
 
 
 def install() -> None:
     _install_factories()
     for name in _TENSOR_METHODS.split():
-        _wrap(torch.Tensor, name)
-    _wrap(torch.UntypedStorage, "to")
-    _wrap(torch._C._nn, "_parse_to")
-    _wrap(DeviceContext, "__init__")
-    for name in ("set_default_device", "get_device_module"):
-        _wrap(torch, name)
-    for owner in (torch.Tensor, torch.UntypedStorage):
-        replace(owner, "cuda", _cuda)
+        _translate("torch", f"Tensor.{name}")
+    for name in _OTHERS.split():
+        _translate("torch", name)
+    _translate("torch.utils._device", "DeviceContext.__init__")
+    for owner in ("Tensor", "UntypedStorage"):
+        replace("torch", f"{owner}.cuda")(lambda _: _cuda)
     around("torch.accelerator._utils", "_get_device_index")(_translating)
     around("torch.random", "fork_rng")(_fork_rng)
-    torch.serialization.register_package(5, lambda storage: None, _restore_storage)
+    extend("torch.serialization", "register_package")(lambda add: add(5, lambda _: None, _restore_storage))
     around("torch.serialization", "_get_restore_location", "map_location")(_map_by_cuda_names)
     around("torch.jit._serialization", "validate_map_location")(_translating)
     _install_autocast()
@@ -55,11 +58,13 @@ def _translating(original: Function, *arguments: Any, **options: Any) -> Any:
     )
 
 
-def _wrap(owner: Any, name: str) -> None:
-    original = getattr(owner, name)
-    replace(owner, name, wrapped(original, _translating))
-    if operator := _find_builtin(original):
-        _register_builtin(getattr(owner, name), operator)  # or TorchScript would try to compile the wrapper
+def _translate(module: str, name: str) -> None:
+    @replace(module, name)
+    def translating(original: Any) -> Any:
+        replacement = wrapped(original, _translating)
+        if operator := _find_builtin(original):
+            _register_builtin(replacement, operator)  # or TorchScript would try to compile the wrapper
+        return replacement
 
 
 def _install_factories() -> None:
@@ -68,9 +73,9 @@ def _install_factories() -> None:
     for module in (torch, torch.fft, torch.nested):
         for name, value in list(vars(module).items()):
             if any(value is constructor for constructor in constructors):
-                _wrap(module, name)
+                _translate(module.__name__, name)
     for name in _FACTORIES.split():
-        _wrap(torch, name)
+        _translate("torch", name)
 
 
 def _cuda(data: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
@@ -86,7 +91,7 @@ def _map_by_cuda_names(original: Function, map_location: Any) -> Any:
     """A file that this process saved names anygpu, where the script's dict or function expects CUDA."""
     if isinstance(map_location, dict):
         return original({translated(saved): to for saved, to in map_location.items()} | map_location)
-    if callable(map_location) and knows_only_cuda(getattr(map_location, "__module__", None) or ""):
+    if callable(map_location) and type_seen_by(getattr(map_location, "__module__", None) or "") == "cuda":
         return original(lambda storage, saved: map_location(storage, saved.replace("anygpu", "cuda")))
     return original(map_location)
 
@@ -98,10 +103,9 @@ def _fork_rng(original: Function, *arguments: Any, **options: Any) -> Any:
 def _install_autocast() -> None:
     for name in _AUTOCAST_QUERIES.split():
         around("torch", name)(_cuda_by_default)
-    replace(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("anygpu"))
-    _wrap(torch.autocast, "__init__")
-    _wrap(torch.amp, "custom_fwd")
-    _wrap(torch.amp, "custom_bwd")
+    around("torch", "get_autocast_gpu_dtype")(lambda original: torch.get_autocast_dtype("anygpu"))
+    for name in ("autocast.__init__", "custom_fwd", "custom_bwd"):
+        _translate("torch.amp", name)
     around("torch.amp", "GradScaler.__init__", "device")(_grad_scaler)
 
 

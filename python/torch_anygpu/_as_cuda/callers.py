@@ -1,35 +1,30 @@
-"""Who is told that anygpu is CUDA.
+"""Who is asking.
 
-A script must be, or it would keep to the CPU. PyTorch and the integrated libraries must not: they have a path
-for anygpu, and theirs for CUDA needs the real one. Both ask the same questions, so only the asking module
-tells them apart. This is the one place that looks at it.
+A script and PyTorch ask the same questions and need different answers, so only the asking module tells them
+apart. This is the one place that looks at it.
 """
 
 import opcode
 import sys
 from types import FrameType
 
-from torch_anygpu import _integrations
+from .audience import is_told
 
-_KNOW_ANYGPU = {"torch", "triton", "torch_anygpu"} | (
-    set(_integrations.FILE_OF_LIBRARY) if _integrations.are_on() else set()
-)
 _WRAPPERS = ("torch_anygpu._as_cuda.", "torch_anygpu._patching")
 _TRACER = ("torch._dynamo.variables", "torch._dynamo.symbolic_convert")
 
 
-def is_script(helpers: tuple[str, ...] = ()) -> bool:
-    """Whether the call comes from code that knows only CUDA, perhaps by way of the modules `helpers`."""
+def caller(helpers: tuple[str, ...] = ()) -> str:
+    """The module from which the call comes, perhaps by way of the modules `helpers`."""
     frame = sys._getframe()
     while (module := frame.f_globals.get("__name__") or "").startswith(_WRAPPERS + helpers) and frame.f_back:
         frame = frame.f_back
-    if module.startswith(_TRACER):
-        module = _traced_module(frame) or module
-    return knows_only_cuda(module)
+    return (module.startswith(_TRACER) and _traced_module(frame)) or module
 
 
-def knows_only_cuda(module: str) -> bool:
-    return module.partition(".")[0] not in _KNOW_ANYGPU
+def is_script(helpers: tuple[str, ...] = ()) -> bool:
+    """Whether the call comes from code that is told that there is CUDA."""
+    return is_told(caller(helpers))
 
 
 def _traced_module(frame: FrameType) -> str | None:

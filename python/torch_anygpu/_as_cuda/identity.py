@@ -1,35 +1,36 @@
 """Devices and tensors that say that they are CUDA's.
 
 A tensor's `device` stays a real anygpu device, which every function of PyTorch takes. It equals the CUDA
-device of the same index, and a script sees it under CUDA's name.
+device of the same index, and each module sees both under the name that it expects.
 """
 
 from typing import Any
 
-import torch
 from torch import device as Device  # Dynamo would compile each function here that mentions `torch`
 
-from torch_anygpu._patching import Function, around, replace, unfrozen, wrapped
+from torch_anygpu._patching import Function, around, replace
 
-from .callers import is_script
+from . import audience
+from .callers import caller, is_script
 
 true_type: Function = vars(Device)["type"].__get__
 
+_TYPES = ("anygpu", "cuda")
+
 
 def install() -> None:
-    with unfrozen(Device):
-        replace(Device, "type", _Type())
-        wrappers: dict[str, Function] = {
-            "str": _describe,
-            "repr": _describe,
-            "eq": _compare,
-            "ne": _compare,
-            "hash": _hash,
-        }
-        for name, wrapper in wrappers.items():
-            replace(Device, f"__{name}__", wrapped(vars(Device)[f"__{name}__"], wrapper))
-    for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
-        replace(owner, "is_cuda", property(_is_cuda))
+    replace("torch", "device.type")(lambda _: _Type())
+    wrappers: dict[str, Function] = {
+        "str": _describe,
+        "repr": _describe,
+        "eq": _compare,
+        "ne": _compare,
+        "hash": _hash,
+    }
+    for name, wrapper in wrappers.items():
+        around("torch", f"device.__{name}__")(wrapper)
+    for owner in ("Tensor", "UntypedStorage", "TypedStorage"):
+        replace("torch", f"{owner}.is_cuda")(lambda _: property(_is_cuda))
     around("torch._dynamo.variables.tensor", "TensorVariable.method_attr_is_cuda")(_is_cuda_when_traced)
 
 
@@ -37,15 +38,17 @@ class _Type:
     """Dynamo reads this as a constant, where it would trace into a `property`."""
 
     def __get__(self, device: Device | None, _: type | None = None) -> Any:
-        if device is None:
-            return self
-        name = true_type(device)
-        return "cuda" if name == "anygpu" and is_script() else name
+        return self if device is None else _seen(true_type(device))
+
+
+def _seen(name: str) -> str:
+    return (name in _TYPES and audience.type_seen_by(caller())) or name
 
 
 def _describe(original: Function, device: Device) -> str:
     text: str = original(device)
-    return text.replace("anygpu", "cuda") if "anygpu" in text and is_script() else text
+    name = true_type(device)
+    return text.replace(name, _seen(name))
 
 
 def _meant(device: Any) -> Any:
@@ -62,7 +65,13 @@ def _hash(original: Function, device: Device) -> Any:
 
 
 def _is_cuda(data: Any) -> bool:
-    return data.device.type in ("anygpu", "cuda")
+    name = true_type(data.device)
+    return bool(name == "cuda" or (name == "anygpu" and counts_as_cuda()))
+
+
+def counts_as_cuda() -> bool:
+    """Whether a tensor on anygpu says so. Code that did not ask for CUDA must keep its own path."""
+    return audience.is_whole_program or is_script()
 
 
 def _is_cuda_when_traced(original: Function, variable: Any, *arguments: Any) -> Any:

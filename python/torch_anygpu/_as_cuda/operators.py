@@ -8,7 +8,7 @@ import torch
 from torch import DispatchKey
 
 from torch_anygpu._choice import translated
-from torch_anygpu._patching import Function, around
+from torch_anygpu._patching import Function, around, extend
 
 from .callers import is_script
 from .identity import true_type
@@ -18,19 +18,29 @@ _REGISTRARS = ("torch.library", "torch._library.", "torch._custom_op", "functool
 
 
 def install() -> None:
-    around("torch.library", "Library.impl", "op_name", "fn", "dispatch_key", "allow_override")(_register)
+    extend("torch.library", "_impls")(_register_twins)
     around("torch.library", "get_kernel", "op", "dispatch_key")(_get_kernel)
     around("torch._library.custom_ops", "_cast", "value", "device_type", "dtype")(_cast)
     around("torch._library.custom_ops", "CustomOpDef._register_backend_select_dispatcher")(_select_by_device)
 
 
-def _register(
-    original: Function, library: Any, op_name: Any, fn: Function, dispatch_key: str = "", **options: Any
-) -> None:
-    original(library, op_name, fn, dispatch_key, **options)
-    key = dispatch_key or library.dispatch_key
-    if not key.endswith("CUDA") or not is_script(_REGISTRARS):
-        return
+def _register_twins(taken: set[str]) -> None:
+    @around("torch.library", "Library.impl", "op_name", "fn", "dispatch_key", "allow_override")
+    def register(
+        original: Function, library: Any, op_name: Any, fn: Function, dispatch_key: str = "", **options: Any
+    ) -> None:
+        original(library, op_name, fn, dispatch_key, **options)
+        key = dispatch_key or library.dispatch_key
+        if key.endswith("CUDA") and is_script(_REGISTRARS):
+            twin = _twin(original, library, op_name, fn, key, options)
+            # A kernel that is written for anygpu later must not find its place taken.
+            taken.difference_update(twin._op_impls)
+            twin._op_impls.clear()
+
+
+def _twin(
+    original: Function, library: Any, op_name: Any, fn: Function, key: str, options: dict[str, Any]
+) -> torch.library.Library:
     if key == "AutocastCUDA" and (getattr(fn, "__module__", None) or "").startswith(_REGISTRARS):
         fn = _below_autocast(fn)
     twin = torch.library.Library(library.ns, "IMPL", key.replace("CUDA", "PrivateUse1"))
@@ -38,9 +48,7 @@ def _register(
     # A kernel that was written for anygpu wins. An earlier one makes this raise.
     with contextlib.suppress(RuntimeError):
         original(twin, op_name, fn, **options | {"allow_override": False})
-    # A later one must not find its place taken.
-    torch.library._impls -= twin._op_impls
-    twin._op_impls.clear()
+    return twin
 
 
 def _below_autocast(kernel: Function) -> Function:

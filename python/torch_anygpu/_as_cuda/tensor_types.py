@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_anygpu._patching import Function, around
+from torch_anygpu._patching import Function, around, replace
 
-_NAMES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+from .identity import counts_as_cuda
+
+_KINDS = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+NAMES = [f"{kind}Tensor" for kind in _KINDS.split()]
 
 
 class _TensorType(type):
@@ -25,12 +28,16 @@ class _TensorType(type):
 
 
 def install() -> None:
-    for name in (f"{kind}Tensor" for kind in _NAMES.split()):
-        on_cpu = getattr(torch, name)
-        setattr(torch.cuda, name, _TensorType(name, (), {"dtype": on_cpu.dtype, "on_cpu": on_cpu}))
+    for name in NAMES:
+        replace("torch.cuda", name)(_like)
     around("torch", "Tensor.type")(_convert)
     around("torch._dynamo.variables.tensor", "TensorVariable.call_method", "tx", "name")(_convert_when_traced)
     around("torch", "set_default_tensor_type")(_set_default)
+
+
+def _like(original: type) -> _TensorType:
+    on_cpu = getattr(torch, original.__name__)
+    return _TensorType(original.__name__, (), {"dtype": on_cpu.dtype, "on_cpu": on_cpu})
 
 
 def _resolved(kind: Any) -> Any:
@@ -57,7 +64,7 @@ def _convert_when_traced(
 
 def _renamed(name: str) -> str:
     kind = name.removeprefix("torch.anygpu.")
-    return f"torch.cuda.{kind}" if kind.removesuffix("Tensor") in _NAMES.split() else name
+    return f"torch.cuda.{kind}" if kind in NAMES and counts_as_cuda() else name
 
 
 def _set_default(original: Function, kind: Any, /) -> None:

@@ -1,5 +1,7 @@
 """Figures of the caching allocator, in bytes."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +17,20 @@ def empty_cache() -> None:
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
-    return torch.accelerator.memory_stats(index_of(device))
+    """Before the first tensor they are zeros, since CUDA has them once it has been asked for a device."""
+    return OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    return torch._C._accelerator_getDeviceStats(index_of(device))
+
+
+def _flattened(stats: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in stats.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -52,7 +67,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     stats, columns = memory_stats(device), ("current", "peak", "allocated", "freed")
     lines = [f"{f'anygpu:{index_of(device)}, MiB':<18}" + "".join(f"{column:>12}" for column in columns)]
     for title, key in (("Allocated memory", "allocated_bytes"), ("Reserved memory", "reserved_bytes")):
-        sizes = (stats.get(f"{key}.all.{column}", 0) / 2**20 for column in columns)
+        sizes = (stats[f"{key}.all.{column}"] / 2**20 for column in columns)
         lines.append(f"{title:<18}" + "".join(f"{size:12.1f}" for size in sizes))
     return "\n".join(lines)
 

@@ -1,6 +1,8 @@
 """What libraries need in order to use anygpu. Each file is imported right after its library is."""
 
 import importlib
+import re
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +24,8 @@ FILE_OF_LIBRARY = {
     "torchao": "torchao",
     "transformers": "transformers",
 }
+# These know only CUDA, and are known to work when it means anygpu. Others need `enable()` first.
+ASKING_FOR_CUDA = ("stable_baselines3", "ultralytics", "whisper")
 
 
 def are_on() -> bool:
@@ -29,12 +33,26 @@ def are_on() -> bool:
 
 
 def install() -> None:
-    for library in FILE_OF_LIBRARY:
+    for library in (*FILE_OF_LIBRARY, *ASKING_FOR_CUDA):
         after_import(library, _integrate)
+    after_import("comfy.cli_args", lambda _: importlib.import_module(f"{__name__}.comfyui"))
+
+
+def is_before(library: str, *release: int) -> bool:
+    """Whether `library` has been imported, in an earlier release than this one."""
+    numbers = re.findall(r"\d+", getattr(sys.modules.get(library), "__version__", ""))
+    return bool(numbers) and tuple(map(int, numbers)) < release
 
 
 def _integrate(library: ModuleType) -> None:
-    if _is_installed_package(library):
+    if not _is_installed_package(library):
+        return
+    from torch_anygpu import _as_cuda
+
+    if library.__name__ in ASKING_FOR_CUDA:
+        _as_cuda.offer(library.__name__)
+    else:
+        _as_cuda.offer()
         importlib.import_module(f"{__name__}.{FILE_OF_LIBRARY[library.__name__]}")
 
 

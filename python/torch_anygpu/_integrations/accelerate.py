@@ -5,16 +5,23 @@ from typing import Any
 
 import torch
 
+from torch_anygpu import _as_cuda
 from torch_anygpu._choice import is_preferred
+from torch_anygpu._integrations import is_before
 from torch_anygpu._patching import Function, around
 
 anygpu = torch.get_device_module("anygpu")
 
 
-@around("accelerate.utils.imports", "get_torch_accelerator_backend")
 def _accelerator(original: Function, *arguments: Any, **options: Any) -> Any:
     # Its own answer is torch.accelerator, through which it cannot save and restore the generator.
     return ("anygpu", anygpu) if is_preferred() else (None, None)
+
+
+if is_before("accelerate", 1, 16):  # it knows only the devices that it lists
+    _as_cuda.offer("accelerate")
+else:
+    around("accelerate.utils.imports", "get_torch_accelerator_backend")(_accelerator)
 
 
 @around("accelerate.state", "PartialState._prepare_backend", "cpu", "sagemaker_dp", "backend")

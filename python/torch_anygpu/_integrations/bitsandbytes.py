@@ -61,9 +61,7 @@ def _gemm_4bit(
 
 
 def _register(name: str, kernel: Function) -> None:
-    """Each release has only some of the operators."""
-    if hasattr(torch.ops.bitsandbytes, name):
-        torch.library.register_kernel(f"bitsandbytes::{name}", "anygpu", kernel)
+    torch.library.register_kernel(f"bitsandbytes::{name}", "anygpu", kernel)
 
 
 @extend("bitsandbytes", "supported_torch_devices")

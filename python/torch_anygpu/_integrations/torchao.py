@@ -2,14 +2,15 @@
 
 import dataclasses
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours
-from torch_anygpu._patching import Function, around
+from torch_anygpu._patching import Function, around, briefly
+
+_answering_capability = briefly(__name__, "torch.cuda", "get_device_capability")
 
 
 def _has_row_scales_only(weight: Any) -> bool:
@@ -43,7 +44,7 @@ def _int4_in_tiles(original: Function, weight: Tensor, config: Any) -> Any:
     # The default format needs a CUDA extension. The tiled one only asks CUDA for its version.
     if config.int4_packing_format == "plain":
         config = dataclasses.replace(config, int4_packing_format="tile_packed_to_4d")
-    with mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (8, 0)):
+    with _answering_capability(lambda original, device=None: (8, 0)):
         return original(weight, config)
 
 

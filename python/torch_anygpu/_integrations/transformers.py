@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -108,7 +109,7 @@ def _refuse_rocm_tiles(original: Function, quantizer: Any, *arguments: Any, **op
 
 
 class _AsIfOnCuda:
-    device = torch.device("cuda")
+    device = SimpleNamespace(type="cuda")
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from .._patching import briefly
 from .declarations import ARRAYS
 from .folder import Variant, write_folder
 from .host_state import HostState
@@ -21,6 +21,9 @@ from .signatures import Example, examples
 
 _CALLS = 3  # one to warm up, and two to compare
 _Job = tuple[str, Callable[..., Any], Example]
+
+# Transformers looks at masks on the host, to skip them, unless it knows that a replay follows.
+_answering_if_captured = briefly(__name__, "transformers.utils.import_utils", "is_cuda_stream_capturing")
 
 
 def export(functions: Any, inputs: Any, directory: str | os.PathLike[str]) -> None:
@@ -44,14 +47,6 @@ def export(functions: Any, inputs: Any, directory: str | os.PathLike[str]) -> No
     write_folder(Path(directory), recording, variants, names)
 
 
-def _as_if_captured() -> contextlib.AbstractContextManager[object]:
-    """Transformers looks at masks on the host, to skip them, unless it knows that a replay follows."""
-    module = sys.modules.get("transformers.utils.import_utils")
-    if module is None:
-        return contextlib.nullcontext()
-    return mock.patch.object(module, "is_cuda_stream_capturing", lambda: True, create=True)
-
-
 def _without_compiling() -> contextlib.AbstractContextManager[object]:
     """A compiled function runs the same operators, and Dynamo would trace into what watches it."""
     return (
@@ -67,7 +62,7 @@ def _record(
     copies = [[[as_port(x) for x in example.tensors] for _ in range(_CALLS)] for *_, example in jobs]
     with (
         torch.random.fork_rng([device.index], device_type="anygpu"),
-        _as_if_captured(),
+        _answering_if_captured(lambda original: True),
         _without_compiling(),
         owners.watching(),
         host.restoring(),

@@ -18,18 +18,20 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from .._patching import Function, briefly
 from .changing import ChangingNumber, CountedIterator, Uses, plain
 from .reachable import Variable, variables
 
 _MOST_ELEMENTS = 1024  # a larger tensor on the CPU holds data
 _CPU_GENERATOR = "the CPU's random numbers"
 _DRAW = "a random number from the CPU"
+
+_drawing_with = briefly(__name__, "torch", "rand")
 
 
 class HostState:
@@ -131,9 +133,9 @@ class HostState:
         """LayerDrop, as in Transformers' speech models, draws a number even where it cannot drop a layer."""
         if _CPU_GENERATOR not in self._readings:
             return contextlib.nullcontext()
-        rand, thread = torch.rand, threading.current_thread()
+        thread = threading.current_thread()
 
-        def draw(*arguments: Any, **options: Any) -> Any:
+        def draw(rand: Function, *arguments: Any, **options: Any) -> Any:
             is_scalar = (
                 arguments in (([],), ((),)) and not options and torch.get_default_device().type == "cpu"
             )
@@ -141,7 +143,7 @@ class HostState:
                 return ChangingNumber(0.5, _DRAW, self._uses, 0, math.nextafter(1, 0))
             return rand(*arguments, **options)
 
-        return mock.patch.object(torch, "rand", draw)
+        return _drawing_with(draw)
 
 
 def _global_generators() -> dict[str, object]:

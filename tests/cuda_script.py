@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import sys
 import threading
 import types
@@ -25,6 +26,16 @@ def habit(function):
 
 def on_gpu(*tensors):
     return all(x.is_cuda and x.is_anygpu for x in tensors)
+
+
+@habit
+def asking_before_any_tensor():
+    stats = torch.cuda.memory_stats(torch.cuda.current_device())
+    assert stats["reserved_bytes.all.current"] == stats["active_bytes.all.peak"] == stats["num_ooms"] == 0
+    assert torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["current"] == 0
+    assert torch.cuda.memory.memory_allocated() == 0 and not torch.cuda.is_initialized()
+    assert torch.cuda.get_allocator_backend() == "native" and not torch.cuda.is_tf32_supported()
+    assert torch.cuda.cudart().cudaMemGetInfo(0)[1] == torch.cuda.get_device_properties(0).total_memory
 
 
 @habit
@@ -280,6 +291,29 @@ def timing_and_memory():
     assert any(event.device_time_total > 0 for event in profile.key_averages()) == (sys.platform != "win32")
 
 
+@habit
+def streams_by_the_name_of_the_device():
+    x = torch.ones(2, device="cuda")
+    stream, event = torch.Stream(x.device.type), torch.Event(device=x.device.type)
+    assert stream.device == x.device and torch.UntypedStorage(4, device=x.device.type).device == x.device
+    with torch.cuda.StreamContext(stream):
+        assert torch.cuda.current_stream() == stream
+        event.record()
+    x.record_stream(stream)
+    torch.cuda.set_stream(None)
+    event.synchronize()
+    assert event.query() and isinstance(event, torch.Event) and isinstance(event, torch.cuda.Event)
+    assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream) and isinstance(stream, torch.Stream)
+    assert not isinstance(torch.Stream("cpu"), torch.cuda.Stream)
+
+    class Mine(torch.Stream):
+        pass
+
+    assert type(Mine(x.device)) is Mine and issubclass(Mine, torch.Stream) and not isinstance(stream, Mine)
+    with torch.cuda.profiler.profile():
+        torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start("work"))
+
+
 def shifted(x):
     return x + torch.ones(2, device=x.device)
 
@@ -344,8 +378,20 @@ def what_needs_cuda_itself():
     from torch.utils._triton import has_triton
 
     assert not has_triton()
-    with pytest.raises(RuntimeError, match="needs CUDA itself"):
-        torch.cuda.get_sync_debug_mode()
+    for call in (
+        "get_sync_debug_mode",
+        "utilization",
+        "memory_snapshot",
+        "memory._record_memory_history",
+        "MemPool",
+        "FloatStorage",
+        "nccl.version",
+        "cudart().cudaMalloc",
+    ):
+        with pytest.raises(RuntimeError, match=rf"torch\.cuda\.{re.escape(call)}\S* needs CUDA itself"):
+            eval(f"torch.cuda.{call}()")
+    with pytest.raises(RuntimeError, match="not supported"):
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(0))
 
 
 if __name__ == "__main__":

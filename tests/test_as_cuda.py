@@ -7,7 +7,7 @@ RUN = ("-m", "torch_anygpu", "run")
 
 def test_a_script_for_cuda_runs_unedited(run_python):
     done = run_python(*RUN, Path(__file__).with_name("cuda_script.py"), "-m", "--help", "a b")
-    assert done.stdout.endswith("16 ['-m', '--help', 'a b']\n")
+    assert done.stdout.endswith("18 ['-m', '--help', 'a b']\n")
 
 
 def test_a_script_is_run_as_python_would(run_python, tmp_path):

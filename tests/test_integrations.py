@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from torch_anygpu._patching import around
+from torch_anygpu._patching import PATCHES, around, briefly, extend, replace
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def library(tmp_path, monkeypatch):
     return name
 
 
-def loudly(original):
-    return original().upper()
+def loudly(original, preferred=None):
+    return original(preferred).upper()
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
@@ -49,6 +49,32 @@ def test_a_place_that_has_moved_is_reported_once_and_left(library, place):
             around(f"{library}.{place[0]}", *place[1:])(loudly)
         assert importlib.import_module(f"{library}.user").choose() == "cpu"
     assert len(warned) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "function", "why"),
+    [
+        (around, lambda original: "", "too many positional arguments"),
+        (around, lambda original, preferred, gone: "", "missing a required argument"),
+        (extend, lambda registry: registry.add("anygpu"), "no attribute 'add'"),
+        (replace, lambda original: original.gone, "no attribute 'gone'"),
+    ],
+)
+def test_a_place_that_has_changed_is_reported_and_listed(library, change, function, why):
+    change(f"{library}.devices", "choose")(function)
+    assert PATCHES[-1].state == "waiting"
+    with pytest.warns(UserWarning, match=f"no {library}.devices.choose as .*{why}"):
+        assert importlib.import_module(f"{library}.user").choose() == "cpu"
+    assert [patch.state for patch in PATCHES if patch.package == library] == ["moved"]
+
+
+def test_a_brief_patch_is_undone_and_guarded(library):
+    devices = importlib.import_module(f"{library}.devices")
+    with pytest.raises(KeyError, match="CPU"), briefly(__name__, devices.__name__, "choose")(loudly):
+        raise KeyError(devices.choose())
+    assert devices.choose() == "cpu"
+    with pytest.warns(UserWarning, match="has no"), briefly(__name__, devices.__name__, "gone")(loudly):
+        assert not hasattr(devices, "gone")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from multiprocessing import reduction
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef, reduce_storage, shared_cache, storage_from_cache
+from torch.multiprocessing.reductions import SharedCache, StorageWeakRef, reduce_storage
 
 import torch_anygpu
 from torch_anygpu._patching import Function, around, extend
@@ -27,6 +27,8 @@ class _Descriptor:
 
 # A new process can inherit each descriptor only once, so pickle must meet the same object again.
 _being_sent: weakref.WeakValueDictionary[int, _Descriptor] = weakref.WeakValueDictionary()
+# By their address in shared memory, so that one which arrives again is the same storage.
+_storages = SharedCache()
 
 
 def install() -> None:
@@ -79,7 +81,7 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
         content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
         return _rebuild_copy, (gpu, pickle.dumps(content))
     number, address = torch.ops.anygpu.share(storage)
-    shared_cache[tuple(address)] = StorageWeakRef(storage)
+    _storages[tuple(address)] = StorageWeakRef(storage)
     return _rebuild_shared, (gpu, _being_sent.setdefault(number, _Descriptor(number)), address)
 
 
@@ -109,7 +111,8 @@ def _rebuild_shared(gpu: tuple[int, str], descriptor: _Descriptor, address: list
             f"A tensor was sent from anygpu:{gpu[0]} of another process, but this process does not have "
             "that GPU with the same driver. Make it visible here, or send a tensor on the CPU."
         )
-    storage = storage_from_cache(torch.UntypedStorage, tuple(address))
+    known = _storages.get(tuple(address))
+    storage = known and torch.UntypedStorage._new_with_weak_ptr(known.cdata)
     # A storage that has been resized since is no longer in that memory.
     if (
         storage is None
@@ -117,5 +120,5 @@ def _rebuild_shared(gpu: tuple[int, str], descriptor: _Descriptor, address: list
         or torch.ops.anygpu.share(storage)[1] != address
     ):
         storage = torch.ops.anygpu.open_shared(index, descriptor.number, address)
-        shared_cache[tuple(address)] = StorageWeakRef(storage)
+        _storages[tuple(address)] = StorageWeakRef(storage)
     return storage

@@ -1,3 +1,5 @@
+import gc
+
 import accelerate
 import diffusers
 import peft
@@ -70,6 +72,29 @@ def test_a_model_is_split_between_the_device_and_the_host(saved):
     generate = transformers.pipeline("text-generation", saved, device_map=rest | layers)
     assert generate.device.type == DEVICE
     assert_same(generate.model(TOKENS.to(DEVICE)).logits, tiny.llama()(TOKENS).logits, **CLOSE)
+
+
+def test_what_does_not_fit_under_a_limit_stays_on_the_host(tmp_path):
+    model = tiny.llama(intermediate_size=1 << 15, num_hidden_layers=8).eval()  # 12 MiB a layer
+    model.save_pretrained(tmp_path)
+    gc.collect()
+    torch.anygpu.empty_cache()
+    limit = torch.anygpu.memory_reserved() + (72 << 20)
+    torch.anygpu.set_per_process_memory_fraction(limit / torch.anygpu.get_device_properties().total_memory)
+    try:
+        split = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto")
+        assert set(split.hf_device_map.values()) == {0, "cpu"}
+        assert_same(split(TOKENS.to(DEVICE)).logits.detach(), model(TOKENS).logits.detach(), **CLOSE)
+    finally:
+        torch.anygpu.set_per_process_memory_fraction(1.0)
+
+
+def test_a_cache_is_offloaded():
+    model, options = tiny.llama(), {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True}
+    expected = model.generate(TOKENS, **options).sequences
+    got = model.to(DEVICE).generate(TOKENS.to(DEVICE), cache_implementation="offloaded", **options)
+    assert_same(got.sequences, expected)
+    assert got.past_key_values.layers[-1].keys.is_cpu
 
 
 def test_pipelines_take_the_device_unless_told_otherwise(saved):

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python/torch_anygpu"
 
-# What PyTorch changes itself when it is given a device's name, a library, a builtin or a way to load storages.
+# What PyTorch changes itself when it is given a device's name, a library, a builtin or a loader.
 REGISTERED = re.compile(
     r"\.(DeviceType|ProfilerActivity)\.|^torch\.ops\."
     r"|\._(privateuse1_backend_name|builtin_table|package_registry)$"

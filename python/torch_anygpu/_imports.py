@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+_waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
 
 
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     """Call back when the module's code has run, which is at once if it already has."""
     module = sys.modules.get(name)
     spec = getattr(module, "__spec__", None)

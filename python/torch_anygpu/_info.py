@@ -93,8 +93,8 @@ def list_patches() -> int:
     torch_anygpu.enable(as_cuda=True)
     importlib.import_module("torch_anygpu._web.export")
     if _integrations.are_on():
-        for file in pkgutil.iter_modules(_integrations.__path__):
-            importlib.import_module(f"{_integrations.__name__}.{file.name}")
+        for module in pkgutil.iter_modules(_integrations.__path__):
+            importlib.import_module(f"{_integrations.__name__}.{module.name}")
     for patch in sorted(_patching.PATCHES, key=lambda patch: patch.by):
         file = patch.by.removeprefix("torch_anygpu.").replace(".", "/")
         print(f"{file}.py {patch.kind} {patch.module}.{patch.name} ({patch.state})")

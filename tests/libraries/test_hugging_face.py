@@ -74,6 +74,7 @@ def test_a_model_is_split_between_the_device_and_the_host(saved):
     assert_same(generate.model(TOKENS.to(DEVICE)).logits, tiny.llama()(TOKENS).logits, **CLOSE)
 
 
+@torch.no_grad()
 def test_what_does_not_fit_under_a_limit_stays_on_the_host(tmp_path):
     model = tiny.llama(intermediate_size=1 << 15, num_hidden_layers=8).eval()  # 12 MiB a layer
     model.save_pretrained(tmp_path)
@@ -84,7 +85,7 @@ def test_what_does_not_fit_under_a_limit_stays_on_the_host(tmp_path):
     try:
         split = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto")
         assert set(split.hf_device_map.values()) == {0, "cpu"}
-        assert_same(split(TOKENS.to(DEVICE)).logits.detach(), model(TOKENS).logits.detach(), **CLOSE)
+        assert_same(split(TOKENS.to(DEVICE)).logits, model(TOKENS).logits, **CLOSE)
     finally:
         torch.anygpu.set_per_process_memory_fraction(1.0)
 

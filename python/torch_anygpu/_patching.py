@@ -185,10 +185,14 @@ def _put(owner: Any, attribute: str, replacement: object) -> None:
         replacement.__set_name__(owner, attribute)
     if isinstance(owner, ModuleType) and callable(original):
         for module in list(sys.modules.values()):
-            if issubclass(type(module), ModuleType):
-                names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
-                if names.get(attribute) is original:
-                    names[attribute] = replacement
+            if type(module) is ModuleType:  # nearly all are, and this loop counts in `import torch`
+                names = module.__dict__
+            elif issubclass(type(module), ModuleType):
+                names = object.__getattribute__(module, "__dict__")  # a dot would load a lazy module
+            else:
+                continue
+            if names.get(attribute) is original:
+                names[attribute] = replacement
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import os
 import pickle
 import warnings
 import weakref
-from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any
 
@@ -15,11 +14,11 @@ import torch_anygpu
 from torch_anygpu._patching import Function, around, extend
 
 
-@dataclass(frozen=True)
 class _Descriptor:
     """The file descriptor of a segment of shared memory."""
 
-    number: int
+    def __init__(self, number: int) -> None:
+        self.number = number
 
     def __reduce__(self) -> tuple[Function, tuple[Any, ...]]:
         return _receive_descriptor, (reduction.DupFd(self.number),)

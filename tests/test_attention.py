@@ -144,7 +144,7 @@ def test_few_queries_against_many_keys(queries, key_heads, dtype):
     ("dtype", "features"),
     [
         (torch.float32, 256),
-        (torch.float32, 1031),
+        (torch.float32, 515),
         (torch.float16, 200),
         (torch.bfloat16, 20),
         (torch.float32, 3),

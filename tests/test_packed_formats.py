@@ -1,4 +1,4 @@
-"""Every use of a packed weight, against that weight unpacked. tests/libraries compares with the formats' makers."""
+"""Every use of a packed weight, against that weight unpacked. tests/libraries has the formats' own code."""
 
 import pytest
 import torch
@@ -173,14 +173,14 @@ def test_truncated_and_misshapen_parts_are_refused(name):
             if part is None
             else (part[:-1], part.new_empty(0), part.new_empty(part.shape, dtype=torch.int64))
         ):
-            with pytest.raises((RuntimeError, ValueError), match=f"format {name} must"):
+            with pytest.raises(RuntimeError, match=f"format {name} must"):
                 ops.packed_linear(
                     x, name, [*parts[:number], damaged, *parts[number + 1 :]], [ROWS, DEPTH], group
                 )
     for sizes in [ROWS + 32, DEPTH], [ROWS, DEPTH + 256], [1 << 30, 1 << 30]:
-        with pytest.raises((RuntimeError, ValueError), match=f"format {name} must"):
+        with pytest.raises(RuntimeError, match=f"format {name} must"):
             ops.unpack(name, parts, sizes, group, torch.float32)
-    with pytest.raises((RuntimeError, ValueError), match="lacks its"):
+    with pytest.raises(RuntimeError, match="lacks its"):
         ops.packed_linear(x, name, [], [ROWS, DEPTH], group)
 
 

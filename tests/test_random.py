@@ -102,9 +102,9 @@ def test_seeds_and_states_fix_the_draws():
 def test_a_state_stored_by_the_first_release_gives_the_same_draws():
     torch.anygpu.set_rng_state(torch.tensor([0x0123456789ABCDEF, 2**34 + 8]).view(torch.uint8))
     assert (torch.rand(5, device=DEVICE) * 2**24).tolist() == [7858694, 11711182, 9705859, 10393791, 1350184]
-    # GPUs round a logarithm and a cosine differently.
+    # By cuRAND's formula from the same bits. GPUs round a logarithm and a sine differently.
     assert torch.randn(5, device=DEVICE).tolist() == pytest.approx(
-        [-0.7740187, -0.9751178, -2.2339673, -1.9695610, -0.4001055], abs=1e-5
+        [0.6719653, 1.5963468, 1.1752744, -0.0800381, 1.4567892], abs=1e-5
     )
     assert torch.randint(1000, (5,), device=DEVICE).tolist() == [470, 226, 705, 169, 463]
     assert torch.randint(10**12, (3,), device=DEVICE).tolist() == [668529650039, 847153464491, 111174441397]

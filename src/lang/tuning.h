@@ -80,13 +80,6 @@ inline constexpr std::array kBackwardTiles = {
     kLowestTile,
 };
 
-inline constexpr std::array kTilesForFewRegisters = {
-    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
-    AttentionTile{.rows = 32, .columns = 32, .threads = 128},
-    AttentionTile{.rows = 32, .columns = 64, .threads = 256},
-    kLowestTile,
-};
-
 // With cooperative matrices, each subgroup has one row of them. It takes a block's `columns` matrices `step`
 // at a time.
 struct MatrixAttentionTile {
@@ -116,9 +109,10 @@ struct AttentionTuning {
   // The words that a thread may spend on scores and results, and with cooperative matrices on all matrices.
   // 0 turns those off.
   uint32_t register_sums = 256, matrix_registers = 0;
+  uint32_t registers_of_gradients = 0;  // what their passes need more of the latter
   uint32_t small_head = 64;
-  // What a pass costs more if the head goes through shared memory in slices.
-  double cost_of_slices = 1.5;
+  // A pass costs one for each launch, and more if the head goes through shared memory in slices.
+  double cost_of_slices = 1.5, speed_of_matrices = 8;
   // Few queries fill the GPU by splitting their keys.
   uint32_t groups_per_core = 3, fewest_splits = 3, most_splits = 64, shortest_split = 128;
   uint32_t most_bytes_of_splits = 6 << 20;

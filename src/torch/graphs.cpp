@@ -79,7 +79,13 @@ class Graph : public torch::CustomClassHolder {
     TORCH_CHECK(capturing(device_).get() == this, "this graph is not being captured");
     capturing(device_).reset();
     const bool can_draw_again = generators_.end_capture();
-    std::shared_ptr<queue::Graph> graph = with_torch_errors([&] { return queue().end_capture(); });
+    std::shared_ptr<queue::Graph> graph;
+    try {
+      graph = with_torch_errors([&] { return queue().end_capture(); });
+    } catch (...) {
+      c10::ThreadLocalDebugInfo::_pop(kMark);
+      throw;
+    }
     c10::ThreadLocalDebugInfo::_pop(kMark);
     TORCH_CHECK(can_draw_again,
                 "A generator cannot be seeded while a graph captures it. Its state may be set, "

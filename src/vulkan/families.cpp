@@ -19,17 +19,32 @@ constexpr lang::ProductTuning lean_products(uint32_t matrix_sums = 0, uint32_t r
   return {.register_sums = register_sums, .matrix_sums = matrix_sums, .strip_places = 4};
 }
 
+constexpr std::array kLeanTiles = {
+    lang::AttentionTile{.rows = 64, .columns = 32, .threads = 256},
+    lang::AttentionTile{.rows = 32, .columns = 32, .threads = 128},
+    lang::AttentionTile{.rows = 32, .columns = 64, .threads = 256},
+    lang::kLowestTile,
+};
+
+constexpr std::array kLeanMatrixTiles = {
+    lang::MatrixAttentionTile{.subgroups = 8, .columns = 1, .step = 1},
+    lang::MatrixAttentionTile{.subgroups = 4, .columns = 1, .step = 1},
+};
+
 constexpr lang::AttentionTuning lean_attention(uint32_t matrix_registers = 0) {
-  return {.forward_tiles = lang::kTilesForFewRegisters,
-          .backward_tiles = lang::kTilesForFewRegisters,
+  return {.forward_tiles = kLeanTiles,
+          .backward_tiles = kLeanTiles,
+          .matrix_tiles = kLeanMatrixTiles,
           .register_sums = 48,
-          .matrix_registers = matrix_registers};
+          .matrix_registers = matrix_registers,
+          .registers_of_gradients = 8,
+          .speed_of_matrices = 2};
 }
 
 // Lavapipe's time to compile grows with the square of the matrices that a kernel loads.
 constexpr std::array kShortSteps = {
     lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 1, .prefetches = true},
-    lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 2},
+    lang::MatrixAttentionTile{.subgroups = 8, .columns = 1, .step = 1},
 };
 
 // The first row that fits holds. NVIDIA's is tuned by timing. The others have the largest tiles that Mesa's
@@ -70,7 +85,7 @@ constexpr std::array kFamilies = {
            .matrix_subgroup = 16,
            .tuning = {.family = "Xe2",
                       .products = lean_products(32),
-                      .attention = lean_attention(80),
+                      .attention = lean_attention(56),
                       .has_spare_registers = false}},
     // Arc A's matrices are slower than plain tiles.
     Family{.has = [](Gpu gpu) { return is_by(gpu, kIntel); },
@@ -89,13 +104,13 @@ constexpr std::array kFamilies = {
            .matrix_subgroup = 8,
            .tuning = {.family = "software",
                       .products = {.matrix_sums = 128},
-                      .attention = {.matrix_tiles = kShortSteps, .matrix_registers = 128},
+                      .attention = {.matrix_tiles = kShortSteps, .register_sums = 96, .matrix_registers = 96},
                       .is_in_step = true},
            .has_one_layout = true},
     Family{.has = [](Gpu) { return true; },
            .tuning = {.family = "other",
                       .products = lean_products(32),
-                      .attention = lean_attention(80),
+                      .attention = lean_attention(56),
                       .has_spare_registers = false}},
 };
 

@@ -82,6 +82,23 @@ def attend(dtype: torch.dtype, features: int, form: str) -> object:
     return differentiate(run(), query, key, value)
 
 
+def decode(dtype: torch.dtype, name: str, rows: int) -> object:
+    def unwritten(kind: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=kind, device="anygpu")
+
+    size, weights = 4096, 4096 * 4096
+    parts = {
+        "GGUF_Q4_K": [(torch.uint8, weights // 256 * 144)],
+        "GGUF_Q6_K": [(torch.uint8, weights // 256 * 210)],
+        "CODES": [(torch.uint8, weights // 2), (torch.float32, 16), (torch.float32, weights // 64)],
+        "INT4": [(torch.int32, size // 8, size // 128, 32, 4), (dtype, size // 64, size, 2)],
+    }[name]
+    x = unwritten(dtype, rows, size)
+    return torch.ops.anygpu.packed_linear(
+        x, name, [unwritten(*part) for part in parts], [size, size], [1, 64]
+    )
+
+
 def finish(dtype: torch.dtype) -> object:
     """An epilogue is fused once it has recurred."""
     x, weight, residual = empty(dtype, 4096, 512), empty(dtype, 4096, 512), empty(torch.float32, 4096, 4096)
@@ -107,8 +124,12 @@ def workloads() -> Iterator[tuple[str, Callable[[], object]]]:
             yield f"product {kind} {size}: {form}", partial(multiply, dtype, size, form)
         for size, layout in product(CONVOLUTIONS, (torch.contiguous_format, torch.channels_last)):
             yield f"convolution {kind} {size}: {layout}", partial(convolve, dtype, size, layout)
-        for features, form in product((32, 64, 96, 128, 256), ("plain", "causal", "mask", "mask, dropout")):
+        for features, form in product(
+            (32, 64, 96, 128, 256, 512), ("plain", "causal", "mask", "mask, dropout")
+        ):
             yield f"attention {kind} {features}: {form}", partial(attend, dtype, features, form)
+        for name, rows in product(("GGUF_Q4_K", "GGUF_Q6_K", "CODES", "INT4"), (1, 4, 4096)):
+            yield f"packed {kind}: {name}, {rows} rows", partial(decode, dtype, name, rows)
         yield f"product {kind} epilogue: residual", partial(finish, dtype)
     for length, dim in product((400, 1024, 2048), (0, 1)):
         yield f"fourier {length}: along {dim}", partial(transform, length, dim)

@@ -23,7 +23,7 @@ class MatrixTile final : public Tile {
         own_(subgroup_id() * target().matrix_rows),
         top_(place.first_row + own_),
         lane_(thread_id() % target().subgroup_size),
-        interleaves_(!schedule_.shares_layout),
+        interleaves_(!schedule_.shares_layout && across_ % 2 == 0),
         stage_(DType::F32, schedule_.rows, width_),
         of_rows_(Type::F32, schedule_.rows),
         counting_(Type::U32, width_) {
@@ -75,14 +75,19 @@ class MatrixTile final : public Tile {
     const bool is_sliced = schedule_.home == Home::Slices;
     const uint32_t count = (is_sliced ? schedule_.slice : schedule_.held) / width_;
     blocks_.for_held_slices(side, [&](uint32_t slice, const SharedBlock& streamed) {
-      for (uint32_t k = 0; k < across_; ++k) {
-        for (uint32_t j = 0; j < count; ++j) {
-          const Value feature =
-              is_sliced ? u32(j * width_) : min(first_feature_of(j), schedule_.slice - width_);
-          Variable& sum = results_[side][slice * count + j];
-          sum = multiply_add(
-              lefts[k], load_matrix(Type::RightMatrix, streamed.place(within_ + k * width_, feature)), sum);
-        }
+      const auto add = [&](uint32_t j, uint32_t k) {
+        const Value feature =
+            is_sliced ? u32(j * width_) : min(first_feature_of(j), schedule_.slice - width_);
+        Variable& sum = results_[side][slice * count + j];
+        sum = multiply_add(
+            lefts[k], load_matrix(Type::RightMatrix, streamed.place(within_ + k * width_, feature)), sum);
+      };
+      // Independent products overlap best. But Intel's compiler holds an unfinished sum twice.
+      for (uint32_t k = 0; k < across_ && schedule_.unrolls; ++k) {
+        for (uint32_t j = 0; j < count; ++j) add(j, k);
+      }
+      for (uint32_t j = 0; j < count && !schedule_.unrolls; ++j) {
+        for (uint32_t k = 0; k < across_; ++k) add(j, k);
       }
     });
   }
@@ -135,18 +140,10 @@ class MatrixTile final : public Tile {
 
   // The sums go through shared memory, so that a thread has neighbours in a row.
   void store(Side side, const Head& head, const Values& factors, const Values& earlier_shares) override {
-    const uint32_t lanes_of_a_row = width_ / kMatrixShare;
-    const Value down = lane_ / lanes_of_a_row, across = lane_ % lanes_of_a_row * kMatrixShare;
-    const auto in_rows = [&](Value matrix) {
-      store_matrix(stage(), matrix);
-      subgroup_barrier();
-      Values values = stage_.read(own_ + down, across, kMatrixShare);
-      subgroup_barrier();
-      return values;
-    };
     const Value earlier_share = pass_.continues ? in_rows(matrix_of(Type::SumMatrix, earlier_shares))[0] : 0;
     for (uint32_t j = 0; const Value matrix : scaled(side, factors))
-      pass_.store(side, head, top_ + down, first_feature_of(j++) + across, in_rows(matrix), earlier_share);
+      pass_.store(side, head, top_ + row_of_lane(), first_feature_of(j++) + column_of_lane(), in_rows(matrix),
+                  earlier_share);
   }
 
  private:
@@ -200,24 +197,37 @@ class MatrixTile final : public Tile {
     return sums;
   }
 
+  // Gives each thread neighbours in a row of the matrix, at these coordinates.
+  Value row_of_lane() const { return lane_ / (width_ / kMatrixShare); }
+  Value column_of_lane() const { return lane_ % (width_ / kMatrixShare) * kMatrixShare; }
+  Values in_rows(Value matrix) const {
+    store_matrix(stage(), matrix);
+    subgroup_barrier();
+    Values values = stage_.read(own_ + row_of_lane(), column_of_lane(), kMatrixShare);
+    subgroup_barrier();
+    return values;
+  }
+
   Values as_left_factors(const Values& elements) const {
     const DType dtype = pass_.streamed[kKeySide].bound.buffer.dtype;
     Values factors;
-    for (uint32_t first = 0; first < elements.size(); first += (interleaves_ ? 2 : 1) * kMatrixShare) {
-      const Value* own = &elements[first];
-      Values words;
-      if (!interleaves_) {
-        for (size_t n = 0; n < kMatrixShare; n += 2)
-          words.push_back(encode_pair_roughly(dtype, own[n], own[n + 1]));
+    for (auto first = elements.begin(); first != elements.end();
+         first += interleaves_ ? 2 * kMatrixShare : kMatrixShare) {
+      Values own(first, first + kMatrixShare), words;
+      if (!schedule_.shares_layout && !interleaves_) own = in_rows(matrix_of(Type::SumMatrix, own));
+      for (size_t n = 0; n < kMatrixShare; n += interleaves_ ? 1 : 2)
+        words.push_back(
+            encode_pair_roughly(dtype, own[n], interleaves_ ? first[kMatrixShare + n] : own[n + 1]));
+      if (schedule_.shares_layout) {
         factors.push_back(matrix_of(Type::LeftMatrix, words));
         continue;
       }
-      for (size_t n = 0; n < kMatrixShare; ++n)
-        words.push_back(bitcast(encode_pair_roughly(dtype, own[n], own[kMatrixShare + n]), Type::F32));
-      store_matrix(stage(), matrix_of(Type::SumMatrix, words));
+      for (Value& word : words) word = bitcast(word, Type::F32);
+      interleaves_ ? store_matrix(stage(), matrix_of(Type::SumMatrix, words))
+                   : stage_.write(own_ + row_of_lane(), column_of_lane() / 2, words);
       subgroup_barrier();
-      for (const uint32_t word : {0U, width_ / 2})
-        factors.push_back(load_matrix(Type::LeftMatrix, stage(word)));
+      factors.push_back(load_matrix(Type::LeftMatrix, stage()));
+      if (interleaves_) factors.push_back(load_matrix(Type::LeftMatrix, stage(width_ / 2)));
       subgroup_barrier();
     }
     return factors;
@@ -228,8 +238,8 @@ class MatrixTile final : public Tile {
   Value own_, top_;          // the subgroup's first row, in the group and in the sequence
   Value lane_;
   Value within_;  // the step's first column in the block
-  // Where sums cannot become a factor in registers, two matrices hold the even and the odd columns. Their
-  // elements then pair up into words, which leave through shared memory in the order of the columns.
+  // Where sums cannot become a factor in registers, they go through shared memory. One trip is enough if two
+  // matrices hold the even and the odd columns, since their elements then pair up into words.
   bool interleaves_;
   SharedBlock stage_;
   Shared of_rows_, counting_;

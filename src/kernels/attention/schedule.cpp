@@ -12,11 +12,13 @@ constexpr std::array kSlices = {64U, 32U};
 
 struct Estimate {
   // Less is better.
-  auto rank() const { return std::tuple(!is_meant, cost, schedule.home, padding, -schedule.slice); }
+  auto rank() const {
+    return std::tuple(!is_meant, cost, !schedule.has_matrices, schedule.home, padding, -schedule.slice);
+  }
 
   AttentionSchedule schedule;
   bool is_meant;  // whether its tile is meant for such heads, queries and shared memory
-  double cost;    // in launches
+  double cost;    // in launches of a register tile
   int64_t padding;
 };
 using Estimates = SmallVector<Estimate, 16>;
@@ -49,8 +51,7 @@ class Fitter {
       const bool is_meant =
           (!tile.only_small_heads || attention_.features <= tuning_.small_head) &&
           (!tile.only_few_queries || (attention_.queries <= schedule.rows && splits_for(schedule) > 1));
-      if ((!tile.prefetches || target_.tuning.has_spare_registers) &&
-          (tile.step % 2 == 0 || schedule.shares_layout) && schedule.threads <= 256)
+      if ((!tile.prefetches || target_.tuning.has_spare_registers) && schedule.threads <= 256)
         add_best_home(all, schedule, is_meant);
     }
   }
@@ -69,12 +70,15 @@ class Fitter {
       const std::optional<Estimate> fitted = fit(schedule, is_meant);
       if (fitted && (!best || fitted->rank() < best->rank())) best = fitted;
     };
+    const auto may_do_better = [&] {
+      return !best || best->schedule.home == Home::Slices || best->schedule.held < attention_.features;
+    };
     const int64_t unit = schedule.has_matrices ? 16 : 32, whole = ceil_div(attention_.features, unit) * unit;
     if (schedule.has_matrices) consider(Home::Registers, whole);
-    if (!best || best->cost > 1) consider(Home::SharedMemory, whole);
+    if (may_do_better()) consider(Home::SharedMemory, whole);
     schedule.prefetches = false;
     for (const uint32_t slice : kSlices) {
-      if (schedule.step == schedule.columns && (!best || best->cost > 1)) consider(Home::Slices, slice);
+      if (schedule.step == schedule.columns && may_do_better()) consider(Home::Slices, slice);
     }
     if (best) all.push_back(*best);
   }
@@ -93,8 +97,8 @@ class Fitter {
     const int64_t launches = ceil_div(padded / unit, most);
     schedule.held = ceil_div(padded / unit, launches) * unit;
     schedule.splits = splits_for(schedule);
-    return Estimate{schedule, is_meant,
-                    static_cast<double>(launches) + (is_sliced ? tuning_.cost_of_slices : 0),
+    const double passes = static_cast<double>(launches) + (is_sliced ? tuning_.cost_of_slices : 0);
+    return Estimate{schedule, is_meant, passes / (schedule.has_matrices ? tuning_.speed_of_matrices : 1),
                     padded - attention_.features};
   }
 
@@ -111,7 +115,9 @@ class Fitter {
                   kept = schedule.home == Home::Registers ? schedule.slice / width * factor : 0,
                   scores = schedule.step / width * kMatrixShare,
                   ahead = schedule.prefetches ? schedule.columns * schedule.slice / schedule.threads : 0;
-    return ((tuning_.matrix_registers - products * (kept + scores) - ahead) / results / kMatrixShare - 2) *
+    const int64_t others = (schedule.home == Home::Slices ? kMatrixShare : ahead) +
+                           (pass_ == AttentionPass::Output ? 0 : tuning_.registers_of_gradients);
+    return ((tuning_.matrix_registers - products * (kept + scores) - others) / results / kMatrixShare - 2) *
            width;
   }
 
@@ -137,13 +143,14 @@ class Fitter {
   AttentionPass pass_;
 };
 
-// Without `lists_all`, tiles of registers are only for where there are none of matrices.
+// Without `lists_all`, register tiles are left out where none could be better.
 Estimates estimates(const Target& target, const Attention& attention, AttentionPass pass, bool lists_all) {
   const Fitter fitter(target, attention, pass);
   Estimates all;
   if (has_matrices(target, attention.query.dtype) && target.has(kMatrixElements))
     fitter.add_matrix_tiles(all);
-  if (lists_all || all.empty()) fitter.add_register_tiles(all);
+  const auto is_unbeatable = [](const Estimate& one) { return one.is_meant && one.cost <= 1; };
+  if (lists_all || std::ranges::none_of(all, is_unbeatable)) fitter.add_register_tiles(all);
   return all;
 }
 

@@ -28,9 +28,9 @@ class Reader {
 
   void require(bool condition, const std::string& otherwise) const {
     if (condition) return;
-    throw std::invalid_argument("a weight of " + std::to_string(parts.rows) + " x " +
-                                std::to_string(parts.depth) + " in the format " + std::string(parts.format) +
-                                " " + otherwise);
+    throw std::runtime_error("a weight of " + std::to_string(parts.rows) + " x " +
+                             std::to_string(parts.depth) + " in the format " + std::string(parts.format) +
+                             " " + otherwise);
   }
 
   bool has(size_t number) const { return number < parts.arrays.size() && parts.arrays[number].exists(); }

@@ -17,7 +17,7 @@ struct PackedParts {
 
 // It borrows its parts' memory.
 struct PackedMatrix {
-  // Throws std::invalid_argument unless the parts have the format's dtypes and sizes.
+  // Throws unless the parts have the format's dtypes and sizes.
   static PackedMatrix of(const PackedParts& parts);
 
   int64_t rows, depth;

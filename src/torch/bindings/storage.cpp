@@ -59,6 +59,20 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArray
   return self;
 }
 
+// Module.to keeps a Parameter, and so the weights tied to it, only if its data can be swapped.
+bool can_swap_data(T self, T from) {
+  const auto is_plain = [](T tensor) {
+    return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == at::kStrided &&
+           !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python);
+  };
+  return self.key_set() == from.key_set() || (is_plain(self) && is_plain(from));
+}
+
+// As on other devices, a tensor's subclass is not asked.
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", can_swap_data);
+}
+
 ANYGPU_OPERATORS {
   using std::optional;
   implement("empty.memory_format", [](IntArrayRef sizes, optional<ScalarType> dtype,
@@ -88,14 +102,7 @@ ANYGPU_OPERATORS {
   implement("view_as_real", native::view_as_real);
   implement("view_as_complex", native::view_as_complex);
 
-  // Module.to keeps a Parameter, and so the weights tied to it, only if its data can be swapped.
-  implement("_has_compatible_shallow_copy_type", [](T self, T from) {
-    const auto is_plain = [](T tensor) {
-      return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == at::kStrided &&
-             !tensor.is_quantized() && !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python);
-    };
-    return self.key_set() == from.key_set() || (is_plain(self) && is_plain(from));
-  });
+  implement("_has_compatible_shallow_copy_type", can_swap_data);
 }
 
 }  // namespace

@@ -26,9 +26,9 @@ struct Operand {
   // All that a function's code depends on.
   struct Form {
     Kind kind;
-    DType as;
+    DType as, stored;
   };
-  Form form() const { return {kind, as}; }
+  Form form() const { return {kind, as, view.dtype}; }
   bool is_walked() const { return kind == Kind::Element || kind == Kind::Position; }
 
   Kind kind = Kind::Placeholder;

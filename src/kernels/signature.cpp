@@ -22,7 +22,7 @@ void Signature::take(const View& view) {
 
 void Signature::take(const Operand& operand) {
   const auto& [kind, as, words, view] = operand;
-  take(Operand::Form{kind, as});
+  take(Operand::Form{kind, as, view.dtype});
   if (!operand.is_walked()) take(words);
   if (kind > Operand::Kind::Constant) take(view);
 }

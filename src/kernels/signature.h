@@ -52,7 +52,9 @@ class Signature {
  private:
   template <Plain T>
   void take(const T& plain) {
-    if constexpr (!std::is_empty_v<T>) add_bytes(&plain, sizeof plain);
+    std::array<uint64_t, std::is_empty_v<T> ? 0 : ceil_div(sizeof(T), 8)> words = {};
+    if constexpr (!std::is_empty_v<T>) std::memcpy(words.data(), &plain, sizeof plain);
+    for (const uint64_t word : words) words_.push_back(word);
   }
   void take(const View& view);
   void take(const Operand& operand);

@@ -109,6 +109,7 @@ struct AttentionTuning {
   // The words that a thread may spend on scores and results, and with cooperative matrices on all matrices.
   // 0 turns those off.
   uint32_t register_sums = 256, matrix_registers = 0;
+  uint32_t sums_of_a_result = 256;      // the most of the former that one result may take
   uint32_t registers_of_gradients = 0;  // what their passes need more of the latter
   uint32_t small_head = 64;
   // A pass costs one for each launch, and more if the head goes through shared memory in slices.

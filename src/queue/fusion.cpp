@@ -118,7 +118,7 @@ size_t Fusion::rehearse(const kernels::Views& outputs, const kernels::Expression
   const auto add = [&](const kernels::Expression& part) {
     part.function.identify(kind);
     kind.add(part.operands.size());
-    for (const Operand& operand : part.operands) kind.add(operand.form(), operand.view.dtype);
+    for (const Operand& operand : part.operands) kind.add(operand.form());
   };
   add(expression);
   for (const View& output : outputs) kind.add(output.dtype);

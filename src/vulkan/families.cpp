@@ -22,8 +22,8 @@ constexpr lang::ProductTuning lean_products(uint32_t matrix_sums = 0, uint32_t r
 constexpr std::array kLeanTiles = {
     lang::AttentionTile{.rows = 64, .columns = 32, .threads = 256},
     lang::AttentionTile{.rows = 32, .columns = 32, .threads = 128},
-    lang::AttentionTile{.rows = 32, .columns = 64, .threads = 256},
     lang::kLowestTile,
+    lang::AttentionTile{.rows = 32, .columns = 64, .threads = 256},
 };
 
 constexpr std::array kLeanMatrixTiles = {
@@ -39,6 +39,14 @@ constexpr lang::AttentionTuning lean_attention(uint32_t matrix_registers = 0) {
           .matrix_registers = matrix_registers,
           .registers_of_gradients = 8,
           .speed_of_matrices = 2};
+}
+
+// The compiler for Intel's Xe spills with the last tile, and with 32 sums of one result.
+constexpr lang::AttentionTuning leanest_attention(uint32_t matrix_registers = 0) {
+  lang::AttentionTuning tuning = lean_attention(matrix_registers);
+  tuning.forward_tiles = tuning.backward_tiles = std::span(kLeanTiles).first(kLeanTiles.size() - 1);
+  tuning.sums_of_a_result = 24;
+  return tuning;
 }
 
 // Lavapipe's time to compile grows with the square of the matrices that a kernel loads.
@@ -92,7 +100,7 @@ constexpr std::array kFamilies = {
            .matrix_subgroup = 8,
            .tuning = {.family = "Xe",
                       .products = lean_products(),
-                      .attention = lean_attention(),
+                      .attention = leanest_attention(),
                       .has_spare_registers = false}},
     Family{.has = [](Gpu gpu) { return is_by(gpu, kQualcomm); },
            .matrix_subgroup = 64,
@@ -110,7 +118,7 @@ constexpr std::array kFamilies = {
     Family{.has = [](Gpu) { return true; },
            .tuning = {.family = "other",
                       .products = lean_products(32),
-                      .attention = lean_attention(56),
+                      .attention = leanest_attention(56),
                       .has_spare_registers = false}},
 };
 

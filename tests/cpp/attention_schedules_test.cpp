@@ -102,7 +102,8 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
         .array.view();
   }
 
-  void run(Attention attention, AttentionPass pass, const AttentionSchedule& schedule, bool in_spans = false) {
+  void run(Attention attention, AttentionPass pass, const AttentionSchedule& schedule,
+           bool in_spans = false) {
     const std::string name = described(pass, schedule);
     if (pass == Pass::Output) {
       attention.output = result(name, of_queries_, cpu_.o, dtype_);
@@ -114,7 +115,8 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
     if (pass >= Pass::ValueGradient) attention.value_gradient = result(name, of_keys_, cpu_.dv, dtype_);
     if (!in_spans) return attend(gpu(), attention, pass, schedule);
     // As a long sequence would be. Some rows see nothing of the first span, and some nothing of the second.
-    for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, 64), {64, has_keys_as_rows(pass) ? kQueries : kKeys}}) {
+    for (const auto& [begin, end] :
+         {std::pair<int64_t, int64_t>(0, 64), {64, has_keys_as_rows(pass) ? kQueries : kKeys}}) {
       for (uint32_t feature = 0; feature < cpu_.features; feature += schedule.held) {
         pass == Pass::Output ? attend_forward(gpu(), attention, schedule, {begin, end, feature})
                              : attend_backward(gpu(), attention, pass, schedule, {begin, end, feature});
@@ -148,7 +150,7 @@ TEST_P(AttentionSchedules, MatchTheCpu) {
                                .output_dots = input({kHeads * kQueries}, cpu_.dots, DType::F32)};
   const Pass pass = std::get<2>(GetParam());
   bool is_first = true;
-  for (AttentionSchedule schedule : all_candidates(attention, pass)) {
+  for (AttentionSchedule schedule : all_candidates(as_each_family(), attention, pass)) {
     const bool is_costly = schedule.has_matrices && schedule.step * (schedule.slice + schedule.held) > 1024;
     if (schedule.has_matrices != (dtype_ != DType::F32) ||
         (is_costly && cpu_.features > kNarrow && compiles_slowly()))

@@ -32,11 +32,11 @@ inline std::vector<Target> as_each_family() {
 // candidate runs on one problem, and the costly ones skip the others.
 inline bool compiles_slowly() { return vulkan::adapter(0).is_software(); }
 
-// The candidates of all families, each once.
+// The candidates of all those targets, each once.
 template <class... Problem>
-auto all_candidates(const Problem&... problem) {
+auto all_candidates(const std::vector<Target>& targets, const Problem&... problem) {
   decltype(candidates(Target(), problem...)) all;
-  for (const Target& target : as_each_family()) {
+  for (const Target& target : targets) {
     const auto own = candidates(target, problem...);
     EXPECT_NE(std::ranges::find(own, choose(target, problem...)), own.end()) << target.tuning.family;
     for (const auto& schedule : own) {

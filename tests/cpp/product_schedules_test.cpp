@@ -63,7 +63,7 @@ class ProductSchedules : public testing::Test {
     contraction.output = shift.view();
     contraction.output.strides = strides;
     std::vector<std::pair<ProductSchedule, Array>> results;
-    for (ProductSchedule schedule : all_candidates(contraction)) {
+    for (ProductSchedule schedule : all_candidates(targets_, contraction)) {
       if (wanted && !wanted(schedule)) continue;
       if (auto* tiles = std::get_if<ByTiles>(&schedule)) tiles->splits = splits_;
       if (auto* strips = std::get_if<ByStrips>(&schedule)) strips->splits = splits_;
@@ -99,6 +99,7 @@ class ProductSchedules : public testing::Test {
   }
 
   static constexpr float kShift = 3;
+  std::vector<Target> targets_ = as_each_family();
   std::mt19937 bits_;
   uint32_t splits_ = 1;
   std::vector<Array> arrays_;
@@ -121,6 +122,14 @@ TEST_F(ProductSchedules, MatrixTilesInVectors) {
 TEST_F(ProductSchedules, MatrixTilesOfOddSizesSplitAndTransposed) {
   splits_ = 2;
   check(matrices(DType::F16, 131, 133, 77, false), {131 * 133, 1, 131, 0}, with_affordable_matrices);
+}
+
+TEST_F(ProductSchedules, TheTileThatTheManualAdds) {
+  constexpr std::array kTiles = {
+      ProductTile{.rows = 32, .columns = 64, .depth = 16, .threads = 128, .speed = 55}};
+  targets_ = {gpu().target()};
+  targets_[0].tuning.products.register_tiles = kTiles;
+  check(matrices(DType::F32, 37, 70, 21, true), {37 * 70, 70, 1, 0});
 }
 
 TEST_F(ProductSchedules, OneRow) { check(matrices(DType::F32, 1, 37, 301, true), {37, 0, 1, 0}); }

@@ -105,10 +105,11 @@ class Fitter {
   // The features of each result that fit beside all else in the registers. It may be negative.
   int64_t room_for_results(const AttentionSchedule& schedule) const {
     const int64_t products = count_products(pass_), results = count_results(pass_);
-    if (!schedule.has_matrices)
-      return (int64_t{tuning_.register_sums} * schedule.threads / schedule.rows -
-              products * schedule.columns) /
-             results;
+    if (!schedule.has_matrices) {
+      const int64_t threads_of_a_row = schedule.threads / schedule.rows;
+      return std::min((tuning_.register_sums * threads_of_a_row - products * schedule.columns) / results,
+                      tuning_.sums_of_a_result * threads_of_a_row);
+    }
     // AMD's factors are held twice. Each result needs two matrices more while it is summed.
     const int64_t width = target_.matrix_columns,
                   factor = schedule.shares_layout ? kMatrixShare / 2 : kMatrixShare,

@@ -34,7 +34,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -117,7 +117,7 @@ sanitize: .conda/environment.yml
 $(MESA)/tools/environment.yml: tools/other_gpus/environment.yml
 	$(create_environment)
 
-$(MESA)/drivers/fetch.sh: tools/other_gpus/fetch.sh | $(MESA)/tools/environment.yml .conda/environment.yml
+$(MESA)/drivers/fetch.sh: tools/other_gpus/fetch.sh tools/unpack_debian.sh | $(MESA)/tools/environment.yml .conda/environment.yml
 	rm -rf $(@D)
 	PATH="$(CURDIR)/$(MESA)/tools/bin:$$PATH" $< $(@D)
 	cp $< $@
@@ -141,6 +141,10 @@ wheel: build/wheel-environment/environment.yml
 		"$(WHEEL_PREFIX)/bin/python" -m pip wheel --verbose --no-build-isolation --no-deps --wheel-dir $(OUT)/dist -Cbuild-dir=$(OUT) .
 	rm -rf $(DIST)
 	"$(WHEEL_PREFIX)/bin/auditwheel" repair --exclude libtorch_cpu.so --exclude libc10.so --wheel-dir $(DIST) $(OUT)/dist/*.whl
+
+test-install:
+	$(MAKE) wheel TORCH="2.11 2.14"
+	python3 tools/check_install.py $(ARGS)
 
 conformance: build
 	PYTHONPATH=tests "$(BIN)/python" -m conformance $(ARGS)

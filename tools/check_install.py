@@ -1,6 +1,6 @@
 """Try the ways to install as a user of Debian 12 would, in plain venvs with PyPI's PyTorch.
 
-The package itself comes only from a local folder, or from the last commit of this clone.
+The package comes only from the wheel that `make test-install` builds, or from this clone's last commit.
 """
 
 import argparse
@@ -19,9 +19,10 @@ DEBIAN_PACKAGES = ["libvulkan1", "libvulkan-dev", "spirv-headers", "mesa-vulkan-
 TRAIN = """
 import sys
 import torch
-torch.manual_seed(0)
+import torch_anygpu
 if torch.cuda.is_available():  # elsewhere `import torch` must be enough
-    __import__("torch_anygpu").enable()
+    torch_anygpu.enable()
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1)).to("anygpu")
 optimizer, x = torch.optim.Adam(model.parameters(), 0.03), torch.randn(64, 4).to("anygpu")
 for _ in range(200):
@@ -30,7 +31,6 @@ for _ in range(200):
     loss.backward()
     optimizer.step()
 assert loss.item() < 0.05, loss
-import torch_anygpu
 torch_anygpu.export_web(model, (x,), sys.argv[1])
 """
 

@@ -63,6 +63,7 @@ def _register() -> None:
         _int4_checkpoints,
         _integrations,
         _old_sparse_files,
+        _scaled_mm,
         _torch_tools,
         _traced_strides,
     )
@@ -80,6 +81,7 @@ def _register() -> None:
     _int4_checkpoints.install()
     _traced_strides.install()
     _old_sparse_files.install()
+    _scaled_mm.install()
     if _integrations.are_on():
         _integrations.install()
 

@@ -34,3 +34,11 @@ def is_ours(device: object) -> bool:
 def on_other_devices(device_map: dict[str, Any]) -> dict[str, Any]:
     """In Hugging Face's device maps, a number is an index of the accelerator."""
     return {name: at for name, at in device_map.items() if not isinstance(at, int) and not is_ours(at)}
+
+
+def is_in_device_map(device_map: Any) -> bool:
+    """Whether one of Hugging Face's device maps, or its word for making one, puts anything on anygpu."""
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return is_preferred()
+    places = device_map if isinstance(device_map, dict) else {"": device_map}
+    return len(on_other_devices(places)) < len(places)

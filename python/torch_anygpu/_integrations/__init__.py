@@ -14,6 +14,7 @@ FILE_OF_LIBRARY = {
     "accelerate": "accelerate",
     "bitsandbytes": "bitsandbytes",
     "diffusers": "diffusers",
+    "gptqmodel": "gptqmodel",
     "kernels": "kernels",
     "lightning": "lightning",
     "lightning_fabric": "lightning",

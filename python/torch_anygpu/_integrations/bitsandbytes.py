@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_anygpu._patching import Function, extend
+from torch_anygpu import _packed
+from torch_anygpu._patching import Function, around, extend
 
 _NESTED_GROUP = 256
 
@@ -74,6 +75,21 @@ def _gemm_4bit(
             packed_scales, code_of_scales, scales, _NESTED_GROUP, packed_scales.shape, torch.float32, offset
         )
     return _linear_4bit(x, packed, _code(kind, x.device), scales, group, shape, bias)
+
+
+@around("bitsandbytes.autograd._functions", "MatMul4Bit.backward", "ctx", "grad_output")
+def _gradients_4bit(original: Function, ctx: Any, grad_output: Tensor) -> Any:
+    if ctx.is_empty or grad_output.device.type != "anygpu" or not ctx.needs_input_grad[0]:
+        return original(ctx, grad_output)
+    state, scales = ctx.state, ctx.state.absmax
+    if state.nested:
+        scales = torch.ops.anygpu.decode_blocks(
+            scales, state.state2.code, state.state2.absmax, _NESTED_GROUP, scales.shape, torch.float32, state.offset
+        )
+    parts = [ctx.tensors[1].reshape(-1).view(torch.uint8), _code(state.quant_type, grad_output.device), scales]
+    weight = _packed.Weight("CODES", parts, tuple(state.shape), (1, state.blocksize))
+    of_bias = grad_output.sum(0, dtype=ctx.dtype_bias) if ctx.needs_input_grad[3] else None
+    return _packed.linear(grad_output, weight, sums_rows=True), None, None, of_bias, None
 
 
 def _register(name: str, kernel: Function) -> None:

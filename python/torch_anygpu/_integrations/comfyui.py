@@ -1,5 +1,6 @@
 """ComfyUI is a program for CUDA. It chooses its methods by PyTorch's build, which says nothing of anygpu."""
 
+import importlib
 from argparse import Namespace
 
 import torch_anygpu
@@ -14,6 +15,7 @@ def _choose_options(options: Namespace) -> None:
     torch_anygpu.enable(as_cuda=True)
     if not options.use_split_cross_attention and not options.use_quad_cross_attention:
         options.use_pytorch_cross_attention = True
+    importlib.import_module("torch_anygpu._integrations.comfyui_gguf")
     options.disable_xformers = True
     options.disable_pinned_memory = True  # it would pin memory that exists, which only CUDA can
     options.disable_async_offload = options.async_offload is None  # all streams share one queue

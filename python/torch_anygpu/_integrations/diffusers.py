@@ -1,7 +1,10 @@
-"""diffusers finds any accelerator, but prepares its memory as it would CUDA's."""
+"""diffusers finds any accelerator, but prepares its memory as it would CUDA's, and expands GGUF's blocks."""
 
 from typing import Any
 
+import torch
+
+from torch_anygpu import _packed
 from torch_anygpu._choice import is_preferred, on_other_devices, translated
 from torch_anygpu._patching import Function, around, extend
 
@@ -31,3 +34,23 @@ def _without_cuda(original: Function, *arguments: Any, **options: Any) -> Any:
     if "device_map" in options:
         options["device_map"] = translated(options["device_map"])
     return original(*arguments, **options)
+
+
+def _decode_blocks(weight: _packed.Weight, rows: _packed.Rows) -> torch.Tensor:
+    import gguf
+    from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
+
+    kind = gguf.GGMLQuantizationType[weight.format.removeprefix("GGUF_")]
+    floats: torch.Tensor = dequantize_gguf_tensor(GGUFParameter(weight.part(0)[rows], quant_type=kind))
+    return floats
+
+
+@around("diffusers.quantizers.gguf.utils", "GGUFLinear.forward_native", "inputs")
+def _reads_blocks(original: Function, layer: Any, inputs: torch.Tensor) -> Any:
+    kind = getattr(layer.weight, "quant_type", None)
+    is_cast = inputs.dtype == layer.compute_dtype or torch.is_autocast_enabled("anygpu")
+    if inputs.device.type != "anygpu" or kind is None or not is_cast:
+        return original(layer, inputs)
+    blocks, sizes = layer.weight.as_tensor().view(torch.uint8), tuple(layer.weight.quant_shape)
+    weight = _packed.Weight("GGUF_" + kind.name, [blocks], sizes, (), _decode_blocks)
+    return _packed.linear(inputs, weight, layer.bias)

@@ -9,6 +9,7 @@ import torch
 
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
+from torch_anygpu._integrations import checkpoints  # noqa: F401
 from torch_anygpu._patching import Function, around
 
 anygpu = torch.get_device_module("anygpu")

@@ -18,6 +18,7 @@ _PURE_MODULES = {
     *(f"torch._ops.{library}" for library in ("aten", "prims", "bitsandbytes", "torchao", "torchvision")),
 }
 _PURE_INTERNALS = torch._C._set_grad_enabled, torch._C._log_api_usage_once
+_PURE_OF_OURS = {"anygpu.packed_linear", "anygpu.differentiable_packed_linear", "anygpu.unpack"}
 # These see or change where a tensor lies, or what autograd knows of it.
 _BEYOND_VALUES = re.compile(
     r"as_strided|storage|data_ptr|resize|hook|retain_grad|^(set_|setattr|backward|_print)\b"
@@ -46,6 +47,7 @@ def _is_pure(node: torch.fx.Node) -> bool:
         getattr(node.target, "__module__", None) in _PURE_MODULES
         or getattr(node.target, "__objclass__", None) is torch._C.TensorBase
         or node.target in _PURE_INTERNALS
+        or str(node.target).removesuffix(".default") in _PURE_OF_OURS
     )
 
 

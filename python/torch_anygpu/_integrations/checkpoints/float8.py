@@ -1,0 +1,94 @@
+"""float8 weights with a scale for each block. As on the CPU, activations are not quantized."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_anygpu import _packed
+from torch_anygpu._integrations.checkpoints.loading import PACKING, claim, is_only_called
+from torch_anygpu._patching import Function, around
+
+_QUANTIZER = "transformers.quantizers.quantizer_finegrained_fp8"
+
+
+def _decode(weight: _packed.Weight, rows: _packed.Rows) -> Tensor:
+    elements, (down, across) = weight.part(0), weight.group
+    numbers = torch.arange(len(elements), device=elements.device)[rows]
+    scales = weight.part(1)[numbers // down].repeat_interleave(across, 1)[:, : weight.sizes[-1]]
+    return elements[rows].float() * scales
+
+
+def _weight(elements: Tensor, scales: Tensor, block: tuple[int, ...]) -> _packed.Weight:
+    parts: list[Tensor | None] = [elements.flatten(0, -2), scales.flatten(0, -2)]
+    return _packed.Weight("BYTES", parts, tuple(elements.shape), block, _decode)
+
+
+def _adopt(layer: nn.Module, theirs: Any) -> None:
+    for name, parameter in theirs.named_parameters(recurse=False):
+        layer.register_parameter(name, parameter)
+
+
+class Float8Linear(_packed.PackedLinear):
+    weight_scale_inv: Tensor
+
+    def __init__(self, theirs: Any) -> None:
+        super().__init__(theirs.in_features, theirs.out_features, theirs.bias)
+        self.block_size = tuple(theirs.block_size)
+        _adopt(self, theirs)
+
+    def packed(self) -> _packed.Weight:
+        return _weight(self.weight, self.weight_scale_inv, self.block_size)
+
+
+class Float8Experts(_packed.PackedExperts):
+    def __init__(self, theirs: Any, plain: Any) -> None:
+        super().__init__(theirs.num_experts)
+        self.block_size, self.apply_gate = tuple(theirs.block_size), plain._apply_gate
+        _adopt(self, theirs)
+
+    def packed(self, projection: str) -> _packed.Weight:
+        return _weight(getattr(self, projection), getattr(self, f"{projection}_scale_inv"), self.block_size)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        result: Tensor = self.apply_gate(gate_up)
+        return result
+
+
+def _can_pack(model: Any, name: str, module: Any, block_rows: int) -> bool:
+    if not name.endswith(".experts"):
+        return not isinstance(module, nn.Linear) or (type(module) is nn.Linear and is_only_called(model, name))
+    # A block must not hold rows of two experts, or of a gate and its "up".
+    return (
+        {own for own, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and not getattr(module, "is_transposed", True)
+        and all(size % block_rows == 0 for size in module.down_proj.shape[1:])
+    )
+
+
+@around(_QUANTIZER, "FineGrainedFP8HfQuantizer.validate_environment")
+def _needs_no_triton(original: Function, quantizer: Any, *arguments: Any, **options: Any) -> None:
+    config = quantizer.quantization_config
+    is_known = config.weight_block_size and config.scale_fmt == "float" and config.expert_dtype != "fp4"
+    if not (is_known and claim(quantizer, options.get("device_map"))):
+        original(quantizer, *arguments, **options)
+
+
+@around(_QUANTIZER, "FineGrainedFP8HfQuantizer._process_model_before_weight_loading", "model")
+def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) -> Any:
+    if quantizer not in PACKING:
+        return original(quantizer, model, **options)
+    from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear, logger
+
+    config, plain = quantizer.quantization_config, dict(model.named_modules())
+    block_rows = config.weight_block_size[0]
+    odd = [name for name, module in plain.items() if not _can_pack(model, name, module, block_rows)]
+    if odd:
+        logger.warning(f"This float8 model is expanded, because anygpu cannot keep {odd[0]} packed.")
+        config.dequantize = True
+    original(quantizer, model, **options)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, FP8Linear):
+            model.set_submodule(name, Float8Linear(module))
+        elif isinstance(module, FP8Experts):
+            model.set_submodule(name, Float8Experts(module, plain[name]))

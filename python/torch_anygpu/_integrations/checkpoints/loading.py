@@ -1,0 +1,53 @@
+"""What the formats share: which loads are for anygpu, and which layers may be replaced."""
+
+import functools
+import inspect
+import re
+import weakref
+from typing import Any
+
+from torch import nn
+
+from torch_anygpu._choice import is_in_device_map
+from torch_anygpu._patching import Function, around, replace
+
+# The quantizers whose weights stay packed. Any other does what it does without anygpu.
+PACKING: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def claim(quantizer: Any, device_map: Any) -> bool:
+    is_expanded = getattr(quantizer.quantization_config, "dequantize", False)
+    if quantizer.pre_quantized and not is_expanded and is_in_device_map(device_map):
+        PACKING.add(quantizer)
+    return quantizer in PACKING
+
+
+@around("transformers.quantizers.quantizer_awq", "AwqQuantizer.validate_environment")
+@around("transformers.quantizers.quantizer_gptq", "GptqHfQuantizer.validate_environment")
+def _claim_gptqmodels(original: Function, quantizer: Any, *arguments: Any, **options: Any) -> Any:
+    claim(quantizer, options.get("device_map"))
+    return original(quantizer, *arguments, **options)
+
+
+@replace("transformers.quantizers.base", "HfQuantizer.is_compileable")
+def _replays(original: Any) -> property:
+    return property(lambda quantizer: quantizer in PACKING or original.fget(quantizer))
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> frozenset[str]:
+    if kind.__module__.startswith("torch.") or not issubclass(kind, nn.Module):
+        return frozenset()
+    try:
+        source = inspect.getsource(kind)
+    except (OSError, TypeError):
+        source = ""
+    own = re.findall(r"\bself\.(?:\w+\.)*(\w+)\.weight\b(?!\.device)", source)
+    return frozenset(own).union(*map(_weights_read_by, kind.__bases__))
+
+
+def is_only_called(model: nn.Module, name: str) -> bool:
+    """Some models read a layer's weight, or cast to its dtype, as T5 and Mamba do. They would get bytes."""
+    *path, last = name.split(".")
+    owners = (model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1))
+    return not any(last in _weights_read_by(type(owner)) for owner in owners)

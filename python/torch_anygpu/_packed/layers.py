@@ -1,0 +1,53 @@
+"""The bases of layers that stand in a model where its library has none for the device."""
+
+import torch
+from torch import Tensor, nn
+
+from torch_anygpu._packed.functions import experts, linear, unpacked
+from torch_anygpu._packed.weight import Weight
+
+
+class PackedLinear(nn.Linear):
+    """It is an `nn.Linear`, so that PEFT finds and wraps it."""
+
+    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        self.register_parameter("bias", bias)
+
+    def packed(self) -> Weight:
+        raise NotImplementedError
+
+    def unpacked(self) -> Tensor:
+        return unpacked(self.packed(), torch.float32)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.packed(), self.bias)
+
+
+class PackedExperts(nn.Module):
+    """Gated experts with the projections "gate_up_proj" and "down_proj", called as transformers calls its own."""
+
+    def __init__(self, num_experts: int) -> None:
+        super().__init__()
+        self.num_experts = num_experts
+
+    def packed(self, projection: str) -> Weight:
+        raise NotImplementedError
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _project(self, projection: str, x: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
+        result, bias = experts(x, self.packed(projection), ends), getattr(self, f"{projection}_bias", None)
+        return result if bias is None else result + bias[owners].to(result.dtype)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tokens, choices = top_k_index.shape
+        owners, order = top_k_index.reshape(-1).sort(stable=True)
+        everyone = torch.arange(self.num_experts, device=owners.device)
+        ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
+        gate_up = self._project("gate_up_proj", hidden_states[order // choices], owners, ends)
+        results = self._project("down_proj", self.gated(gate_up), owners, ends)
+        by_token = torch.empty_like(results).index_copy(0, order, results).unflatten(0, (tokens, choices))
+        return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

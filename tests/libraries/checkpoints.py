@@ -1,0 +1,68 @@
+"""What the tests of quantized checkpoints share."""
+
+import peft
+import torch
+import transformers
+from parity import DEVICE, assert_same
+from safetensors.torch import save_file
+
+PROMPT = torch.tensor([[3, 9, 4, 17, 5]])
+CLOSE = {"rtol": 1e-3, "atol": 1e-3}
+
+
+def load(folder, device, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, **options)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(PROMPT.to(model.device)).logits
+
+
+def size(model):
+    return sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+
+
+def words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def save(folder, model, pack, **quantization):
+    """`pack` gives the tensors that stand for a projection's weight, by what follows the projection's name."""
+    model.save_pretrained(folder)  # which also parts the experts, as their checkpoints do
+    model.config.quantization_config = quantization
+    model.config.save_pretrained(folder)
+    tensors, file = {}, folder / "model.safetensors"
+    for name, x in transformers.modeling_utils.load_state_dict(str(file)).items():
+        stem = name.removesuffix(".weight")
+        if stem.endswith("_proj"):
+            tensors |= {stem + suffix: part for suffix, part in pack(x).items()}
+        else:
+            tensors[name] = torch.randn_like(x) / 8 if name.endswith("bias") else x.clone()
+    file.unlink()
+    save_file(tensors, file)
+
+
+def assert_same_lora_gradients(model, reference, config=None, **tolerance):
+    def gradients(base):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"], **config or {}))
+        trained = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
+        for number, parameter in enumerate(trained):
+            drawn = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(number))
+            if parameter.dim() == 2:
+                parameter.data.copy_(drawn / 8)
+        tokens = PROMPT.to(base.device)
+        return tuned, torch.autograd.grad(tuned(tokens, labels=tokens).loss, trained)
+
+    tuned, got = gradients(model)
+    assert_same(got, gradients(reference)[1], **tolerance or CLOSE)
+    return tuned
+
+
+def assert_survives_saving_and_moving(model, folder, **tolerance):
+    want = logits(model).cpu()
+    model.save_pretrained(folder / "saved")
+    assert_same(logits(load(folder / "saved", DEVICE)), want, rtol=0, atol=0)
+    torch.testing.assert_close(logits(model.to("cpu")), want, **tolerance or CLOSE)
+    model.to(DEVICE)

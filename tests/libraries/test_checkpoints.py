@@ -83,6 +83,6 @@ def test_compressed_tensors(tmp_path, bits, group, symmetric):
 
 
 def test_quantized_activations_take_the_librarys_way(tmp_path):
-    activations = {"num_bits": 4, "strategy": "token", "dynamic": True}
+    activations = {"num_bits": 4, "strategy": "token", "dynamic": True, "symmetric": False}
     model, reference = compressed(tmp_path, 4, 16, True, input_activations=activations)
     assert_same(logits(model), logits(reference), **CLOSE)

@@ -10,33 +10,33 @@ from checkpoints import CLOSE, PROMPT, load, logits, size
 from parity import DEVICE, Sampler, assert_same
 from test_packed_formats import GGUF, gguf_blocks
 
-from torch_anygpu._integrations.checkpoints.gguf_layers import Blocks, GgufEmbedding, GgufLinear
+from torch_anygpu._integrations.checkpoints.gguf_layers import Blocks, GgufEmbedding, GgufLinear, replace_layers
 
 Kind = gguf.GGMLQuantizationType
 ATTENTION = {"attn_q": (32, 32), "attn_k": (16, 32), "attn_v": (16, 32), "attn_output": (32, 32)}
 MLP = {"ffn_gate": (64, 32), "ffn_up": (64, 32), "ffn_down": (32, 64)}
 NORMS = {"attn_norm": (32,), "ffn_norm": (32,)}
 HEAD_NORMS = {"attn_q_norm": (16,), "attn_k_norm": (16,)}
-EXPERTS = {"ffn_gate_inp": (4, 32)} | {f"{name}_exps": (4, *shape) for name, shape in MLP.items()}
+EXPERTS = {"ffn_gate_exps": (4, 768, 32), "ffn_up_exps": (4, 768, 32), "ffn_down_exps": (4, 32, 768)}
 FUSED = {"attn_qkv": (96, 32), "attn_output": (32, 32), "ffn_up": (128, 32), "ffn_down": (32, 128)}
 UNTIED = {"output": (32, 32), "output_norm": (32,)}
 # The tensors of a block, and the others.
 ARCHITECTURES = {
     "llama": (ATTENTION | MLP | NORMS, UNTIED),
     "lfm2": (ATTENTION | MLP | NORMS | HEAD_NORMS, {"token_embd_norm": (32,)}),
-    "qwen3moe": (ATTENTION | EXPERTS | NORMS | HEAD_NORMS, UNTIED),
+    "qwen3moe": (ATTENTION | EXPERTS | NORMS | HEAD_NORMS | {"ffn_gate_inp": (4, 32)}, UNTIED),
     "gemma3": (
         ATTENTION | MLP | NORMS | HEAD_NORMS | {"post_attention_norm": (32,), "post_ffw_norm": (32,)},
         {"output_norm": (32,)},
     ),
-    "gpt2": (FUSED | NORMS, UNTIED | {"position_embd": (64, 32)}),
+    "gpt2": (FUSED | NORMS, UNTIED | {"position_embd": (1024, 32)}),
 }
 
 
 def write(folder, architecture):
     writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture)
     numbers = {"context_length": 64, "embedding_length": 32, "block_count": 1, "vocab_size": 32}
-    numbers |= {"feed_forward_length": 128 if architecture == "gpt2" else 64, "expert_feed_forward_length": 64}
+    numbers |= {"feed_forward_length": 128 if architecture == "gpt2" else 64}
     numbers |= {"head_count": 2, "head_count_kv": [1] if architecture == "lfm2" else 1, "key_length": 16}
     numbers |= {"expert_count": 4, "expert_used_count": 2, "shortconv_l_cache": 3, "rope_dimension_count": 16}
     numbers |= {"layer_norm_rms_eps": 1e-5, "rope_freq_base": 1e4, "tokenizer_model": "gpt2"}
@@ -110,8 +110,6 @@ def test_generating_with_replay_and_then_lora(tmp_path):
 
 
 def test_a_layer_whose_weight_the_model_reads_is_expanded():
-    from torch_anygpu._integrations.checkpoints.gguf_layers import replace_layers
-
     with torch.device("meta"):
         model = transformers.T5EncoderModel(transformers.T5Config(num_layers=1))
     stem, blocks = "encoder.block.0.layer.1.DenseReluDense", Blocks("Q4_0", 32, 18)

@@ -57,6 +57,21 @@ def test_a_4_bit_layer_is_not_expanded():
     assert torch.anygpu.max_memory_allocated() - torch.anygpu.memory_allocated() < layer.weight.nbytes / 4
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_4_bit_layers_gradients_do_not_expand_it(nested):
+    layer = bitsandbytes.nn.Linear4bit(512, 1024, quant_type="nf4", compress_statistics=nested).to(DEVICE)
+    x, weights = torch.randn(2, 1, 512, device=DEVICE, requires_grad=True), torch.randn(2, 1, 1024)
+    y = layer(x)
+    torch.anygpu.synchronize()
+    torch.anygpu.reset_peak_memory_stats()
+    gradients = torch.autograd.grad(y, [x, layer.bias], weights.to(DEVICE))
+    torch.anygpu.synchronize()
+    assert torch.anygpu.max_memory_allocated() - torch.anygpu.memory_allocated() < layer.weight.nbytes
+    weight = copy.deepcopy(layer.weight).cpu()
+    expanded = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+    assert_same(gradients, [weights @ expanded, weights.sum((0, 1))], rtol=1e-4, atol=1e-4)
+
+
 def test_8_bits(tmp_path):
     model = load(tmp_path, load_in_8bit=True)
     assert_same(logits(model), logits(load(tmp_path, "cpu", load_in_8bit=True)), rtol=0.05, atol=0.2)

@@ -17,7 +17,11 @@ _PURE_MODULES = {
     *("torch.amp.autocast_mode", "torch.nn.attention"),
     *(f"torch._ops.{library}" for library in ("aten", "prims", "bitsandbytes", "torchao", "torchvision")),
 }
-_PURE_INTERNALS = torch._C._set_grad_enabled, torch._C._log_api_usage_once
+_PURE_INTERNALS = (
+    torch._C._set_grad_enabled,
+    torch._C._log_api_usage_once,
+    torch._C._are_functorch_transforms_active,
+)
 _PURE_OF_OURS = {"anygpu.packed_linear", "anygpu.differentiable_packed_linear", "anygpu.unpack"}
 # These see or change where a tensor lies, or what autograd knows of it.
 _BEYOND_VALUES = re.compile(

@@ -32,8 +32,9 @@ def _adopt(layer: nn.Module, theirs: Any) -> None:
 class Float8Linear(_packed.PackedLinear):
     weight_scale_inv: Tensor
 
-    def __init__(self, theirs: Any) -> None:
+    def __init__(self, theirs: Any, plain: Any) -> None:
         super().__init__(theirs.in_features, theirs.out_features, theirs.bias)
+        self.compute_dtype = plain.weight.dtype  # or PEFT would make its adapters in float8
         self.block_size = tuple(theirs.block_size)
         _adopt(self, theirs)
 
@@ -89,6 +90,6 @@ def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) 
     original(quantizer, model, **options)
     for name, module in list(model.named_modules()):
         if isinstance(module, FP8Linear):
-            model.set_submodule(name, Float8Linear(module))
+            model.set_submodule(name, Float8Linear(module, plain[name]))
         elif isinstance(module, FP8Experts):
             model.set_submodule(name, Float8Experts(module, plain[name]))

@@ -106,7 +106,8 @@ Value round(Value x) { return round_with(native_round, x); }
 
 Value sign(Value x) {
   if (x.type() == Type::Bool) return x;
-  if (!is_complex(x.type())) return select(less(0, x), like(x, 1), select(less(x, 0), like(x, -1), 0));
+  // Some compilers turn a choice between -1 and 0 into a negation, which gives -0.
+  if (!is_complex(x.type())) return convert(less(0, x), x.type()) - convert(less(x, 0), x.type());
   return select(is_zero(x), 0, divide(x, complex(abs(x), 0)));
 }
 

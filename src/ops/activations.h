@@ -107,7 +107,9 @@ inline Value shrink_backward(Value grad, Value x, Value bound) {
 }
 inline Value hardshrink(Value x, Value bound) { return shrink_backward(x, x, bound); }
 inline Value softshrink(Value x, Value bound) {
-  return select(less(bound, x), x - bound, select(less(x, -bound), x + bound, x * 0));
+  // The CPU's `x * 0`, which some compilers would turn into 0.
+  const Value vanished = math::copysign(select(math::is_finite(x), like(x, 0), math::nan_like(x)), x);
+  return select(less(bound, x), x - bound, select(less(x, -bound), x + bound, vanished));
 }
 
 }  // namespace anygpu::ops

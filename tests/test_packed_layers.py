@@ -101,7 +101,10 @@ def scaled(rows, depth, recipe, is_right):
     ids="-".join,
 )
 def test_scaled_mm(recipes):
-    (a, of_a, left), (b, of_b, right) = scaled(128, 256, recipes[0], False), scaled(256, 256, recipes[1], True)
+    (a, of_a, left), (b, of_b, right) = (
+        scaled(128, 256, recipes[0], False),
+        scaled(256, 256, recipes[1], True),
+    )
     kinds, bias = [getattr(ScalingType, recipe) for recipe in recipes], torch.randn(256).bfloat16()
     got = scaled_mm(a, b.T, of_a, kinds[0], of_b, kinds[1], bias=bias.to(DEVICE))
     assert_same(got, (left @ right.T + bias).bfloat16(), rtol=1e-2, atol=1e-4)

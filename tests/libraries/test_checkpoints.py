@@ -21,7 +21,10 @@ def test_mxfp4(tmp_path):
         if x.dim() == 2:
             return {".weight": x.clone()}
         shape = len(x), x.shape[2], x.shape[1] // 32
-        return {"_blocks": words(*shape, 4).view(torch.uint8), "_scales": torch.randint(120, 124, shape).byte()}
+        return {
+            "_blocks": words(*shape, 4).view(torch.uint8),
+            "_scales": torch.randint(120, 124, shape).byte(),
+        }
 
     config = transformers.GptOssConfig(**SIZES, **HEADS, intermediate_size=64, num_local_experts=4)
     checkpoints.save(tmp_path, transformers.GptOssForCausalLM(config), pack, quant_method="mxfp4")

@@ -10,7 +10,12 @@ from checkpoints import CLOSE, PROMPT, load, logits, size
 from parity import DEVICE, Sampler, assert_same
 from test_packed_formats import GGUF, gguf_blocks
 
-from torch_anygpu._integrations.checkpoints.gguf_layers import Blocks, GgufEmbedding, GgufLinear, replace_layers
+from torch_anygpu._integrations.checkpoints.gguf_layers import (
+    Blocks,
+    GgufEmbedding,
+    GgufLinear,
+    replace_layers,
+)
 
 Kind = gguf.GGMLQuantizationType
 ATTENTION = {"attn_q": (32, 32), "attn_k": (16, 32), "attn_v": (16, 32), "attn_output": (32, 32)}
@@ -43,7 +48,9 @@ def write(folder, architecture):
     for name, value in (numbers | {"token_list": [str(number) for number in range(32)]}).items():
         getattr(writer, f"add_{name}")(value)
     block, others = ARCHITECTURES[architecture]
-    for name, shape in ({f"blk.0.{k}": v for k, v in block.items()} | others | {"token_embd": (32, 32)}).items():
+    for name, shape in (
+        {f"blk.0.{k}": v for k, v in block.items()} | others | {"token_embd": (32, 32)}
+    ).items():
         values = torch.randn(shape).numpy() / 4
         if len(shape) == 1:
             writer.add_tensor(f"{name}.weight", values + 1)
@@ -93,7 +100,13 @@ def test_architectures(tmp_path, architecture):
 
 
 def test_offloading(tmp_path):
-    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers": "cpu", "model.norm": 0, "lm_head": 0}
+    places = {
+        "model.embed_tokens": 0,
+        "model.rotary_emb": 0,
+        "model.layers": "cpu",
+        "model.norm": 0,
+        "lm_head": 0,
+    }
     model, reference = models(tmp_path, "llama", places)
     assert_same(logits(model), logits(reference), **CLOSE)
 

@@ -50,7 +50,9 @@ def test_checkpoints(tmp_path, monkeypatch, method, bits, group, options):
     write(tmp_path, method, bits, group, **options)
     model, reference = load(tmp_path, DEVICE), load(tmp_path, "cpu")
     used, linear = [], _packed.linear
-    monkeypatch.setattr(_packed, "linear", lambda x, weight, bias: used.append(weight) or linear(x, weight, bias))
+    monkeypatch.setattr(
+        _packed, "linear", lambda x, weight, bias: used.append(weight) or linear(x, weight, bias)
+    )
     with torch.compiler.set_stance("force_eager"):  # the library compiles its expansion
         want = logits(reference)
         assert_same(logits(model), want, **CLOSE)

@@ -84,9 +84,19 @@ def _gradients_4bit(original: Function, ctx: Any, grad_output: Tensor) -> Any:
     state, scales = ctx.state, ctx.state.absmax
     if state.nested:
         scales = torch.ops.anygpu.decode_blocks(
-            scales, state.state2.code, state.state2.absmax, _NESTED_GROUP, scales.shape, torch.float32, state.offset
+            scales,
+            state.state2.code,
+            state.state2.absmax,
+            _NESTED_GROUP,
+            scales.shape,
+            torch.float32,
+            state.offset,
         )
-    parts = [ctx.tensors[1].reshape(-1).view(torch.uint8), _code(state.quant_type, grad_output.device), scales]
+    parts = [
+        ctx.tensors[1].reshape(-1).view(torch.uint8),
+        _code(state.quant_type, grad_output.device),
+        scales,
+    ]
     weight = _packed.Weight("CODES", parts, tuple(state.shape), (1, state.blocksize))
     of_bias = grad_output.sum(0, dtype=ctx.dtype_bias) if ctx.needs_input_grad[3] else None
     return _packed.linear(grad_output, weight, sums_rows=True), None, None, of_bias, None

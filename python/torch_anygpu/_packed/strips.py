@@ -58,5 +58,7 @@ def product(x: Tensor, weight: Weight, ends: Tensor | None, sums_rows: bool) -> 
         return result
     rows, depth = weight.sizes[-2:]
     *routed, rest = x.tensor_split(ends.tolist())
-    results = [_Product.apply(part, held, at * rows, sums_rows) for at, part in enumerate(routed) if len(part)]
+    results = [
+        _Product.apply(part, held, at * rows, sums_rows) for at, part in enumerate(routed) if len(part)
+    ]
     return torch.cat([*results, rest.new_zeros(len(rest), depth if sums_rows else rows)])

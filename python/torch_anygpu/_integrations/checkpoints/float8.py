@@ -58,7 +58,9 @@ class Float8Experts(_packed.PackedExperts):
 
 def _can_pack(model: Any, name: str, module: Any, block_rows: int) -> bool:
     if not name.endswith(".experts"):
-        return not isinstance(module, nn.Linear) or (type(module) is nn.Linear and is_only_called(model, name))
+        return not isinstance(module, nn.Linear) or (
+            type(module) is nn.Linear and is_only_called(model, name)
+        )
     # A block must not hold rows of two experts, or of a gate and its "up".
     return (
         {own for own, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}

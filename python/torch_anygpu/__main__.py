@@ -43,6 +43,13 @@ def main() -> int:
         "--device", help="such as anygpu:1, cuda, mps or xpu; by default, PyTorch's accelerator"
     )
     check.add_argument("--json", action="store_true", help="print the result as JSON")
+    tune = commands.add_parser("tune", help="find the quickest kernels for this GPU, and keep the result")
+    tune.add_argument("--device", default="anygpu", help="such as anygpu:1")
+    tune.add_argument("--seconds", type=float, default=60, help="start nothing new after this long")
+    tune.add_argument(
+        "--only", default="", metavar="TEXT", help='the kinds whose names have it, such as "product"'
+    )
+    tune.add_argument("--forget", action="store_true", help="go back to the defaults instead")
     page = commands.add_parser("web-check", help="write a page that tests the visitor's GPU on WebGPU")
     page.add_argument("directory", type=Path, metavar="DIR")
     script = commands.add_parser(
@@ -62,6 +69,10 @@ def main() -> int:
             from torch_anygpu import _info
 
             return _info.list_patches() if options.patches else _info.main()
+        if options.command == "tune":
+            from torch_anygpu import _tune
+
+            return _tune.main(options.device, options.seconds, options.only, options.forget)
         if options.command == "web-check":
             return web_check(options.directory)
         if not options.program:

@@ -67,11 +67,13 @@ def versions() -> dict[str, str]:
 def _describe(index: int) -> str:
     gpu = torch.get_device_module("anygpu").get_device_properties(index)
     kind = "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete"
+    settled = len(torch.ops.anygpu.settled_rows(index))
+    measured = f", and by `tune` for {settled} of the kinds of problem" if settled else ""
     return (
         f"anygpu:{index}: {gpu.name}, {kind}\n"
         f"  driver: {gpu.driver}\n"
         f"  memory: {gpu.total_memory >> 20} MiB, at most {gpu.max_tensor_bytes >> 20} MiB a tensor\n"
-        f"  tuned as: {torch.ops.anygpu.family(index)}\n"
+        f"  tuned as: {torch.ops.anygpu.family(index)}{measured}\n"
         f"  features: {', '.join(torch.ops.anygpu.features(index))}"
     )
 

@@ -98,4 +98,8 @@ Arguments BoundOperands::arguments(const Values& walked, const Values& handed, c
   return {std::move(all), handed};
 }
 
+Operand Launcher::fault(const std::string&, bool) {
+  throw std::logic_error("a skeleton has no faults of its own");
+}
+
 }  // namespace anygpu::kernels

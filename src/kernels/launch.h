@@ -55,6 +55,17 @@ struct BoundStorage {
 };
 
 class Launch;
+struct Attention;
+struct ScheduledPass;
+struct ByReduction;
+struct ByRuns;
+struct ByTiles;
+struct ByStrips;
+
+// With the contraction it decides the kernels, and so the order of every sum. Splits and lanes are launch
+// parameters, and all the rest is in the kernel's key.
+using ProductSchedule = std::variant<ByReduction, ByRuns, ByTiles, ByStrips>;
+using AttentionPasses = std::vector<ScheduledPass>;
 
 // Sends an operation's launches to the launcher that it is given. False if they might differ another time.
 using Planner = std::function<bool(Launcher&)>;
@@ -71,7 +82,7 @@ class Launcher {
   virtual void launch(const Launch& launch) = 0;
   // An operand through which a kernel makes this thread's next synchronisation fail. "{index}" and "{size}"
   // in the message stand for what the kernel reports.
-  virtual Operand fault(const std::string& message, bool is_index) = 0;
+  virtual Operand fault(const std::string& message, bool is_index);
   // True if the launcher keeps an operation for later, to fuse it with others.
   virtual bool defer(const Dims&, const Views&, const Expression&) { return false; }
   virtual bool defer(const Reduction&) { return false; }
@@ -79,6 +90,11 @@ class Launcher {
   virtual bool defer(const Contraction&) { return false; }
   // The launcher may instead repeat what a planner did for the same signature.
   virtual void plan(const Signature&, const Planner& planner) { planner(*this); }
+  // By the family's estimate, unless the launcher has measured better ones.
+  virtual ProductSchedule schedule(const Contraction& contraction);
+  virtual AttentionPasses schedule(const Attention& attention, bool is_backward);
+  // Whether the launches of `work` would wait for no compiler. If they would, it starts in the background.
+  virtual bool has_kernels(const std::function<void(Launcher&)>& /*work*/) { return true; }
 };
 
 // Has `work` make the launches of the operation with that signature, unless the launcher remembers them.

@@ -22,6 +22,14 @@ enum Feature : uint32_t {
   kMatrixLayout = 1U << 13,    // that share lies as the thread's share of a left factor does
 };
 
+constexpr uint32_t kAllOfMatrices = kHalfMatrices | kBfloatMatrices | kMatrixElements | kMatrixLayout;
+
+// All but the cooperative matrices that a row of tuning turns off.
+constexpr uint32_t features_used_by(const Tuning& tuning) {
+  if (tuning.products.matrix_sums == 0) return ~kAllOfMatrices;
+  return tuning.attention.matrix_registers == 0 ? ~(kMatrixElements | kMatrixLayout) : ~0U;
+}
+
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.
 uint32_t parse_features(std::string_view names);
 std::vector<std::string> feature_names(uint32_t features);
@@ -50,6 +58,12 @@ struct Target {
   Tuning tuning;
 
   bool has(Feature feature) const { return (features & feature) != 0; }
+  // Takes another family's choices, and keeps the quirks of its own driver.
+  void take_row(const Tuning& row) {
+    tuning.products = row.products;
+    tuning.attention = row.attention;
+    tuning.has_spare_registers = row.has_spare_registers;
+  }
 };
 
 // A valid operation that this target, or anygpu, has no kernel for.

@@ -60,6 +60,9 @@ struct Pipeline {
 };
 using FuturePipeline = std::shared_future<std::unique_ptr<Pipeline>>;
 
+// When a kernel is to run. One for later is compiled beside the others, and holds none of them up.
+enum class Need : uint8_t { Never, Later, Now };
+
 // Only `is_done` and `wait` may be called from several threads at once.
 class Device {
  public:
@@ -71,6 +74,7 @@ class Device {
     std::string name;
     lang::Target target;
     uint64_t max_allocation;
+    bool has_timers = false;
   };
 
   virtual ~Device() = default;
@@ -82,7 +86,8 @@ class Device {
   // The caller keeps its descriptor.
   virtual std::unique_ptr<Memory> open(const MemoryHandle& handle) = 0;
   // Returns at once. With `caches`, the result may come from the disk, and is kept there.
-  virtual FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) = 0;
+  virtual FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches,
+                                 Need need) = 0;
   virtual int64_t cache_hits() const = 0;
   virtual Timer create_timer() = 0;
 

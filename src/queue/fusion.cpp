@@ -19,7 +19,7 @@ constexpr size_t kMostSharers = 256;
 
 // The first chains are fused on sight, and later ones only if they recur.
 constexpr size_t kEagerChains = 192;
-constexpr int kRecurrences = 8;
+constexpr int kRecurrences = 7;
 // A contraction's kernel is slow to compile, and has a copy of its epilogue for many sums of a thread.
 constexpr int kEpilogueRecurrences = 32;
 constexpr size_t kLongestEpilogue = 160;
@@ -89,6 +89,7 @@ void Fusion::forget() {
   enabled_ = !is_bounded_ || is_on("ANYGPU_FUSION", true);
   fused_.clear();
   sightings_.clear();
+  forget_schedules();
 }
 
 // Whatever a launch could refuse must be refused now, while the operator can still hand its call to the CPU.
@@ -190,8 +191,8 @@ bool Fusion::defer(const kernels::Contraction& product) {
   if (!can_defer(moving, {product.output}, product.finish) || launcher_.target().is_web ||
       !is_plain(product.left) || !is_plain(product.right) || !is_injective(shape, product.output.strides))
     return false;
-  const kernels::ProductSchedule& schedule = schedules_.recall(
-      kernels::Signature("schedule", product), [&] { return kernels::choose(launcher_.target(), product); });
+  const kernels::ProductSchedule& schedule =
+      schedules_.recall(kernels::Signature("schedule", product), [&] { return launcher_.schedule(product); });
   if (!kernels::takes_epilogue(product, schedule)) return false;
   Pending& group = window_.emplace_back(product, schedule, current_caller());
   group.order = ++order_;
@@ -334,11 +335,16 @@ void Fusion::run_oldest() {
   const auto is_needed = [](const Storage* storage) {
     return !block_of(storage).fusion.is_freed || block_of(storage).fusion.users.size() > 1;
   };
+  const auto has_kernel = [&] {
+    return launcher_.has_kernels(
+        [&](kernels::Launcher& to) { group.run(to, is_needed, [](const kernels::Chain&) { return true; }); });
+  };
   // A chain that is refused a kernel now may get one later.
   const auto run = [&](kernels::Launcher& launcher) {
     bool is_refused = false;
     group.run(launcher, is_needed, [&](const kernels::Chain& chain) {
-      is_refused = !may_fuse(chain);
+      if (!is_bounded_ || is_repeatable_) return true;
+      is_refused = group.has_product() ? !has_kernel() : !may_fuse(chain, has_kernel);
       return !is_refused;
     });
     return !is_refused;
@@ -361,12 +367,12 @@ void Fusion::run_oldest() {
   for (Block* block : finished) recycle_(block);
 }
 
-bool Fusion::may_fuse(const kernels::Chain& chain) {
+bool Fusion::may_fuse(const kernels::Chain& chain, const std::function<bool()>& has_kernel) {
   const uint64_t digest = chain.signature().digest();
-  if (!is_bounded_ || is_repeatable_ || fused_.contains(digest)) return true;
+  if (fused_.contains(digest)) return true;
   if (fused_.size() >= kMostSightings) fused_.clear();
   if (sightings_.size() >= kMostSightings) sightings_.clear();
-  if (fused_.size() >= kEagerChains && ++sightings_[digest] < kRecurrences) return false;
+  if (fused_.size() >= kEagerChains && (++sightings_[digest] < kRecurrences || !has_kernel())) return false;
   fused_.insert(digest);
   return true;
 }

@@ -25,7 +25,7 @@ struct Pending : Group {
 
 // Holds back operations, merges those that pass values to each other, and runs them when something
 // else needs their memory or when they have waited a few operations. What it merges depends on the sequence
-// of calls alone, never on timing.
+// of calls alone. But what has run apart so far goes on doing so, until its own kernel is compiled.
 class Fusion {
  public:
   // `recycle` takes a freed block once nothing pending needs it.
@@ -50,6 +50,7 @@ class Fusion {
 
   // From here on it fuses what it would in a new process.
   void forget();
+  void forget_schedules() { schedules_.clear(); }
 
   // The group that is running, if any is.
   const Group* running() const { return running_; }
@@ -75,7 +76,7 @@ class Fusion {
   void run_stale();
   bool may_finish(const Pending& product, Pending& epilogue);
   bool has_recurred(uint64_t product, Pending& epilogue);
-  bool may_fuse(const kernels::Chain& chain);
+  bool may_fuse(const kernels::Chain& chain, const std::function<bool()>& has_kernel);
 
   kernels::Launcher& launcher_;
   Failures& failures_;

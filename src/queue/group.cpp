@@ -260,8 +260,8 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
   if (links_.empty())
     return rows_ ? kernels::run_rows(launcher, *rows_) : kernels::reduce(launcher, *reduction_);
   if (rows_) return run_rows(launcher, may_fuse);
+  if (product_) return run_product(launcher, is_needed, may_fuse);
   const auto is_kept = [&](const View& view) { return is_real(view) && is_needed(view.storage); };
-  if (product_) return run_product(launcher, is_kept);
   if (!reduction_ && links_.size() == 1 && std::ranges::all_of(links_[0].outputs, is_kept))
     return kernels::map(launcher, shape_, links_[0].outputs, links_[0].expression);
   const kernels::Chain chain(links_, is_kept, reduction_ ? &reduction_->element : nullptr);
@@ -280,26 +280,55 @@ void Group::run(kernels::Launcher& launcher, const std::function<bool(const Stor
         : kernels::map(launcher, shape_, chain.outputs(), chain.expression());
 }
 
-void Group::run_product(kernels::Launcher& launcher, const std::function<bool(const View&)>& is_kept) const {
-  kernels::Contraction fused = *product_;
+void Group::run_product(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
+                        const std::function<bool(const kernels::Chain&)>& may_fuse) const {
+  const auto is_kept = [&](const View& view) { return is_real(view) && is_needed(view.storage); };
+  View output = links_[0].outputs[0];
+  if (links_.size() == 1 && is_kept(output)) return contract(launcher, output, links_[0].expression);
+  const kernels::Chain chain(links_, is_kept);
+  if (chain.outputs().empty() || (!may_fuse(chain) && run_epilogue_apart(launcher, is_needed))) return;
+  // It may be a temporary by now, and only its strides matter.
+  output.storage = product_->left.view.storage;
+  contract(launcher, output, chain.expression(), chain.outputs());
+}
+
+void Group::contract(kernels::Launcher& launcher, const View& output, const kernels::Expression& finish,
+                     std::optional<kernels::Views> results) const {
+  kernels::Contraction whole = *product_;
   const auto extend = [&](View& view) {
-    while (view.strides.size() < fused.shape.size()) view.strides.push_back(0);
+    while (view.strides.size() < whole.shape.size()) view.strides.push_back(0);
   };
-  std::optional<kernels::Chain> chain;
-  extend(fused.output = links_[0].outputs[0]);
-  if (links_.size() == 1 && is_kept(fused.output)) {
-    fused.finish = links_[0].expression;
-  } else {
-    if (chain.emplace(links_, is_kept).outputs().empty()) return;
-    fused.finish = chain->expression();
-    for (View& result : fused.results.emplace(chain->outputs())) extend(result);
-    // It may be a temporary by now, and only its strides matter.
-    fused.output.storage = fused.left.view.storage;
-  }
-  for (Operand& operand : fused.finish.operands) {
+  extend(whole.output = output);
+  whole.finish = finish;
+  for (Operand& operand : whole.finish.operands) {
     if (operand.is_walked()) extend(operand.view);
   }
-  kernels::contract(launcher, fused, schedule_);
+  if (results) std::ranges::for_each(whole.results.emplace(std::move(*results)), extend);
+  kernels::contract(launcher, whole, schedule_);
+}
+
+bool Group::run_epilogue_apart(kernels::Launcher& launcher,
+                               const std::function<bool(const Storage*)>& is_needed) const {
+  Group epilogue(shape_, {}, {}, {});
+  epilogue.links_ = links_;
+  const Storage* sums = links_[0].outputs[0].storage;
+  std::shared_ptr<Storage> memory;
+  if (!is_real(links_[0].outputs[0])) {
+    try {
+      memory = launcher.scratch(static_cast<const Temporary*>(sums)->bytes);
+    } catch (const OutOfMemory&) {
+      return false;
+    }
+    for_each_view(epilogue, [&](View& view, bool) {
+      if (view.storage == sums) view.storage = memory.get();
+    });
+  }
+  contract(launcher, epilogue.links_[0].outputs[0], links_[0].expression);
+  epilogue.links_ = {epilogue.links_.begin() + 1, epilogue.links_.end()};
+  epilogue.run(
+      launcher, [&](const Storage* storage) { return storage != memory.get() && is_needed(storage); },
+      [](const kernels::Chain&) { return true; });
+  return true;
 }
 
 // Each pass over a row computes the links again. All its functions get the same operands.

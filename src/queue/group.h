@@ -76,7 +76,14 @@ class Group {
   void prepend(Group& earlier, const Alignment& alignment);
   // Memory for each temporary, shared by those that are never alive together. Empty if there is too little.
   std::optional<Scratches> temporary_memory(kernels::Launcher& launcher) const;
-  void run_product(kernels::Launcher& launcher, const std::function<bool(const View&)>& is_kept) const;
+  void run_product(kernels::Launcher& launcher, const std::function<bool(const Storage*)>& is_needed,
+                   const std::function<bool(const kernels::Chain&)>& may_fuse) const;
+  // Its arguments are over the group's shape.
+  void contract(kernels::Launcher& launcher, const View& output, const kernels::Expression& finish,
+                std::optional<kernels::Views> results = {}) const;
+  // The product, and then its epilogue as one map. False, with nothing done, if memory is too short.
+  bool run_epilogue_apart(kernels::Launcher& launcher,
+                          const std::function<bool(const Storage*)>& is_needed) const;
   void run_rows(kernels::Launcher& launcher,
                 const std::function<bool(const kernels::Chain&)>& may_fuse) const;
   void run_apart(kernels::Launcher& launcher, const Scratches& memory) const;

@@ -38,6 +38,14 @@ bool Kernel::is_ready() const {
   return compiled != nullptr || pipeline.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
+bool Kernel::can_run() const {
+  try {
+    return is_ready() && pipeline.get() != nullptr;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void()> finish, size_t capacity)
     : device_(device),
       finish_(std::move(finish)),
@@ -47,7 +55,7 @@ KernelCache::KernelCache(Device& device, bool keeps_programs, std::function<void
       assumes_fast_math_(is_on("ANYGPU_TEST_FAST_MATH")),
       dump_directory_(setting("ANYGPU_DUMP")) {}
 
-LaunchRecord KernelCache::record_of(const kernels::Launch& launch, bool runs) {
+LaunchRecord KernelCache::record_of(const kernels::Launch& launch, Need need) {
   if (4 * launch.parameters().size() > Device::kMostParameterBytes)
     throw lang::Unsupported("the operation has too many axes and operands");
   auto known = kernels_.find(launch.key().bytes());
@@ -62,15 +70,21 @@ LaunchRecord KernelCache::record_of(const kernels::Launch& launch, bool runs) {
   }
   Kernel& kernel = *known->second;
   kernel.last_use = ++clock_;
-  if (runs && !kernel.pipeline.valid()) compile(kernel, launch);
+  if (need != Need::Never && !kernel.pipeline.valid()) compile(kernel, launch, need);
   return {known->second,    launch.parameters(), launch.uses(),
           launch.buffers(), launch.groups(),     launch.work(kernel.effort)};
 }
 
-void KernelCache::compile(Kernel& kernel, const kernels::Launch& launch) {
+void KernelCache::finish_compiling() const {
+  for (const auto& [key, kernel] : kernels_) {
+    if (kernel->compiled == nullptr && kernel->pipeline.valid()) kernel->pipeline.wait();
+  }
+}
+
+void KernelCache::compile(Kernel& kernel, const kernels::Launch& launch, Need need) {
   lang::Program program = kernel.program;
   if (assumes_fast_math_) program = lang::assume_fast_math(lang::hide_floats(lang::optimized(program)));
-  kernel.pipeline = device_.compile(std::move(program), launch.target(), true);
+  kernel.pipeline = device_.compile(std::move(program), launch.target(), true, need);
   if (!keeps_programs_) kernel.program = {};
   ++compiles_;
 }

@@ -9,6 +9,8 @@ namespace anygpu::queue {
 struct Kernel {
   // Whether the compiler is done with it, for better or worse.
   bool is_ready() const;
+  // Whether it is done, and did not fail.
+  bool can_run() const;
 
   const char* name = "";
   lang::Program program;    // as traced, if the cache keeps programs
@@ -35,8 +37,10 @@ class KernelCache {
   // `finish` waits until the GPU is done with every kernel.
   KernelCache(Device& device, bool keeps_programs, std::function<void()> finish, size_t capacity = 2048);
 
-  // Traces the kernel if it is new, and if it `runs`, sets the compiler going.
-  LaunchRecord record_of(const kernels::Launch& launch, bool runs);
+  // Traces the kernel if it is new, and sets the compiler going if it is to run.
+  LaunchRecord record_of(const kernels::Launch& launch, Need need);
+  // Waits for the compiler, also for the kernels that nothing needs yet.
+  void finish_compiling() const;
   // Counts as a use of a kernel that a record has kept. False if it did not compile.
   bool reuse(const Kernel& kernel) { return kernel.last_use = ++clock_, !kernel.has_failed; }
   int64_t compiles() const { return compiles_; }
@@ -46,7 +50,7 @@ class KernelCache {
     using is_transparent = void;
   };
 
-  void compile(Kernel& kernel, const kernels::Launch& launch);
+  void compile(Kernel& kernel, const kernels::Launch& launch, Need need);
   void evict();
 
   Device& device_;

@@ -26,6 +26,8 @@ class Memo {
     return entries_.insert_or_assign(signature.digest(), std::move(entry)).first->second.known;
   }
 
+  void clear() { entries_.clear(); }
+
   template <class WorkOut>
   const Known& recall(const kernels::Signature& signature, const WorkOut& work_out) {
     const Known* known = find(signature);

@@ -1,5 +1,6 @@
 #include "queue/plans.h"
 
+#include "kernels/contract/contract.h"
 #include "queue/block.h"
 #include "queue/memo.h"
 
@@ -20,8 +21,9 @@ class Plans::Drafter final : public kernels::Launcher {
 
   const lang::Target& target() const override { return plans_.queue_.target(); }
   const Launcher& owner() const override { return plans_.queue_; }
-  kernels::Operand fault(const std::string&, bool) override {
-    throw std::logic_error("a skeleton has no faults of its own");
+  using Launcher::schedule;
+  kernels::ProductSchedule schedule(const kernels::Contraction& product) override {
+    return plans_.queue_.schedule(product);
   }
 
   std::shared_ptr<Storage> scratch(uint64_t bytes) override {
@@ -31,7 +33,7 @@ class Plans::Drafter final : public kernels::Launcher {
   }
 
   void launch(const kernels::Launch& launch) override {
-    Step& step = plan_.steps.emplace_back(Step{plans_.kernels_.record_of(launch, true)});
+    Step& step = plan_.steps.emplace_back(Step{plans_.kernels_.record_of(launch, Need::Now)});
     for (const Use& use : launch.uses()) step.used.push_back(number_of(use.storage));
     for (const auto& [slot, storage] : launch.buffers()) step.bound.push_back(number_of(storage));
   }

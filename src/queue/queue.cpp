@@ -1,10 +1,17 @@
 #include "queue/queue.h"
 
-namespace anygpu::queue {
+#include "queue/rehearsal.h"
 
-Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
+namespace anygpu::queue {
+namespace {
+
+lang::Target with_only(lang::Target target, uint32_t features) { return target.features &= features, target; }
+
+}  // namespace
+
+Queue::Queue(std::unique_ptr<Device> device, uint32_t features, Tuner::Setup tuning)
     : device_(std::move(device)),
-      target_(device_->properties().target),
+      target_(with_only(device_->properties().target, features)),
       // WebGPU's features and limits, in kernels that this GPU can run too.
       // An export may meet any GPU, and spare groups cost a small one less than idle cores cost a large one.
       web_target_{.cores = 128, .inline_parameters = target_.inline_parameters, .floats = target_.floats},
@@ -12,13 +19,28 @@ Queue::Queue(std::unique_ptr<Device> device, uint32_t features)
       kernels_(*device_, false, [this] { finish(), plans_.clear(); }),
       web_kernels_(*device_, true, [this] { finish(); }),
       plans_(*this, kernels_, [this](LaunchRecord& record) { issue(record); }),
-      allocator_(*device_, stream_, *this, [this] { flush(), finish(); }),
+      allocator_(*device_, stream_, *this, [this] { flush(), finish(), tuner_.collect(); }),
       transfers_(stream_, allocator_),
       fusion_(*this, failures_, [this](Block* block) { allocator_.recycle(block, Placement::Device); }),
       faults_([this] { return allocator_.allocate(Faults::kStatusBytes, Placement::Host); },
               [this] { flush(), finish(); }),
-      nothing_(allocator_.allocate(Faults::kStatusBytes, Placement::Host)) {
-  target_.features &= features;
+      tuner_(*this, std::move(tuning), race_track()),
+      nothing_(allocator_.allocate(Faults::kStatusBytes, Placement::Host)) {}
+
+// A race is no part of the program, so nothing counts it, and it keeps out of profiles and graphs.
+Tuner::Track Queue::race_track() {
+  const auto is_free = [this](uint64_t bytes) {
+    if (!device_->properties().has_timers || profiler_ || recorder_ || capture_) return false;
+    const uint64_t room = std::min(allocator_.limit(), device_->total_memory());
+    return allocator_.figures().reserved_bytes.current + 2 * bytes <= room - room / 8;
+  };
+  const auto issue = [this](LaunchRecord& record) {
+    fusion_.make_way(record.uses, false), stream_.launch(record);
+  };
+  const auto start = [this, issue](const Contest& contest) {
+    return std::make_unique<Race>(*this, *device_, stream_, kernels_, issue, contest);
+  };
+  return {is_free, start, [this] { plans_.clear(), fusion_.forget_schedules(); }};
 }
 
 void Queue::flush() {
@@ -45,13 +67,39 @@ void Queue::note_write(const Storage* storage) {
 
 void Queue::launch(const kernels::Launch& launch) {
   const Lock lock(mutex_);
-  LaunchRecord record = (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches());
+  LaunchRecord record =
+      (is_recording() ? web_kernels_ : kernels_).record_of(launch, runs_launches() ? Need::Now : Need::Never);
   issue(record);
 }
 
 void Queue::plan(const kernels::Signature& signature, const kernels::Planner& planner) {
   const Lock lock(mutex_);
   signature.is_transient() || is_recording() ? void(planner(*this)) : plans_.run(signature, planner);
+}
+
+kernels::ProductSchedule Queue::schedule(const kernels::Contraction& product) {
+  const Lock lock(mutex_);
+  return is_recording() ? Launcher::schedule(product) : tuner_.choose(product);
+}
+
+kernels::AttentionPasses Queue::schedule(const kernels::Attention& attention, bool is_backward) {
+  const Lock lock(mutex_);
+  return is_recording() ? Launcher::schedule(attention, is_backward) : tuner_.choose(attention, is_backward);
+}
+
+// A profile should show what the program settles down to.
+bool Queue::has_kernels(const std::function<void(kernels::Launcher&)>& work) {
+  const Lock lock(mutex_);
+  if (profiler_) return true;
+  Rehearsal rehearsal(*this, kernels_);
+  work(rehearsal);
+  return rehearsal.has_all_kernels();
+}
+
+void Queue::finish_compiling() {
+  const Lock lock(mutex_);
+  flush();
+  kernels_.finish_compiling();
 }
 
 void Queue::issue(LaunchRecord& record) {
@@ -88,6 +136,7 @@ bool Queue::defer(const kernels::RowProgram& rows) {
 
 bool Queue::defer(const kernels::Contraction& product) {
   const Lock lock(mutex_);
+  if (!is_recording()) tuner_.notice(product);
   if (is_bystander() || !fusion_.defer(product)) return false;
   note_write(product.output.storage);
   return true;
@@ -132,13 +181,15 @@ void Queue::forget_history() {
   const Lock lock(mutex_);
   flush();
   fusion_.forget();
+  tuner_.forget();
   plans_.clear();
 }
 
 Counts Queue::counts() {
   const Lock lock(mutex_);
-  flush();
+  finish_compiling();
   stream_.catch_up(0);
+  counts_.races = tuner_.races();
   counts_.barriers = stream_.barriers();
   counts_.batches = stream_.batches();
   counts_.compiles = kernels_.compiles() + web_kernels_.compiles();

@@ -7,6 +7,7 @@
 #include "queue/profiler.h"
 #include "queue/recorder.h"
 #include "queue/transfers.h"
+#include "queue/tuner.h"
 
 namespace anygpu::queue {
 
@@ -14,7 +15,8 @@ namespace anygpu::queue {
 inline std::atomic<uint64_t> write_clock = 0;
 
 struct Counts {
-  int64_t launches = 0, barriers = 0, batches = 0, compiles = 0, disk_hits = 0, reads = 0, bytes_read = 0;
+  int64_t launches = 0, barriers = 0, batches = 0, compiles = 0, disk_hits = 0, reads = 0, bytes_read = 0,
+          races = 0;
 };
 
 // A place in the stream, with the GPU's time there if it has a timer.
@@ -37,7 +39,7 @@ struct Locked {
 class Queue final : public kernels::Launcher {
  public:
   // Kernels use only `features` of those that the device has.
-  Queue(std::unique_ptr<Device> device, uint32_t features);
+  Queue(std::unique_ptr<Device> device, uint32_t features, Tuner::Setup tuning);
 
   const lang::Target& target() const override { return is_recording() ? web_target_ : target_; }
   void launch(const kernels::Launch& launch) override;
@@ -47,6 +49,12 @@ class Queue final : public kernels::Launcher {
   bool defer(const kernels::RowProgram& rows) override;
   bool defer(const kernels::Contraction& product) override;
   void plan(const kernels::Signature& signature, const kernels::Planner& planner) override;
+  kernels::ProductSchedule schedule(const kernels::Contraction& product) override;
+  kernels::AttentionPasses schedule(const kernels::Attention& attention, bool is_backward) override;
+  bool has_kernels(const std::function<void(kernels::Launcher&)>& work) override;
+  Locked<Tuner> tuner() { return {Lock(mutex_), tuner_}; }
+  // Waits for the kernels that are compiled in the background.
+  void finish_compiling();
   // Operations made during `action` wait for fusion together, as one call's do.
   void as_one_call(const std::function<void()>& action);
   kernels::Operand fault(const std::string& message, bool is_index) override;
@@ -56,7 +64,7 @@ class Queue final : public kernels::Launcher {
   void raise_unheard();
   // From here on it fuses and plans as in a new process. It keeps its kernels.
   void forget_history();
-  // What is held back is launched first, so that it counts.
+  // What is held back is launched first, and every kernel is compiled, so that it counts.
   Counts counts();
 
   Block* allocate(uint64_t bytes);
@@ -108,6 +116,7 @@ class Queue final : public kernels::Launcher {
   // that one gets.
   bool is_bystander() const { return recorder_ ? !is_recording() : capture_ && !is_capturing(); }
   bool runs_launches() const { return runs_recorded_ || !is_recording(); }
+  Tuner::Track race_track();
   void flush();
   // Waits for all commands, and keeps the lock.
   void finish() { stream_.wait(stream_.latest()); }
@@ -133,6 +142,7 @@ class Queue final : public kernels::Launcher {
   Transfers transfers_;
   Fusion fusion_;
   Faults faults_;
+  Tuner tuner_;
   Block* nothing_;
   std::unique_ptr<Profiler> profiler_;
   std::unique_ptr<Recorder> recorder_;

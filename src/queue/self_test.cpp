@@ -33,7 +33,7 @@ class Bench {
                                                 static_cast<uint32_t>(on_gpu_->address >> 32)};
     const lang::Program program =
         lang::trace(target, Probe::kThreads, parameters.size(), [&] { probe.body(1); });
-    const FuturePipeline pipeline = device_.compile(program, target, false);
+    const FuturePipeline pipeline = device_.compile(program, target, false, Need::Now);
     try {
       pipeline.get();
     } catch (const OutOfMemory&) {

@@ -14,7 +14,8 @@ c10::Dict<std::string, int64_t> stats() {
                                      {"barriers", &Counts::barriers},
                                      {"batches", &Counts::batches},
                                      {"reads", &Counts::reads},
-                                     {"bytes_read", &Counts::bytes_read}}) {
+                                     {"bytes_read", &Counts::bytes_read},
+                                     {"races", &Counts::races}}) {
     int64_t total = 0;
     for (queue::Queue* queue : vulkan::open_queues()) total += queue->counts().*member;
     all.insert(name, total);

@@ -51,6 +51,7 @@ struct Adapter {
   uint64_t max_allocation = 0;
   double nanoseconds_per_tick = 0;
   lang::Target target;
+  uint32_t untried_features = 0;  // which it has beside the target's, and which only tuning turns on
 };
 
 struct Adapters {

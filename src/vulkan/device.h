@@ -12,7 +12,9 @@ class Device final : public queue::Device {
  public:
   explicit Device(const Adapter& adapter);
 
-  Properties properties() const override { return {adapter_.name, adapter_.target, adapter_.max_allocation}; }
+  Properties properties() const override {
+    return {adapter_.name, adapter_.target, adapter_.max_allocation, adapter_.timestamp_bits > 0};
+  }
   uint64_t total_memory() const override { return adapter_.memory_for_tensors().second; }
   bool is_over_budget() const override;
   std::unique_ptr<queue::Memory> allocate(uint64_t bytes, Placement placement) override {
@@ -21,8 +23,9 @@ class Device final : public queue::Device {
   std::unique_ptr<queue::Memory> open(const queue::MemoryHandle& handle) override {
     return std::make_unique<Memory>(device_, handle.bytes, Placement::Shared, &handle);
   }
-  queue::FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches) override {
-    return compiler_.start(std::move(program), target, caches);
+  queue::FuturePipeline compile(lang::Program program, const lang::Target& target, bool caches,
+                                queue::Need need) override {
+    return compiler_.start(std::move(program), target, caches, need);
   }
   int64_t cache_hits() const override { return compiler_.cache_hits(); }
   queue::Timer create_timer() override;

@@ -10,6 +10,8 @@
 #include "queue/self_test.h"
 #include "queue/settings.h"
 #include "vulkan/device.h"
+#include "vulkan/targets.h"
+#include "vulkan/verdicts.h"
 #include "vulkan/visible.h"
 
 namespace anygpu::vulkan {
@@ -63,22 +65,41 @@ uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
   if (verdict.empty()) disk.write(key, verdict = std::to_string(queue::faulty_features(device, features)));
   const uint32_t faulty = std::stoul(verdict);
   // Vulkan lets fma round twice and a conversion to bfloat16 cut off, so those are nobody's fault.
-  for (const std::string& name : lang::feature_names(faulty & ~(lang::kFma | lang::kBfloat16))) {
+  const uint32_t blameless = lang::kFma | lang::kBfloat16 | gpu.untried_features;
+  for (const std::string& name : lang::feature_names(faulty & ~blameless)) {
     std::cerr << "anygpu: warning: the feature '" << name << "' failed its self-test on " << gpu.name << " ("
               << gpu.driver << "), so kernels do without it\n";
   }
   return queue::with_prerequisites(features & ~faulty);
 }
 
-Queue* new_queue(const Adapter& gpu) {
+queue::Tuner::Setup tuner_setup(const Adapter& gpu, bool is_surveying) {
+  queue::Tuner::Setup setup = {std::make_unique<DiskVerdicts>(gpu), {}, gpu.untried_features, is_surveying};
+  for (const Family& family : families()) {
+    if (!family.tuning.is_in_step || gpu.is_software()) setup.families.push_back(family.tuning);
+  }
+  return setup;
+}
+
+// Like the queue that refers to it, it is never destroyed.
+const Adapter& with_untried_features(const Adapter& gpu) {
+  auto* widened = new Adapter(gpu);
+  widened->target.features |= gpu.untried_features;
+  return *widened;
+}
+
+Queue* new_queue(const Adapter& listed, bool is_surveying) {
   queue::is_on("ANYGPU_STRICT");  // a misspelling would otherwise show only at the first fallback
+  queue::Tuner::Setup tuning = tuner_setup(listed, is_surveying);
+  const Adapter& gpu =
+      is_surveying || queue::Tuner::has_rows(*tuning.verdicts) ? with_untried_features(listed) : listed;
   uint32_t wanted = gpu.target.features;
   for (const std::string& name : queue::words_in("ANYGPU_DISABLE")) wanted &= ~lang::parse_features(name);
   const uint64_t limit = memory_limit();
   try {
     auto device = std::make_unique<Device>(gpu);
     const uint32_t features = sound_features(*device, gpu, wanted);
-    auto* queue = new Queue(std::move(device), features);
+    auto* queue = new Queue(std::move(device), features, std::move(tuning));
     queue->allocator()->set_limit(limit);
     return queue;
   } catch (const std::runtime_error& error) {
@@ -89,6 +110,7 @@ Queue* new_queue(const Adapter& gpu) {
 // False if the device is lost. It has nothing left to wait for, and every read has said so.
 bool finish(Queue& queue) {
   try {
+    queue.finish_compiling();
     queue.allocator()->empty_cache();
     return true;
   } catch (const std::exception&) {
@@ -113,6 +135,25 @@ const std::vector<Adapter>& adapters() {
     known.why_none = error.what();
   }
   return known.adapters;
+}
+
+Queue& open_anew(int index, bool is_surveying) {
+  if (forked)
+    throw std::runtime_error(
+        "anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
+  const Adapter& gpu = adapter(index);
+  const std::scoped_lock lock(registry()->mutex);
+  if (Queue* queue = if_open(index)) return *queue;
+  Queue* queue = new_queue(gpu, is_surveying);
+  if (open_queues().empty()) {
+    for (const std::string& rejection : registry()->rejections) std::cerr << "anygpu: " << rejection << '\n';
+  }
+  if (index == 0 && gpu.is_software())
+    std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or "
+                 "another software driver: "
+              << gpu.name << '\n';
+  registry()->queues[index] = queue;
+  return *queue;
 }
 
 }  // namespace
@@ -146,23 +187,13 @@ Queue* if_open(int index) noexcept {
 }
 
 Queue& open(int index) {
-  if (Queue* queue = if_open(index)) return *queue;
-  if (forked)
-    throw std::runtime_error(
-        "anygpu cannot be used in a process forked after its first use. Use the 'spawn' start method.");
-  const Adapter& gpu = adapter(index);
-  const std::scoped_lock lock(registry()->mutex);
-  if (Queue* queue = if_open(index)) return *queue;
-  Queue* queue = new_queue(gpu);
-  if (open_queues().empty()) {
-    for (const std::string& rejection : registry()->rejections) std::cerr << "anygpu: " << rejection << '\n';
-  }
-  if (index == 0 && gpu.is_software())
-    std::cerr << "anygpu: no GPU was found, so the device runs on the CPU, slowly, through lavapipe or "
-                 "another software driver: "
-              << gpu.name << '\n';
-  registry()->queues[index] = queue;
-  return *queue;
+  Queue* queue = if_open(index);
+  return queue != nullptr ? *queue : open_anew(index, false);
+}
+
+void open_to_tune(int index) {
+  if (if_open(index) != nullptr) throw std::runtime_error("a GPU must be tuned before its first use");
+  open_anew(index, true);
 }
 
 std::vector<Queue*> open_queues() {

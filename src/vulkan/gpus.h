@@ -15,6 +15,8 @@ const std::vector<std::string>& rejections();
 // These throw, saying why, if there is no such device.
 const Adapter& adapter(int index);
 queue::Queue& open(int index);
+// With all its features, and a tuner that surveys. It must not be open yet.
+void open_to_tune(int index);
 
 // These start nothing.
 queue::Queue* if_open(int index) noexcept;

@@ -55,16 +55,16 @@ Pipeline::Pipeline(const LogicalDevice& device, DiskCache& disk, const lang::Pro
   check(result, "compile a kernel");
 }
 
-queue::FuturePipeline Compiler::start(lang::Program program, const lang::Target& target, bool caches) {
-  // A driver's compiler can take some hundred megabytes.
-  static const uint64_t kAtOnce = std::clamp(std::thread::hardware_concurrency(), 1U, 12U);
-  const auto compile = [this, target, caches, turn = started_](lang::Program code) {
+queue::FuturePipeline Compiler::start(lang::Program program, const lang::Target& target, bool caches,
+                                      queue::Need need) {
+  Lane& lane = need == queue::Need::Now ? for_now_ : for_later_;
+  const auto compile = [this, &lane, target, caches, turn = lane.started](lang::Program code) {
     std::unique_lock lock(mutex_);
-    progress_.wait(lock, [&] { return turn < finished_ + kAtOnce; });
+    progress_.wait(lock, [&] { return turn < lane.finished + lane.width; });
     lock.unlock();
-    const auto pass_on = [this](void*) {
+    const auto pass_on = [&](void*) {
       const std::scoped_lock again(mutex_);
-      ++finished_;
+      ++lane.finished;
       progress_.notify_all();
     };
     const std::unique_ptr<void, decltype(pass_on)> at_the_end(this, pass_on);
@@ -74,7 +74,7 @@ queue::FuturePipeline Compiler::start(lang::Program program, const lang::Target&
   };
   // The arguments live as long as the future, unless they are moved out.
   queue::FuturePipeline pipeline = std::async(std::launch::async, compile, std::move(program));
-  ++started_;
+  ++lane.started;
   return pipeline;
 }
 

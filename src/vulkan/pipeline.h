@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <thread>
 
 #include "queue/device.h"
 #include "vulkan/disk_cache.h"
@@ -30,15 +31,24 @@ class Compiler {
  public:
   explicit Compiler(const LogicalDevice& device) : device_(device), disk_(DiskCache::default_directory()) {}
 
-  queue::FuturePipeline start(lang::Program program, const lang::Target& target, bool caches);
+  queue::FuturePipeline start(lang::Program program, const lang::Target& target, bool caches,
+                              queue::Need need);
   int64_t cache_hits() const { return cache_hits_; }
 
  private:
+  struct Lane {
+    uint64_t width, started = 0, finished = 0;
+  };
+
+  // A driver's compiler can take some hundred megabytes.
+  static uint64_t most_at_once() { return std::clamp(std::thread::hardware_concurrency(), 1U, 12U); }
+
   const LogicalDevice& device_;
   DiskCache disk_, nowhere_{{}};
   std::mutex mutex_;
   std::condition_variable progress_;
-  uint64_t started_ = 0, finished_ = 0;
+  Lane for_now_{most_at_once()};
+  Lane for_later_{(most_at_once() + 1) / 2};  // which leaves the program some cores
   std::atomic<int64_t> cache_hits_ = 0;
 };
 

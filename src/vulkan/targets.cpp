@@ -1,6 +1,7 @@
 #include "vulkan/targets.h"
 
 #include "lang/group.h"
+#include "queue/settings.h"
 
 #include <thread>
 
@@ -37,13 +38,13 @@ lang::FloatControls float_controls(const Description& gpu, const Family& family)
 }
 
 // Takes the largest shape that the tiles can use, for float16, and for bfloat16 if that has the same.
-void add_matrices(const Description& gpu, const Family& family, lang::Target& target) {
+void add_matrices(const Description& gpu, lang::Target& target) {
   const auto& sizes = gpu.subgroup_sizes;
   const bool size_is_known = sizes.minSubgroupSize == sizes.maxSubgroupSize ||
                              (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
-  if (family.tuning.products.matrix_sums == 0 || !target.has(lang::kSubgroups) || !size_is_known ||
-      !gpu.features12.vulkanMemoryModel || !gpu.features12.vulkanMemoryModelDeviceScope ||
-      !gpu.features12.shaderFloat16 || target.subgroup_size < 8 || target.subgroup_size > 64) {
+  if (!target.has(lang::kSubgroups) || !size_is_known || !gpu.features12.vulkanMemoryModel ||
+      !gpu.features12.vulkanMemoryModelDeviceScope || !gpu.features12.shaderFloat16 ||
+      target.subgroup_size < 8 || target.subgroup_size > 64) {
     return;
   }
   const auto offers = [&](VkComponentTypeKHR type, uint32_t rows, uint32_t columns, uint32_t depth) {
@@ -63,10 +64,9 @@ void add_matrices(const Description& gpu, const Family& family, lang::Target& ta
     if (gpu.bfloat.shaderBFloat16CooperativeMatrix &&
         offers(VK_COMPONENT_TYPE_BFLOAT16_KHR, rows, columns, depth))
       target.features |= lang::kBfloatMatrices;
-    if (family.tuning.attention.matrix_registers > 0 && columns == depth &&
-        rows * columns == lang::kMatrixShare * target.subgroup_size &&
+    if (columns == depth && rows * columns == lang::kMatrixShare * target.subgroup_size &&
         (gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_VOTE_BIT) != 0)
-      target.features |= lang::kMatrixElements | (family.has_one_layout ? lang::kMatrixLayout : 0U);
+      target.features |= lang::kMatrixElements | lang::kMatrixLayout;
     return;
   }
 }
@@ -79,7 +79,20 @@ uint32_t count_cores(const Description& gpu) {
   return reported > 0 ? reported : usual;
 }
 
+// With ANYGPU_TEST_FAMILY, a GPU starts from another family's row, as an unknown one would.
+const Family& played_family(const Description& gpu) {
+  const std::string_view name = queue::setting("ANYGPU_TEST_FAMILY");
+  const auto named =
+      std::ranges::find_if(families(), [&](const Family& one) { return one.tuning.family == name; });
+  return named != families().end() ? *named : family_of(gpu);
+}
+
 }  // namespace
+
+uint32_t features_of_family(const Description& gpu) {
+  const Family& family = played_family(gpu);
+  return lang::features_used_by(family.tuning) & ~(family.has_one_layout ? 0U : lang::kMatrixLayout);
+}
 
 lang::Target target_for(const Description& gpu) {
   const VkPhysicalDeviceLimits& limits = gpu.basics().limits;
@@ -97,6 +110,9 @@ lang::Target target_for(const Description& gpu) {
       .largest_subgroup = gpu.subgroup_sizes.maxSubgroupSize,
       .floats = float_controls(gpu, family),
       .tuning = family.tuning};
+  const Family& played = played_family(gpu);
+  target.tuning.family = played.tuning.family;
+  target.take_row(played.tuning);
   const auto offer = [&](lang::Feature feature, auto... present) {
     if ((present && ...)) target.features |= feature;
   };
@@ -111,7 +127,7 @@ lang::Target target_for(const Description& gpu) {
   offer(lang::kSubgroups, gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
         gpu.properties11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT,
         gpu.subgroups.subgroupSizeControl, gpu.subgroups.computeFullSubgroups, target.largest_subgroup);
-  add_matrices(gpu, family, target);
+  add_matrices(gpu, target);
   return target;
 }
 

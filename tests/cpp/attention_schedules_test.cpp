@@ -77,13 +77,6 @@ struct OnCpu {
   Floats o = Floats(q.size()), dq = o, dk = Floats(k.size()), dv = dk, log_sums, dots;
 };
 
-std::string described(AttentionPass pass, const AttentionSchedule& schedule) {
-  return testing::PrintToString(std::tuple(static_cast<int>(pass), schedule.rows, schedule.columns,
-                                           schedule.threads, schedule.step, schedule.slice, schedule.held,
-                                           schedule.splits, static_cast<int>(schedule.home),
-                                           schedule.has_matrices));
-}
-
 class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64_t, Pass>> {
  protected:
   struct Result {
@@ -104,7 +97,7 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
 
   void run(Attention attention, AttentionPass pass, const AttentionSchedule& schedule,
            bool in_spans = false) {
-    const std::string name = described(pass, schedule);
+    const std::string name = describe(schedule) + " in " + std::to_string(schedule.splits);
     if (pass == Pass::Output) {
       attention.output = result(name, of_queries_, cpu_.o, dtype_);
       attention.log_sums = result(name, {kHeads * kQueries}, cpu_.log_sums, DType::F32);

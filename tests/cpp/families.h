@@ -15,15 +15,12 @@ inline std::vector<Target> as_each_family() {
   Target web = gpu().target();
   web.tuning = {};
   web.shared_bytes = Target().shared_bytes;
+  web.features &= features_used_by(web.tuning);
   std::vector<Target> targets = {web};
   for (const vulkan::Family& family : vulkan::families()) {
     Target& target = targets.emplace_back(gpu().target());
     target.tuning = family.tuning;
-    if (!family.has_one_layout) target.features &= ~kMatrixLayout;
-  }
-  for (Target& target : targets) {
-    if (target.tuning.products.matrix_sums == 0) target.features &= ~(kHalfMatrices | kBfloatMatrices);
-    if (target.tuning.attention.matrix_registers == 0) target.features &= ~kMatrixElements;
+    target.features &= features_used_by(family.tuning) & ~(family.has_one_layout ? 0U : kMatrixLayout);
   }
   return targets;
 }

@@ -1,19 +1,26 @@
 // Stands in for the Vulkan loader, and passes calls on to the real one, with the faults that a test asks for.
 //
+// clang-format off
 //   MOCK_LOSE_AT        "submit" or "wait": the device is lost there
-//   MOCK_LOSE_QUIETLY   batches no longer run, but all calls succeed, and the timeline is "largest", "usual"
-//   or "stuck" MOCK_MEMORY         the bytes that can be allocated MOCK_GPUS           the first GPU stands
-//   for several, by kind and UUID: "discrete:1 integrated:2 old:3" MOCK_VENDOR         Vulkan's number for it
+//   MOCK_LOSE_QUIETLY   batches no longer run, but all calls succeed; the timeline is "largest", "usual" or "stuck"
+//   MOCK_MEMORY         the bytes that can be allocated
+//   MOCK_GPUS           the first GPU stands for several, by kind and UUID: "discrete:1 integrated:2 old:3"
+//   MOCK_VENDOR         Vulkan's number for it
 //   MOCK_DRIVER         likewise
 //   MOCK_OTHER_DRIVER   another pipeline cache UUID
 //   MOCK_SMALL_HEAP     the device's own heap has 16 MiB, and the shared one's cached memory is not coherent
-//   MOCK_HEAPS          the memory of an 8 GB "card", an "apu", or a "mac", which is lost if it passes its
-//   budget MOCK_BUDGET         the bytes that the driver grants of the first heap MOCK_TIMER_POOLS    the
-//   number of query pools that can be made, of up to 4096 timers, as in Metal MOCK_NO_SHARING     memory
-//   cannot be exported MOCK_NARROW         subgroups are said to have 32 threads, and do not hold
-//   neighbouring invocations MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
+//   MOCK_HEAPS          the memory of an 8 GB "card", an "apu", or a "mac", which is lost if it passes its budget
+//   MOCK_BUDGET         the bytes that the driver grants of the first heap
+//   MOCK_TIMER_POOLS    the number of query pools that can be made, of up to 4096 timers, as in Metal
+//   MOCK_NO_SHARING     memory cannot be exported
+//   MOCK_NARROW         subgroups are said to have 32 threads, and do not hold neighbouring invocations
+//   MOCK_BREAK          kernels with the SPIR-V capability of this number do nothing
+//   MOCK_BREAK_THREADS  likewise those whose groups have this many threads
+//   MOCK_QUICK_THREADS  by the timers, a dispatch takes 10 ms, or 5 if its groups have this many threads
 //   MOCK_REFUSE         no kernel compiles
+//   MOCK_HOLD_COMPILER  no kernel compiles while a file of this name exists
 //   MOCK_KEEP_SHADERS   a folder for each kernel's SPIR-V
+// clang-format on
 #include <atomic>
 #include <cstring>
 #include <filesystem>
@@ -24,6 +31,7 @@
 #include <optional>
 #include <sstream>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -255,11 +263,18 @@ Words narrowed(const Words& module) {
   return out;
 }
 
+struct Traits {
+  bool is_broken = false;
+  uint32_t threads = 0;
+};
+
 // Kernels are compiled on several threads.
-thread_local bool latest_is_broken = false;
-bool bound_is_broken = false;
-std::mutex broken_mutex;
-std::map<VkPipeline, bool> broken;
+thread_local Traits latest;
+Traits bound;
+std::mutex traits_mutex;
+std::map<VkPipeline, Traits> traits;
+uint64_t made_up_time = 0;
+std::map<std::pair<VkQueryPool, uint32_t>, uint64_t> made_up_stamps;
 
 VkResult add_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
                     const VkAllocationCallbacks* callbacks, VkShaderModule* shader) {
@@ -269,11 +284,13 @@ VkResult add_shader(VkDevice device, const VkShaderModuleCreateInfo* given,
         .write(reinterpret_cast<const char*>(given->pCode), static_cast<std::streamsize>(given->codeSize));
   }
   Words module(given->pCode, given->pCode + given->codeSize / 4);
-  uint32_t capability = UINT32_MAX;
+  uint32_t capability = UINT32_MAX, threads = UINT32_MAX;
   replace_if_asked(capability, "MOCK_BREAK");
-  latest_is_broken = false;
+  replace_if_asked(threads, "MOCK_BREAK_THREADS");
+  latest = {};
   for_each_instruction(module, [&](spv::Op op, const Words& words) {
-    latest_is_broken |= op == spv::OpCapability && words[1] == capability;
+    if (op == spv::OpExecutionMode && words[2] == spv::ExecutionModeLocalSize) latest.threads = words[3];
+    latest.is_broken |= (op == spv::OpCapability && words[1] == capability) || latest.threads == threads;
   });
   if (asked("MOCK_NARROW") != nullptr) module = narrowed(module);
   VkShaderModuleCreateInfo info = *given;
@@ -286,20 +303,35 @@ VkResult add_pipeline(VkDevice device, VkPipelineCache cache, uint32_t count,
                       const VkComputePipelineCreateInfo* info, const VkAllocationCallbacks* callbacks,
                       VkPipeline* pipeline) {
   if (asked("MOCK_REFUSE") != nullptr) return VK_ERROR_UNKNOWN;
+  while (std::filesystem::exists(text_of("MOCK_HOLD_COMPILER")))
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   const VkResult result = pass_on<add_pipeline>(device, cache, count, info, callbacks, pipeline);
-  const std::scoped_lock lock(broken_mutex);
-  broken[*pipeline] = latest_is_broken;
+  const std::scoped_lock lock(traits_mutex);
+  traits[*pipeline] = latest;
   return result;
 }
 
 void bind(VkCommandBuffer commands, VkPipelineBindPoint point, VkPipeline pipeline) {
-  const std::scoped_lock lock(broken_mutex);
-  bound_is_broken = broken[pipeline];
+  const std::scoped_lock lock(traits_mutex);
+  bound = traits[pipeline];
   pass_on<bind>(commands, point, pipeline);
 }
 
 void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
-  if (!bound_is_broken) pass_on<dispatch>(commands, x, y, z);
+  made_up_time += text_of("MOCK_QUICK_THREADS") == std::to_string(bound.threads) ? 5'000'000 : 10'000'000;
+  if (!bound.is_broken) pass_on<dispatch>(commands, x, y, z);
+}
+
+void stamp(VkCommandBuffer commands, VkPipelineStageFlagBits stage, VkQueryPool pool, uint32_t query) {
+  made_up_stamps[{pool, query}] = made_up_time;
+  pass_on<stamp>(commands, stage, pool, query);
+}
+
+VkResult read_timer(VkDevice device, VkQueryPool pool, uint32_t query, uint32_t count, size_t bytes,
+                    void* ticks, VkDeviceSize stride, VkQueryResultFlags flags) {
+  const VkResult result = pass_on<read_timer>(device, pool, query, count, bytes, ticks, stride, flags);
+  if (asked("MOCK_QUICK_THREADS") != nullptr) *static_cast<uint64_t*>(ticks) = made_up_stamps[{pool, query}];
+  return result;
 }
 
 PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
@@ -316,6 +348,8 @@ PFN_vkVoidFunction find_for_device(VkDevice device, const char* text) {
   if (name == "vkCreateComputePipelines") return replace<add_pipeline>(function);
   if (name == "vkCmdBindPipeline") return replace<bind>(function);
   if (name == "vkCmdDispatch") return replace<dispatch>(function);
+  if (name == "vkCmdWriteTimestamp") return replace<stamp>(function);
+  if (name == "vkGetQueryPoolResults") return replace<read_timer>(function);
   return function;
 }
 

@@ -5,15 +5,6 @@
 namespace anygpu::ops {
 namespace {
 
-std::string described(const ProductSchedule& schedule) {
-  if (const auto* tiles = std::get_if<ByTiles>(&schedule)) {
-    const ProductTile& tile = tiles->tile;
-    return testing::PrintToString(std::tuple(tile.rows, tile.columns, tile.depth, tile.threads, tiles->splits,
-                                             tiles->has_matrices, tiles->prefetches));
-  }
-  return "a schedule of kind " + std::to_string(schedule.index());
-}
-
 class ProductSchedules : public testing::Test {
  protected:
   // `count` small numbers, laid over the contraction by `strides`.
@@ -76,7 +67,7 @@ class ProductSchedules : public testing::Test {
     }
     Floats expected = on_cpu(contraction, outputs);
     expected.resize(outputs + 300);
-    for (const auto& [schedule, out] : results) EXPECT_TRUE(read(out) == expected) << described(schedule);
+    for (const auto& [schedule, out] : results) EXPECT_TRUE(read(out) == expected) << describe(schedule);
     if (results.empty()) GTEST_SKIP() << "this GPU has no such schedule";
   }
 

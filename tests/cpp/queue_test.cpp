@@ -128,8 +128,7 @@ TEST(Plans, WhatRecursIsPlannedTwiceUnlessItMayChange) {
 struct SmallCache final : kernels::Launcher {
   const lang::Target& target() const override { return plain; }
   std::shared_ptr<kernels::Storage> scratch(uint64_t) override { return {}; }
-  void launch(const kernels::Launch& launch) override { latest = cache.record_of(launch, true); }
-  Operand fault(const std::string&, bool) override { return {}; }
+  void launch(const kernels::Launch& launch) override { latest = cache.record_of(launch, Need::Now); }
 
   int64_t compiles_for(uint8_t choice) {
     const int64_t before = cache.compiles();

@@ -12,7 +12,7 @@ struct Notebook final : Device {
   bool is_over_budget() const override { return false; }
   std::unique_ptr<Memory> allocate(uint64_t, Placement) override { return {}; }
   std::unique_ptr<Memory> open(const MemoryHandle&) override { return {}; }
-  FuturePipeline compile(lang::Program, const lang::Target&, bool) override { return {}; }
+  FuturePipeline compile(lang::Program, const lang::Target&, bool, Need) override { return {}; }
   int64_t cache_hits() const override { return 0; }
   Timer create_timer() override { return 1; }
   void dispatch(const Pipeline&, std::span<const uint32_t>, std::span<const kernels::BoundStorage>,

@@ -87,4 +87,23 @@ void attend(Launcher& launcher, const Attention& attention, AttentionPass pass,
   }
 }
 
+SmallVector<View*, 2> results_of(Attention& attention, AttentionPass pass) {
+  using enum AttentionPass;
+  if (pass == Output) return {&attention.output, &attention.log_sums};
+  if (pass == KeyAndValueGradients) return {&attention.key_gradient, &attention.value_gradient};
+  return {pass == QueryGradient ? &attention.query_gradient
+          : pass == KeyGradient ? &attention.key_gradient
+                                : &attention.value_gradient};
+}
+
+void attend(Launcher& launcher, const Attention& attention) {
+  for (const auto& [pass, schedule] : launcher.schedule(attention, false))
+    attend(launcher, attention, pass, schedule);
+}
+
+void attend_backward(Launcher& launcher, const Attention& attention) {
+  for (const auto& [pass, schedule] : launcher.schedule(attention, true))
+    attend(launcher, attention, pass, schedule);
+}
+
 }  // namespace anygpu::kernels

@@ -67,6 +67,14 @@ struct AttentionSchedule {
   bool operator==(const AttentionSchedule&) const = default;
 };
 
+struct ScheduledPass {
+  AttentionPass pass;
+  AttentionSchedule schedule;
+};
+
+// The views that a pass writes.
+SmallVector<View*, 2> results_of(Attention& attention, AttentionPass pass);
+
 // Whether there are kernels for heads of that width, in a float of up to 32 bits.
 bool can_attend(const Target& target, int64_t features);
 
@@ -78,7 +86,15 @@ AttentionSchedule choose(const Target& target, const Attention& attention, Atten
 void attend(Launcher& launcher, const Attention& attention, AttentionPass pass,
             const AttentionSchedule& schedule);
 
-// These choose and run: one for `output` and `log_sums`, and one for the three gradients.
+// The passes for the output or for the three gradients, as the estimate likes them best.
+AttentionPasses choose_passes(const Target& target, const Attention& attention, bool is_backward);
+// The other candidates that give the very bits of this one.
+std::vector<AttentionSchedule> rivals(const Target& target, const Attention& attention,
+                                      const ScheduledPass& scheduled);
+// Without its splits.
+std::string describe(const AttentionSchedule& schedule);
+
+// These have the launcher choose, and run: one for `output` and `log_sums`, and one for the three gradients.
 void attend(Launcher& launcher, const Attention& attention);
 void attend_backward(Launcher& launcher, const Attention& attention);
 

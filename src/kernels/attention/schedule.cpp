@@ -180,9 +180,12 @@ AttentionSchedule choose(const Target& target, const Attention& attention, Atten
 }
 
 // One pass for the keys and the values saves computing P again, unless it then has a worse schedule.
-void attend_backward(Launcher& launcher, const Attention& attention) {
+AttentionPasses choose_passes(const Target& target, const Attention& attention, bool is_backward) {
   using enum AttentionPass;
-  const Target& target = launcher.target();
+  const auto chosen = [&](AttentionPass pass) {
+    return ScheduledPass{pass, choose(target, attention, pass)};
+  };
+  if (!is_backward) return {chosen(Output)};
   const Estimate of_keys = best_of(estimates(target, attention, KeyGradient, false));
   const Estimates of_both = estimates(target, attention, KeyAndValueGradients, false);
   const auto is_as_good = [&](const Estimate& both) {
@@ -192,18 +195,45 @@ void attend_backward(Launcher& launcher, const Attention& attention) {
   constexpr size_t kBuffersOfBoth = 8;
   const size_t tables =
       std::ranges::count(attention.functions.operands, Operand::Kind::Table, &Operand::kind);
-  if (!of_both.empty() && is_as_good(best_of(of_both)) && kBuffersOfBoth + tables <= target.max_buffers) {
-    attend(launcher, attention, KeyAndValueGradients, best_of(of_both).schedule);
-  } else {
-    attend(launcher, attention, KeyGradient, of_keys.schedule);
-    attend(launcher, attention, ValueGradient, choose(target, attention, ValueGradient));
-  }
-  attend(launcher, attention, QueryGradient, choose(target, attention, QueryGradient));
+  if (!of_both.empty() && is_as_good(best_of(of_both)) && kBuffersOfBoth + tables <= target.max_buffers)
+    return {{KeyAndValueGradients, best_of(of_both).schedule}, chosen(QueryGradient)};
+  return {{KeyGradient, of_keys.schedule}, chosen(ValueGradient), chosen(QueryGradient)};
 }
 
-void attend(Launcher& launcher, const Attention& attention) {
-  attend(launcher, attention, AttentionPass::Output,
-         choose(launcher.target(), attention, AttentionPass::Output));
+AttentionPasses Launcher::schedule(const Attention& attention, bool is_backward) {
+  return choose_passes(target(), attention, is_backward);
+}
+
+// A row's sums must take the same steps, and skip the same ones, since a hidden value may be infinite.
+std::vector<AttentionSchedule> rivals(const Target& target, const Attention& attention,
+                                      const ScheduledPass& scheduled) {
+  const AttentionPass pass = scheduled.pass;
+  const int64_t length = has_keys_as_rows(pass) ? attention.queries : attention.keys;
+  const auto order_of_sums = [&](const AttentionSchedule& one) {
+    const bool steps_by_subgroup = one.has_matrices && one.home != Home::Slices;
+    return std::tuple(one.has_matrices, steps_by_subgroup, one.step, one.slice,
+                      std::min(longest_span(attention, pass, one), length), one.splits > 1 ? one.columns : 0,
+                      attention.functions.block_mask && !steps_by_subgroup ? one.rows : 0,
+                      pass == AttentionPass::Output ? one.threads / one.rows : 0);
+  };
+  std::vector<AttentionSchedule> all;
+  for (AttentionSchedule other : candidates(target, attention, pass)) {
+    if (std::exchange(other.splits, scheduled.schedule.splits) == 1 && other.splits > 1) continue;
+    if (other != scheduled.schedule && order_of_sums(other) == order_of_sums(scheduled.schedule))
+      all.push_back(other);
+  }
+  return all;
+}
+
+std::string describe(const AttentionSchedule& schedule) {
+  std::ostringstream text;
+  text << schedule.rows << 'x' << schedule.columns << " by " << schedule.threads;
+  if (schedule.has_matrices)
+    text << ", matrices of " << schedule.step << (schedule.shares_layout ? " in place" : "");
+  text << ", " << schedule.held << " of " << schedule.slice
+       << std::array{" in registers", " shared", " in slices"}[static_cast<size_t>(schedule.home)]
+       << (schedule.prefetches ? ", ahead" : "") << (schedule.unrolls ? ", unrolled" : "");
+  return text.str();
 }
 
 }  // namespace anygpu::kernels

@@ -55,7 +55,7 @@ void contract(Launcher& launcher, const Contraction& contraction) {
   // A reduction has plans of its own, and may be fused with the maps before it.
   if (is_reduction(contraction)) return contract(launcher, contraction, ByReduction{});
   planned(launcher, Signature("contract", contraction),
-          [&](Launcher& to) { contract(to, contraction, choose(to.target(), contraction)); });
+          [&](Launcher& to) { contract(to, contraction, to.schedule(contraction)); });
 }
 
 }  // namespace anygpu::kernels

@@ -99,15 +99,17 @@ struct ByStrips {
   bool operator==(const ByStrips&) const = default;
 };
 
-// With the contraction it decides the kernels, and so the order of every sum. Splits and lanes are launch
-// parameters, and all the rest is in the kernel's key.
-using ProductSchedule = std::variant<ByReduction, ByRuns, ByTiles, ByStrips>;
-
 // Those that are legal on the target, each with the split that the family's estimate likes best.
 std::vector<ProductSchedule> candidates(const Target& target, const Contraction& contraction);
 // The candidate that the family's estimate likes best.
 ProductSchedule choose(const Target& target, const Contraction& contraction);
 void contract(Launcher& launcher, const Contraction& contraction, const ProductSchedule& schedule);
+
+// The other tiles that give the very bits of this schedule.
+std::vector<ProductSchedule> rivals(const Target& target, const Contraction& contraction,
+                                    const ProductSchedule& schedule);
+// Without its splits.
+std::string describe(const ProductSchedule& schedule);
 
 // Chooses and runs, or leaves both to the launcher.
 void contract(Launcher& launcher, const Contraction& contraction);

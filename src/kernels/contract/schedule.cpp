@@ -166,4 +166,36 @@ ProductSchedule choose(const Target& target, const Contraction& contraction) {
   return std::ranges::min_element(all, {}, &Estimate::clocks)->schedule;
 }
 
+ProductSchedule Launcher::schedule(const Contraction& contraction) { return choose(target(), contraction); }
+
+// Every tile adds a split's terms one after another. Padding counts, since it would turn a sum of -0 into 0.
+std::vector<ProductSchedule> rivals(const Target& target, const Contraction& contraction,
+                                    const ProductSchedule& schedule) {
+  std::vector<ProductSchedule> all;
+  const auto* own = std::get_if<ByTiles>(&schedule);
+  if (own == nullptr || contraction.ragged) return all;
+  const int64_t depth = contraction.count_along(contraction.depth);
+  const auto split_length = [&](const ProductTile& tile) {
+    return ceil_div(depth, int64_t{own->splits} * tile.depth) * tile.depth;
+  };
+  Estimates tiles;
+  add_tiles(tiles, target, contraction, own->has_matrices);
+  for (const Estimate& estimate : tiles) {
+    ByTiles other = std::get<ByTiles>(estimate.schedule);
+    other.splits = own->splits;
+    if (other != *own && split_length(other.tile) == split_length(own->tile)) all.emplace_back(other);
+  }
+  return all;
+}
+
+std::string describe(const ProductSchedule& schedule) {
+  const auto* tiles = std::get_if<ByTiles>(&schedule);
+  if (tiles == nullptr) return std::array{"a reduction", "runs", "", "strips"}[schedule.index()];
+  std::ostringstream text;
+  text << tiles->tile.rows << 'x' << tiles->tile.columns << 'x' << tiles->tile.depth << " by "
+       << tiles->tile.threads << (tiles->has_matrices ? ", matrices" : "")
+       << (tiles->prefetches ? ", ahead" : "");
+  return text.str();
+}
+
 }  // namespace anygpu::kernels

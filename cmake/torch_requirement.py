@@ -2,6 +2,7 @@
 
 import glob
 import os
+import site
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -24,14 +25,25 @@ def _requirement(minors: list[int]) -> str:
 SUPPORTED = _requirement(list(MINORS))
 
 
+def _site_folders() -> list[str]:
+    """pip hides these from its builds, but their PyTorch is the one that the user wants."""
+    # Python from the Microsoft Store installs into the user's folder, which a plain venv does not see.
+    users = [site.getusersitepackages()] if sys.base_prefix in site.PREFIXES else []
+    return [sysconfig.get_path("purelib"), *users, *site.getsitepackages()]
+
+
+def _matches(pattern: str) -> list[str]:
+    """The name of a folder can have brackets in it."""
+    return [pattern] if os.path.isdir(pattern) else sorted(glob.glob(pattern))
+
+
 def _torches() -> list[Distribution]:
     """Those in the folders that ANYGPU_TORCH_PATH lists or matches, or else the installed one."""
-    if path := os.environ.get("ANYGPU_TORCH_PATH"):
-        folders = [folder for pattern in path.split(os.pathsep) for folder in sorted(glob.glob(pattern))]
+    if path := os.environ.get("ANYGPU_TORCH_PATH", "").strip():
+        folders = [folder for pattern in path.split(os.pathsep) for folder in _matches(pattern)]
         found = list(distributions(name="torch", path=[os.path.abspath(folder) for folder in folders]))
         return found or sys.exit(f"ANYGPU_TORCH_PATH is '{path}', but no PyTorch is there.")
-    # pip hides the environment from its builds, but its PyTorch is the one that the user wants.
-    return list(distributions(name="torch", path=[*sys.path, sysconfig.get_path("purelib")]))[:1]
+    return list(distributions(name="torch", path=[*sys.path, *_site_folders()]))[:1]
 
 
 def _minor(torch: Distribution) -> int:
@@ -62,4 +74,5 @@ def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) ->
 
 if __name__ == "__main__":
     torches = _torches() or sys.exit("PyTorch is not installed.")
-    print(*(str(torch.locate_file("torch")).replace(os.sep, "/") for torch in torches), sep=";")
+    folders = ";".join(str(torch.locate_file("torch")).replace(os.sep, "/") for torch in torches)
+    sys.stdout.buffer.write(os.fsencode(folders))  # UTF-8 on Windows, where `print` would use a code page

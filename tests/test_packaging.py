@@ -1,9 +1,22 @@
-"""Which PyTorch a wheel asks pip for."""
+"""Which PyTorch a build finds, and which a wheel asks pip for."""
 
+import os
 import runpy
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+
+def plant_torch(folder, version="2.14.1"):
+    metadata = folder / f"torch-{version}.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    return folder / "torch"
 
 
 @pytest.fixture
@@ -13,9 +26,7 @@ def requirement_for(pytestconfig, tmp_path, monkeypatch):
 
     def requirement(*versions):
         for version in versions:
-            folder = tmp_path / version / f"torch-{version}.dist-info"
-            folder.mkdir(parents=True)
-            (folder / "METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+            plant_torch(tmp_path / version, version)
         return Requirement(metadata({}, {})["dependencies"][0])
 
     return requirement
@@ -34,3 +45,38 @@ def test_a_wheel_accepts_every_build_of_the_versions_that_it_serves_and_no_other
 def test_a_build_names_a_missing_or_unsupported_pytorch(requirement_for, versions, message):
     with pytest.raises(SystemExit, match=message):
         requirement_for(*versions)
+
+
+@pytest.fixture
+def folder_for_cmake(pytestconfig):
+    def ask(python, **variables):
+        script = pytestconfig.rootpath / "cmake/torch_requirement.py"
+        environment = os.environ | {"PYTHONPATH": ""} | variables
+        done = subprocess.run([python, script], env=environment, capture_output=True)
+        return Path(done.stdout.decode()) if done.returncode == 0 else done.stderr.decode(errors="replace")
+
+    return ask
+
+
+@pytest.mark.parametrize("name", ["Zoë Smith", "张", "work [old]"])
+def test_cmake_is_told_any_folder_in_utf8(folder_for_cmake, tmp_path, name):
+    torch = plant_torch(tmp_path / name)
+    # Windows' Python writes to a pipe in the system's code page, and cmd keeps the space before `&&`.
+    variables = {"PYTHONIOENCODING": "cp1252", "ANYGPU_TORCH_PATH": f"{torch.parent} "}
+    assert folder_for_cmake(sys.executable, **variables) == torch
+
+
+@pytest.mark.parametrize("sees_users_folder", [True, False])
+def test_a_build_finds_a_pytorch_in_the_users_folder(folder_for_cmake, tmp_path, sees_users_folder):
+    venv.create(tmp_path / "venv", system_site_packages=sees_users_folder, symlinks=os.name != "nt")
+    python = Path(sysconfig.get_path("scripts", "venv", {"base": tmp_path / "venv"}), "python")
+    variables = {"PYTHONUSERBASE": str(tmp_path / "user"), "PYTHONNOUSERSITE": "1"}  # pip sets the second
+    code = "import site; print(site.getusersitepackages())"
+    users = subprocess.check_output([python, "-c", code], env=os.environ | variables, text=True)
+    torch = plant_torch(Path(users.strip()))
+    # As pip does, this takes the system's folder off the path.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.path = [x for x in sys.path if 'site-p' not in x]"
+    )
+    found = folder_for_cmake(python, PYTHONPATH=str(tmp_path), **variables)
+    assert found == torch if sees_users_folder else "PyTorch is not installed" in found

@@ -2,7 +2,7 @@ ENVIRONMENT := .conda
 PREFIX := $(CURDIR)/$(ENVIRONMENT)
 BIN := $(PREFIX)/bin
 BUILD := build/cmake
-INSTALLER := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))) $(MAMBA_EXE) $(CONDA_EXE))
+INSTALLER := $(or $(shell command -v micromamba || command -v mamba || command -v conda),$(MAMBA_EXE),$(CONDA_EXE))
 CXX_FILES = $(shell find src include tests examples -name '*.cpp' -o -name '*.h')
 TORCH := 2.14
 # Tests mostly wait for a driver to compile, which uses one core.

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -80,3 +81,14 @@ def test_a_build_finds_a_pytorch_in_the_users_folder(folder_for_cmake, tmp_path,
     )
     found = folder_for_cmake(python, PYTHONPATH=str(tmp_path), **variables)
     assert found == torch if sees_users_folder else "PyTorch is not installed" in found
+
+
+@pytest.mark.skipif(os.name == "nt" or not shutil.which("make"), reason="needs make and a shell script")
+def test_make_finds_conda_in_a_folder_with_a_space(pytestconfig, tmp_path):
+    conda = tmp_path / "Zoë Smith/conda"
+    conda.parent.mkdir()
+    conda.touch(0o755)
+    command = [shutil.which("make"), "--dry-run", "--always-make", "build/actionlint/environment.yml"]
+    for variables in {"PATH": str(conda.parent)}, {"PATH": str(tmp_path), "CONDA_EXE": str(conda)}:
+        done = subprocess.run(command, cwd=pytestconfig.rootpath, env=variables, capture_output=True)
+        assert f'"{conda}" env create' in done.stdout.decode()

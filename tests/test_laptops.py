@@ -1,6 +1,7 @@
 """Little memory, two GPUs, Metal's limits and Intel's PyTorch, played by stand-ins."""
 
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -198,3 +199,25 @@ print(ctypes.CDLL(os.environ["LD_PRELOAD"]).shifted_lookups())
 """
     stubs = Path(mock_loader["LD_PRELOAD"]).parents[1] / "libxpu_stubs.so"
     assert int(run_python("-c", code, LD_PRELOAD=str(stubs)).stdout) > 6
+
+
+def test_info_shows_the_variables_and_a_uuid_that_picks_the_gpu(run_python, mock_loader):
+    text = run_python("-m", "torch_anygpu", "info", ANYGPU_MEMORY_LIMIT="1gb", **THREE, **mock_loader).stdout
+    assert "ANYGPU_MEMORY_LIMIT='1gb'" in text
+    uuid = re.findall(r"UUID: GPU-(\w{8}(?:-\w{4}){3}-\w{12})\n", text)[2]
+    code = START + "gpu = anygpu.get_device_properties(0); print(gpu.name, gpu.uuid)"
+    done = run_python("-c", code, ANYGPU_VISIBLE_DEVICES=f"GPU-{uuid}", **THREE, **mock_loader)
+    assert done.stdout == f"integrated:1 {uuid}\n"
+
+
+def test_info_lists_gpus_that_do_not_open_in_any_code_page(run_python, mock_loader):
+    variables = {"MOCK_GPUS": "discrete®:1 integrated:2", "MOCK_MEMORY": "0", "PYTHONIOENCODING": "cp932"}
+    text = run_python("-m", "torch_anygpu", "info", status=1, **variables, **mock_loader).stdout
+    assert "anygpu:0: discrete\\xae:1" in text and "anygpu:1: integrated:2" in text
+    assert text.count("cannot be opened: Vulkan could not allocate") == 2
+
+
+@pytest.mark.parametrize(("gpus", "status"), [("old:1", 1), ("old:1 software:2", 0)])
+def test_info_says_to_upgrade_a_driver_that_is_too_old(run_python, mock_loader, gpus, status):
+    text = run_python("-m", "torch_anygpu", "info", status=status, MOCK_GPUS=gpus, **mock_loader).stdout
+    assert "If that is installed already, upgrade it" in text

@@ -15,7 +15,7 @@ import torch_anygpu
 
 from ._cases import all_cases
 from ._cases.case import Case, Tolerance
-from ._info import versions
+from ._info import tolerate_any_name, versions
 
 _INPUTS_SHOWN = 8
 
@@ -88,6 +88,7 @@ def _open(name: str | None) -> torch.device:
 
 def main(name: str | None, as_json: bool) -> int:
     os.environ["ANYGPU_STRICT"] = "1"  # the CPU would agree with itself
+    tolerate_any_name()
     device, began = _open(name), time.perf_counter()
     module = torch.get_device_module(device)
     gpu = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type

@@ -1,6 +1,7 @@
 """python -m torch_anygpu info"""
 
 import importlib
+import io
 import os
 import pkgutil
 import platform
@@ -64,6 +65,18 @@ def versions() -> dict[str, str]:
     }
 
 
+def tolerate_any_name() -> None:
+    """Windows writes to a file or a pipe in its code page, which may lack a GPU's ® or a folder's letters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _settings_line() -> str:
+    """A forgotten variable looks like a GPU that is missing, small or slow."""
+    names = sorted(name for name in os.environ if name.startswith("ANYGPU_") or name in _DRIVER_VARIABLES)
+    return "variables: " + (", ".join(f"{name}='{os.environ[name]}'" for name in names) or "none set")
+
+
 def _describe(index: int) -> str:
     gpu = torch.get_device_module("anygpu").get_device_properties(index)
     kind = "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete"
@@ -72,10 +85,29 @@ def _describe(index: int) -> str:
     return (
         f"anygpu:{index}: {gpu.name}, {kind}\n"
         f"  driver: {gpu.driver}\n"
+        f"  UUID: GPU-{gpu.uuid}\n"
         f"  memory: {gpu.total_memory >> 20} MiB, at most {gpu.max_tensor_bytes >> 20} MiB a tensor\n"
-        f"  tuned as: {torch.ops.anygpu.family(index)}{measured}\n"
-        f"  features: {', '.join(torch.ops.anygpu.features(index))}"
+        f"  tuned as: {torch.ops.anygpu.family(index)}{measured}"
     )
+
+
+def _print_device(index: int) -> bool:
+    """Whether it opens. Its description comes first, since a faulty driver may also crash there."""
+    print(_describe(index), flush=True)
+    try:
+        print(f"  features: {', '.join(torch.ops.anygpu.features(index))}")
+    except RuntimeError as error:
+        print(f"  cannot be opened: {error}")
+        return False
+    if index >= torch.get_device_module("anygpu").device_count():
+        print("  used only by programs that name it, or if ANYGPU_VISIBLE_DEVICES lists it")
+    return True
+
+
+def _advice_for_no_gpu() -> str:
+    if not torch.ops.anygpu.rejections():
+        return _advice()
+    return f"{_advice()}\nIf that is installed already, upgrade it. If it is the latest, the GPU is too old."
 
 
 def _integrations_line() -> str:
@@ -104,9 +136,11 @@ def list_patches() -> int:
 
 
 def main() -> int:
-    """Fails if there is no anygpu device."""
+    """Fails if there is no anygpu device, or if one cannot be opened."""
+    tolerate_any_name()
     for name, text in versions().items():
         print(f"{name}: {text}")
+    print(_settings_line())
     other = torch.accelerator.current_accelerator(check_available=True)
     if other is not None and other.type != "anygpu":
         print(f"{other.type} is usable, so a program must call torch_anygpu.enable() to get anygpu")
@@ -122,15 +156,12 @@ def main() -> int:
     try:
         anygpu.get_device_properties(0)
     except RuntimeError as error:
-        print(error if "_VISIBLE_DEVICES" in str(error) else f"{error}\n{_advice()}")
+        print(error if "_VISIBLE_DEVICES" in str(error) else f"{error}\n{_advice_for_no_gpu()}")
         return 1
-    for index in all_indices():
-        print(_describe(index))
-        if index >= anygpu.device_count():
-            print("  used only by programs that name it, or if ANYGPU_VISIBLE_DEVICES lists it")
+    opened = [_print_device(index) for index in all_indices()]
     for rejection in torch.ops.anygpu.rejections():
         print(rejection)
     if anygpu.get_device_properties(0).is_software:
         print("The driver is a software one, so libraries keep to the CPU until torch_anygpu.enable()")
-        print(f"If this computer has a GPU, its driver is missing. {_advice()}")
-    return 0
+        print(f"If this computer has a GPU, its driver is missing or too old. {_advice_for_no_gpu()}")
+    return int(not all(opened))

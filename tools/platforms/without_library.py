@@ -15,6 +15,6 @@ vars(torch.ops).update(load_library=mock.Mock(), anygpu=operators)
 vars(torch.accelerator).update(current_device_index=mock.Mock(return_value=0))
 vars(torch_anygpu).update(_library_for=mock.Mock())
 torch_anygpu.enable()
-operators.properties.return_value = [0] * len(
-    fields(torch.get_device_module("anygpu").devices.DeviceProperties)
-)
+properties = fields(torch.get_device_module("anygpu").devices.DeviceProperties)
+operators.properties.return_value = [0 for one in properties if not one.kw_only]
+operators.identities.return_value.__getitem__.return_value = "0" * 32

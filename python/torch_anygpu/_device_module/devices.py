@@ -1,6 +1,7 @@
 """Which devices there are, and which one is current."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from uuid import UUID
 
 import torch
 
@@ -21,6 +22,7 @@ class DeviceProperties:
     warp_size: int
     max_threads_per_block: int
     shared_memory_per_block: int
+    uuid: str = field(kw_only=True)
     # Scripts compare CUDA's compute capability with 8.0 to learn whether there is bfloat16.
     major: int = 8
     minor: int = 0
@@ -102,7 +104,9 @@ class device_of(device):
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
-    return DeviceProperties(*torch.ops.anygpu.properties(index_of(device)))
+    index = index_of(device)
+    properties = torch.ops.anygpu.properties(index)
+    return DeviceProperties(*properties, uuid=str(UUID(torch.ops.anygpu.identities()[index].split()[0])))
 
 
 def get_device_name(device: Device = None) -> str:

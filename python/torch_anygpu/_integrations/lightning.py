@@ -35,6 +35,10 @@ class AnyGPUAccelerator:
             )
         count = anygpu.device_count()
         if isinstance(devices, int):
+            if devices < -1:
+                raise ValueError(
+                    f"You requested {devices} devices, but the only negative number is -1, for all"
+                )
             return [rank % count for rank in range(count if devices == -1 else devices)]
         if not all(index in all_indices() for index in devices):
             raise ValueError(f"You requested the devices {devices}, but anygpu has {list(all_indices())}")
@@ -97,6 +101,21 @@ def _mixed_precision(
     original(plugin, precision, device, *rest, **options)
 
 
+def _is_out_of_memory(original: Function, exception: BaseException) -> bool:
+    """The search for a batch size knows only the words of CUDA and the CPU."""
+    return isinstance(exception, torch.OutOfMemoryError) or bool(original(exception))
+
+
+def _collect_generators(original: Function, include_cuda: bool = True) -> Any:
+    """Otherwise the sanity check and the search for a learning rate would change what training draws."""
+    return original(include_cuda) | ({"torch.anygpu": anygpu.get_rng_state_all()} if include_cuda else {})
+
+
+def _restore_generators(original: Function, rng_state_dict: dict[str, Any]) -> None:
+    original(rng_state_dict)
+    anygpu.set_rng_state_all(rng_state_dict.get("torch.anygpu", []))
+
+
 def _integrate(package: str, registry: str, connector_module: str, connector: str, device_ids: str) -> None:
     @extend(f"{package}.accelerators", registry)
     def register(accelerators: Any) -> None:
@@ -121,6 +140,8 @@ def _integrate(package: str, registry: str, connector_module: str, connector: st
 
 for _package in ("lightning.fabric", "lightning_fabric"):
     _integrate(_package, "ACCELERATOR_REGISTRY", "connector", "_Connector", "_determine_ddp_device_ids")
+    around(f"{_package}.utilities.seed", "_collect_rng_states", "include_cuda")(_collect_generators)
+    around(f"{_package}.utilities.seed", "_set_rng_states", "rng_state_dict")(_restore_generators)
 for _package in ("lightning.pytorch", "pytorch_lightning"):
     _integrate(
         _package,
@@ -129,3 +150,4 @@ for _package in ("lightning.pytorch", "pytorch_lightning"):
         "_AcceleratorConnector",
         "determine_ddp_device_ids",
     )
+    around(f"{_package}.utilities.memory", "is_oom_error", "exception")(_is_out_of_memory)

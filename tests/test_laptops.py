@@ -157,6 +157,21 @@ pytest.raises(RuntimeError, torch.load, sys.argv[1], "anygpu:3").match("device_c
     assert done.stdout == "discrete:2 discrete:3\n"
 
 
+def test_fork_rng_restores_an_integrated_gpu_beside_discrete_ones(run_python, mock_loader):
+    code = """
+torch.manual_seed(0)
+def is_restored(**options):
+    with torch.random.fork_rng(**options):
+        inside = torch.rand(4, device="anygpu:2").tolist()
+    return inside == torch.rand(4, device="anygpu:2").tolist()
+assert is_restored(device_type="anygpu")
+assert not is_restored(device_type="anygpu", devices=[0]) and not is_restored(enabled=False)
+torch_anygpu.enable(as_cuda=True)
+assert is_restored() and is_restored(device_type="cuda")
+"""
+    run_python("-c", START + code, **THREE, **mock_loader)
+
+
 def test_variables_pick_and_order_gpus(run_python, mock_loader):
     # A child that is forked before Vulkan has started looks for the GPUs anew.
     code = f"""

@@ -92,3 +92,9 @@ def test_make_finds_conda_in_a_folder_with_a_space(pytestconfig, tmp_path):
     for variables in {"PATH": str(conda.parent)}, {"PATH": str(tmp_path), "CONDA_EXE": str(conda)}:
         done = subprocess.run(command, cwd=pytestconfig.rootpath, env=variables, capture_output=True)
         assert f'"{conda}" env create' in done.stdout.decode()
+
+
+def test_the_stand_in_for_the_library_in_wine_still_lets_the_device_register(run_python):
+    code = "import runpy, torch; runpy.run_path('tools/platforms/without_library.py'); "
+    code += "import torch_anygpu._packed; torch.anygpu.get_device_name()"
+    run_python("-c", code, TORCH_DEVICE_BACKEND_AUTOLOAD="0")

@@ -1,5 +1,6 @@
 """The parts of PyTorch that know only its built-in devices, or take any accelerator unasked."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
 from torch_anygpu import _choice, _sharing
-from torch_anygpu._device_module.devices import all_indices, index_of
+from torch_anygpu._device_module.devices import all_indices, device_count, index_of
 from torch_anygpu._patching import Function, around
 
 
@@ -15,6 +16,7 @@ def install() -> None:
     _sharing.install()
     around("torch", "Tensor.__dlpack_device__")(_dlpack_device)
     around("torch.serialization", "_validate_device", "location", "backend_name")(_load_on_any_gpu)
+    around("torch.random", "fork_rng", "devices", "enabled", "device_type")(_fork_on_every_gpu)
     around("torch.nn.parallel", "DataParallel.__init__", "module", "device_ids")(_wrap_on_one_device)
     around("torch.nn.parallel", "DataParallel.forward")(_forward_where_the_data_is)
     around("torch.nn.parallel", "DataParallel.scatter", "inputs", "kwargs", "device_ids")(_move_inputs)
@@ -32,6 +34,17 @@ def _load_on_any_gpu(original: Function, location: Any, backend_name: str) -> An
     if backend_name == "anygpu" and torch.device(location).index in all_indices():
         return torch.device(location)
     return original(location, backend_name)
+
+
+def _fork_on_every_gpu(original: Function, devices: Any = None, *arguments: Any, **options: Any) -> Any:
+    """It would not restore the generator of the integrated GPU that `device_count` leaves out."""
+    if devices is None:
+        call = inspect.signature(original).bind(devices, *arguments, **options)
+        call.apply_defaults()
+        is_ours = call.arguments["device_type"] in (None, "anygpu")
+        if is_ours and call.arguments["enabled"] and len(all_indices()) > device_count():
+            devices = all_indices()
+    return original(devices, *arguments, **options)
 
 
 def _devices_of(module: torch.nn.Module) -> set[torch.device]:

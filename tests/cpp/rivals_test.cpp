@@ -59,7 +59,7 @@ TEST_P(Rivals, OfAProduct) {
       std::get<ByTiles>(own).splits = splits;
       compare<ProductSchedule>(own, rivals(target, problem, own), [&](const ProductSchedule& schedule) {
         contract(gpu(), problem, schedule);
-        return std::vector{read(out)};
+        return std::vector<Floats>{read(out)};
       });
     }
   }

@@ -221,7 +221,7 @@ void Group::prepend(Group& earlier, const Alignment& alignment) {
   refine(alignment.shape, alignment.reader);
   std::ranges::move(links_, std::back_inserter(earlier.links_));
   links_ = std::move(earlier.links_);
-  if (earlier.product_) product_ = std::move(earlier.product_);
+  if (earlier.product_) product_ = std::move(earlier.product_), schedule_ = earlier.schedule_;
   std::ranges::move(earlier.temporaries_, std::back_inserter(temporaries_));
   for (const Use& use : std::exchange(uses_, earlier.uses_)) add_use(use);
 }

@@ -46,7 +46,9 @@ struct Target {
   bool is_web = true;
   uint32_t cores = 32;  // that each run their own workgroups
   uint32_t max_groups = 65535;
-  uint32_t max_buffers = 8;  // of one kernel
+  uint32_t max_threads = 256;  // of a group
+  uint32_t max_subgroups = 0;  // of a group with cooperative matrices
+  uint32_t max_buffers = 8;    // of one kernel
   uint32_t shared_bytes = 16384;
   uint32_t inline_parameters = 0;  // words of push constants; longer lists go through memory
   // Of kernels with cooperative matrices; the driver chooses for the others. On the web, the least there may

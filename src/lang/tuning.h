@@ -15,6 +15,7 @@ struct ProductTile {
 };
 
 inline constexpr std::array kRegisterTiles = {
+    ProductTile{.rows = 128, .columns = 128, .depth = 16, .threads = 512, .speed = 88},
     ProductTile{.rows = 128, .columns = 128, .depth = 16, .threads = 256, .speed = 94},
     ProductTile{.rows = 64, .columns = 128, .depth = 8, .threads = 128, .speed = 82},
     ProductTile{.rows = 128, .columns = 64, .depth = 8, .threads = 128, .speed = 82},
@@ -37,6 +38,9 @@ struct ProductTuning {
   // The most float32 sums that a thread keeps in registers, without and with cooperative matrices. 0 turns
   // those off.
   uint32_t register_sums = 64, matrix_sums = 0;
+  uint32_t most_threads = 256;  // of a tile
+  uint32_t padding = 1;      // the entries after each run of a panel in shared memory, against bank conflicts
+  bool keeps_pairs = false;  // whether register tiles widen 16-bit factors only when they use them
   // A packed weight times at most this many rows is a reduction, with several rows in each thread.
   uint32_t few_rows = 16, rows_at_once = 4;
   // The most places, rows and taps of a convolution that a thread's strip has.

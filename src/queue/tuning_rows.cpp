@@ -16,6 +16,12 @@ void add_with_variations(std::vector<TuningRow>& rows, const TuningRow& row) {
   };
   const lang::Tuning& tuning = row.target.tuning;
   vary(tuning.has_spare_registers ? "lean" : "loading ahead").has_spare_registers ^= true;
+  constexpr uint32_t kWideGroup = 512;
+  vary("pairs").products.keeps_pairs = true;
+  vary("wide").products.most_threads = kWideGroup;
+  lang::ProductTuning& both = vary("wide pairs").products;
+  both.keeps_pairs = true, both.most_threads = kWideGroup;
+  for (const uint32_t padding : {0U, 2U}) vary("padding" + joined({padding})).products.padding = padding;
   for (const lang::AttentionTile& tile : tuning.attention.forward_tiles)
     vary("forward" + joined({tile.rows, tile.columns, tile.threads})).attention.forward_tiles = {&tile, 1};
   for (const lang::AttentionTile& tile : tuning.attention.backward_tiles)

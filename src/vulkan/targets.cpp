@@ -102,6 +102,8 @@ lang::Target target_for(const Description& gpu) {
       .is_web = false,
       .cores = count_cores(gpu),
       .max_groups = limits.maxComputeWorkGroupCount[0],
+      .max_threads = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+      .max_subgroups = gpu.subgroup_sizes.maxComputeWorkgroupSubgroups,
       .max_buffers = UINT32_MAX,
       .shared_bytes = limits.maxComputeSharedMemorySize,
       .inline_parameters = std::min(limits.maxPushConstantsSize, 256U) / 4,

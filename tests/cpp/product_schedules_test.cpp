@@ -1,5 +1,6 @@
 #include "families.h"
 #include "ops/packed/packed.h"
+#include "queue/tuning_rows.h"
 
 // Every candidate of every family, at sizes that leave ragged edges. All sums are exact in any order.
 namespace anygpu::ops {
@@ -113,6 +114,47 @@ TEST_F(ProductSchedules, MatrixTilesInVectors) {
 TEST_F(ProductSchedules, MatrixTilesOfOddSizesSplitAndTransposed) {
   splits_ = 2;
   check(matrices(DType::F16, 131, 133, 77, false), {131 * 133, 1, 131, 0}, with_affordable_matrices);
+}
+
+class VariedSchedules : public ProductSchedules {
+ protected:
+  // The variations that `tune` makes of a family's row, under names that have `word` in them.
+  void vary(std::string_view family, std::string_view word) {
+    const auto named = std::ranges::find(vulkan::families(), family, [](const vulkan::Family& one) {
+      return std::string_view(one.tuning.family);
+    });
+    targets_.clear();
+    for (const auto& [name, target] : queue::tuning_rows(gpu().target(), {&named->tuning, 1})) {
+      if (name.find(word) != std::string::npos) targets_.push_back(target);
+    }
+  }
+};
+
+TEST_F(VariedSchedules, PairsAlongTheDepth) {
+  vary("GCN", "wide pairs");
+  check(matrices(DType::F16, 132, 140, 44, true), {132 * 140, 140, 1, 0});
+  vary("RDNA", "/pairs");
+  check(matrices(DType::BF16, 131, 133, 45, true), {131 * 133, 133, 1, 0});
+}
+
+TEST_F(VariedSchedules, PairsAcrossTheDepth) {
+  splits_ = 2;
+  vary("GCN", "wide pairs");
+  check(matrices(DType::BF16, 131, 133, 53, false), {131 * 133, 1, 131, 0});
+  vary("RDNA", "/pairs");
+  check(matrices(DType::F16, 132, 140, 52, false), {132 * 140, 140, 1, 0});
+}
+
+TEST_F(VariedSchedules, Padding) {
+  vary("GCN", "padding");
+  check(matrices(DType::F32, 132, 140, 44, true), {132 * 140, 140, 1, 0});
+}
+
+TEST_F(VariedSchedules, MatricesWithPaddingAndInWideGroups) {
+  for (const char* word : {"padding", "wide"}) {
+    vary("Xe2", word);
+    check(matrices(DType::F16, 136, 152, 72, true), {136 * 152, 152, 1, 0}, with_matrices);
+  }
 }
 
 TEST_F(ProductSchedules, TheTileThatTheManualAdds) {

@@ -12,9 +12,12 @@ class Rivals : public testing::TestWithParam<DType> {
     return arrays_.emplace_back(array(shape, values, dtype)).view();
   }
 
-  // The GPU's own row. Others' matrices take lavapipe too long to compile.
+  // On lavapipe 16 bits get only its own row, since others' matrices take it too long to compile.
   std::vector<Target> targets() const {
-    return GetParam() == DType::F32 || !compiles_slowly() ? as_each_family() : std::vector{gpu().target()};
+    if (GetParam() == DType::F32 || !compiles_slowly()) return as_each_family();
+    Target plain = gpu().target();
+    plain.features &= ~kAllOfMatrices;
+    return {gpu().target(), plain};
   }
 
   // Runs each schedule once. `run` gives the results.

@@ -107,6 +107,16 @@ def finish(dtype: torch.dtype) -> object:
     return result
 
 
+def vary(dtype: torch.dtype, variation: str) -> None:
+    """A large product under one of the variations that `tune` makes of the family's row."""
+    kind = f"{name_of(dtype)} product"
+    torch.ops.anygpu.settle_row(0, kind, f"{torch.ops.anygpu.family(0)}/{variation}")
+    for form in "plain", "right transposed, bias":
+        kept = multiply(dtype, "large", form)  # noqa: F841, as below
+        torch.get_device_module("anygpu").synchronize()
+    torch.ops.anygpu.settle_row(0, kind, "")
+
+
 def transform(length: int, dim: int) -> object:
     signal = empty(torch.float32, length, length)
     return torch.fft.irfft(torch.fft.fft(torch.fft.rfft(signal, dim=dim), dim=1 - dim), dim=dim)
@@ -131,6 +141,8 @@ def workloads() -> Iterator[tuple[str, Callable[[], object]]]:
         for name, rows in product(("GGUF_Q4_K", "GGUF_Q6_K", "CODES", "INT4"), (1, 4, 4096)):
             yield f"packed {kind}: {name}, {rows} rows", partial(decode, dtype, name, rows)
         yield f"product {kind} epilogue: residual", partial(finish, dtype)
+        for variation in "pairs", "wide", "wide pairs", "padding 0", "padding 2":
+            yield f"tuned {kind}: {variation}", partial(vary, dtype, variation)
     for length, dim in product((400, 1024, 2048), (0, 1)):
         yield f"fourier {length}: along {dim}", partial(transform, length, dim)
     for length in 1000, 1 << 20:
@@ -161,6 +173,7 @@ def compiled_by(workload: Callable[[], object]) -> dict[str, Any]:
 
 def main(patterns: list[str]) -> None:
     torch_anygpu.enable()
+    torch.ops.anygpu.begin_tuning(0)
     gpu = torch.get_device_module("anygpu").get_device_properties(0)
     features = ", ".join(torch.ops.anygpu.features(0))
     print(json.dumps(f"{gpu.name}, {gpu.driver}\nfeatures: {features}"), flush=True)

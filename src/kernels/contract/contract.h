@@ -83,8 +83,10 @@ struct ByRuns {
 struct ByTiles {
   ProductTile tile;
   uint32_t splits;
-  bool has_matrices;  // cooperative ones, or else each thread has its own sums
-  bool transposes;    // the output, since a tile is written along its columns
+  uint32_t padding;            // in entries, after each run of a panel
+  uint32_t elements_per_word;  // of a panel
+  bool has_matrices;           // cooperative ones, or else each thread has its own sums
+  bool transposes;             // the output, since a tile is written along its columns
   bool prefetches, unrolls;
 
   bool operator==(const ByTiles&) const = default;

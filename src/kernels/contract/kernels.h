@@ -29,8 +29,8 @@ uint32_t longest_run(const Contraction& contraction);
 // The shape that strips leave to threads and loops.
 Dims shape_in_strips(const Contraction& contraction, const ByStrips& schedule);
 
-uint32_t shared_bytes_of_register_tile(const ProductTile& tile, Type type);
-uint32_t shared_bytes_of_matrix_tile(const ProductTile& tile);
+uint32_t shared_bytes_of_register_tile(const ByTiles& schedule, Type type);
+uint32_t shared_bytes_of_matrix_tile(const Target& target, const ByTiles& schedule);
 
 // The neighbours in memory that a thread of a tile moves at once.
 constexpr uint32_t kRegisterTileWidth = 4, kMatrixTileWidth = 8;

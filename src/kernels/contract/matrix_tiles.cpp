@@ -9,17 +9,19 @@ namespace {
 // Shared memory is in entries of 16 bytes: eight elements of a factor, or four sums.
 constexpr uint32_t kWidth = kMatrixTileWidth, kSumsPerEntry = 4;
 
-// A panel lies as its factor does in memory, with an entry of padding after each run against bank conflicts.
-uint32_t panel_entries(uint32_t lines, uint32_t depth, bool along_depth) {
-  return along_depth ? lines * (depth / kWidth + 1) : depth * (lines / kWidth + 1);
+// A panel lies as its factor does in memory, with padding after each run.
+uint32_t panel_entries(const ByTiles& schedule, uint32_t lines, bool along_depth) {
+  const uint32_t depth = schedule.tile.depth;
+  return along_depth ? lines * (depth / kWidth + schedule.padding)
+                     : depth * (lines / kWidth + schedule.padding);
 }
 
 class MatrixPanel {
  public:
-  MatrixPanel(const PanelStream& stream, uint32_t lines, uint32_t depth)
+  MatrixPanel(const PanelStream& stream, const ByTiles& schedule, uint32_t lines)
       : stream_(stream),
-        pitch_((stream.along_depth() ? depth : lines) / kWidth + 1),
-        entries_(panel_entries(lines, depth, stream.along_depth())) {}
+        pitch_((stream.along_depth() ? schedule.tile.depth : lines) / kWidth + schedule.padding),
+        entries_(panel_entries(schedule, lines, stream.along_depth())) {}
 
   uint32_t entries() const { return entries_; }
 
@@ -52,6 +54,11 @@ struct SubgroupTile {
 
   uint32_t rows, columns;
 };
+
+// What write_sums needs of shared memory.
+uint32_t staged_entries(const Target& gpu, const ProductTile& tile) {
+  return tile.rows / SubgroupTile(gpu, tile).rows * gpu.matrix_rows * (tile.columns / kSumsPerEntry + 1);
+}
 
 // A thread cannot know which sums it holds, so they leave through shared memory, a row of matrices at a time.
 void write_sums(const TileWriter& writer, const Shared& memory, const ProductTile& tile,
@@ -86,8 +93,10 @@ void write_sums(const TileWriter& writer, const Shared& memory, const ProductTil
 
 }  // namespace
 
-uint32_t shared_bytes_of_matrix_tile(const ProductTile& tile) {
-  return 16 * (panel_entries(tile.rows, tile.depth, true) + panel_entries(tile.columns, tile.depth, true));
+uint32_t shared_bytes_of_matrix_tile(const Target& target, const ByTiles& schedule) {
+  const ProductTile& tile = schedule.tile;
+  return 16 * std::max(panel_entries(schedule, tile.rows, true) + panel_entries(schedule, tile.columns, true),
+                       staged_entries(target, tile));
 }
 
 void multiply_matrix_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
@@ -108,10 +117,9 @@ void multiply_matrix_tiles(Launcher& launcher, const Contraction& contraction, c
                 block_column = subgroup_id() % per_row * share.columns;
     PanelStream of_rows(left, place, place.row, schedule.prefetches),
         of_columns(right, place, place.column, schedule.prefetches);
-    const MatrixPanel a(of_rows, tile.rows, tile.depth), b(of_columns, tile.columns, tile.depth);
+    const MatrixPanel a(of_rows, schedule, tile.rows), b(of_columns, schedule, tile.columns);
     // A second pair of panels would save a barrier, but costs more: fewer groups would fit on a core.
-    const uint32_t staged = tile.rows / share.rows * gpu.matrix_rows * (tile.columns / kSumsPerEntry + 1);
-    const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged), 4);
+    const Shared memory(Type::U32, std::max(a.entries() + b.entries(), staged_entries(gpu, tile)), 4);
 
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
     loop(place.steps, [&](Value step) {

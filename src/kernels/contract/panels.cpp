@@ -185,7 +185,7 @@ void PanelStream::for_each(Value first_depth, bool in_pairs, const Visit& visit)
     for (uint32_t i = 0; i < all.size(); i += 4) {
       const uint32_t passed = in_pairs ? 2 * i : i;
       visit(piece.line + (along_depth() ? 0 : passed), piece.depth + (along_depth() ? passed : 0),
-            Values(&all[i], &all[i] + 4));
+            Values(&all[i], &all[i] + std::min<size_t>(4, all.size() - i)));
     }
   }
 }

@@ -72,8 +72,8 @@ class PanelStream {
   // Asks for the panel that the next step needs.
   void request(Value first_depth);
 
-  // These visit the panel at `first_depth`, the last one requested, four values or words at a time.
-  using Visit = std::function<void(Value line, Value depth, const Values& four)>;
+  // These visit the panel at `first_depth`, the last one requested, up to four values or words at a time.
+  using Visit = std::function<void(Value line, Value depth, const Values& neighbours)>;
   void for_values(Value first_depth, const Visit& visit) const { for_each(first_depth, false, visit); }
   void for_pairs(Value first_depth, const Visit& visit) const { for_each(first_depth, true, visit); }
 

@@ -13,19 +13,19 @@ constexpr uint32_t kWidth = kRegisterTileWidth;
 // so there a factor that is read along the depth keeps its vectors.
 class SharedPanels {
  public:
-  SharedPanels(const PanelStream& stream, Type type, uint32_t lines, uint32_t depth)
+  SharedPanels(const PanelStream& stream, DType dtype, const ByTiles& schedule, uint32_t lines)
       : holds_depths(stream.along_depth() && target().is_web),
         stream_(stream),
-        squares_(lines / kWidth),
-        pitch_(holds_depths ? lines + kWidth : squares_ + 1),
-        size_(depth * (squares_ + 1)),
-        memory_(type, 2 * size_, kWidth) {}
+        run_(lines / kWidth + schedule.padding),
+        pitch_(holds_depths ? kWidth * run_ : run_),
+        size_(schedule.tile.depth * run_),
+        memory_(value_type(dtype), 2 * size_, kWidth) {}
 
   void fill(Value which, Value first_depth) const {
     stream_.for_values(first_depth, [&](Value line, Value depth, const Values& values) {
       const Value start = which * size_ + line / kWidth;
       if (holds_depths) {
-        memory_.store_vector(start + depth / kWidth * pitch_ + line % kWidth * (squares_ + 1), values);
+        memory_.store_vector(start + depth / kWidth * pitch_ + line % kWidth * run_, values);
       } else if (!stream_.along_depth()) {
         memory_.store_vector(start + depth * pitch_, values);
       } else {
@@ -41,7 +41,7 @@ class SharedPanels {
     return [=, this, known = std::map<uint32_t, Values>()](uint32_t line, uint32_t depth) mutable {
       const uint32_t square = line / kWidth * gap;
       const uint32_t entry =
-          square + (holds_depths ? depth / kWidth * pitch_ + line % kWidth * (squares_ + 1) : depth * pitch_);
+          square + (holds_depths ? depth / kWidth * pitch_ + line % kWidth * run_ : depth * pitch_);
       Values& vector = known[entry];
       if (vector.empty()) vector = memory_.load_vector(which * size_ + first_square + entry);
       return vector[(holds_depths ? depth : line) % kWidth];
@@ -52,7 +52,52 @@ class SharedPanels {
 
  private:
   const PanelStream& stream_;
-  uint32_t squares_, pitch_, size_;
+  uint32_t run_, pitch_, size_;
+  Shared memory_;
+};
+
+// The same for a 16-bit factor, in half the memory: a word holds two elements that are neighbours in the
+// factor. An entry has kWidth lines, by two depths if the factor is read along the depth.
+class PairedPanels {
+ public:
+  PairedPanels(const PanelStream& stream, DType dtype, const ByTiles& schedule, uint32_t lines)
+      : stream_(stream),
+        dtype_(dtype),
+        depths_(stream.along_depth() ? 2 : 1),
+        pitch_(lines / kWidth + schedule.padding),
+        size_(schedule.tile.depth / depths_ * pitch_),
+        memory_(Type::U32, 2 * size_, depths_ * kWidth / 2) {}
+
+  void fill(Value which, Value first_depth) const {
+    stream_.for_pairs(first_depth, [&](Value line, Value depth, const Values& words) {
+      const Value entry = which * size_ + depth / depths_ * pitch_ + line / kWidth;
+      if (!stream_.along_depth()) return memory_.store_vector(entry, words);
+      for (uint32_t i = 0; i < words.size(); ++i)
+        memory_.store_component(entry + i * pitch_, line % kWidth, words[i]);
+    });
+  }
+
+  auto reader(Value which, Value first_square, uint32_t gap) const {
+    using Place = std::pair<uint32_t, uint32_t>;
+    return [=, this, loaded = std::map<uint32_t, Values>(), widened = std::map<Place, Value>()](
+               uint32_t line, uint32_t depth) mutable {
+      if (const auto known = widened.find({line, depth}); known != widened.end()) return known->second;
+      const uint32_t entry = line / kWidth * gap + depth / depths_ * pitch_,
+                     element = line % kWidth * depths_ + depth % depths_;
+      Values& words = loaded[entry];
+      if (words.empty()) words = memory_.load_vector(which * size_ + first_square + entry);
+      const Value x = decode(dtype_, {words[element / 2] >> (element % 2 * 16)});
+      widened.emplace(Place(line, depth), x);
+      return x;
+    };
+  }
+
+  static constexpr bool holds_depths = false;
+
+ private:
+  const PanelStream& stream_;
+  DType dtype_;
+  uint32_t depths_, pitch_, size_;
   Shared memory_;
 };
 
@@ -71,7 +116,8 @@ class ThreadTile {
         sums_(Values(tile.sums_per_thread(), constant(type, 0))) {}
 
   // Each vector of the right panel is used up before the next is read, which spares registers.
-  void add_product(const SharedPanels& left_panels, const SharedPanels& right_panels, Value which) {
+  template <class Panels>
+  void add_product(const Panels& left_panels, const Panels& right_panels, Value which) {
     Values sums = sums_;
     auto left = left_panels.reader(which, y_, threads_down_),
          right = right_panels.reader(which, x_, threads_across_);
@@ -112,10 +158,29 @@ class ThreadTile {
   Variables sums_;
 };
 
+template <class Panels>
+void add_steps(ThreadTile& sums, PanelStream& of_rows, PanelStream& of_columns, DType dtype,
+               const ByTiles& schedule, const TilePlace& place) {
+  const ProductTile& tile = schedule.tile;
+  const Panels a(of_rows, dtype, schedule, tile.rows), b(of_columns, dtype, schedule, tile.columns);
+  loop(place.steps, [&](Value step) {
+    const Value first_depth = place.first_depth + step * tile.depth, which = step & 1;
+    a.fill(which, first_depth);
+    b.fill(which, first_depth);
+    // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
+    of_rows.request(first_depth + tile.depth);
+    of_columns.request(first_depth + tile.depth);
+    barrier();
+    sums.add_product(a, b, which);
+  });
+}
+
 }  // namespace
 
-uint32_t shared_bytes_of_register_tile(const ProductTile& tile, Type type) {
-  return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth) * size_of(type);
+uint32_t shared_bytes_of_register_tile(const ByTiles& schedule, Type type) {
+  const ProductTile& tile = schedule.tile;
+  return 2 * tile.depth * (tile.rows + tile.columns + 2 * kWidth * schedule.padding) * size_of(type) /
+         schedule.elements_per_word;
 }
 
 void multiply_register_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
@@ -127,21 +192,12 @@ void multiply_register_tiles(Launcher& launcher, const Contraction& contraction,
   const TileWriter writer(launch, contraction, axes, kWidth);
 
   TileGrid(launch, contraction, axes, schedule, split_stride).run(launch, [&](const TilePlace& place) {
-    const Type type = value_type(contraction.left.view.dtype);
+    const DType dtype = contraction.left.view.dtype;
     PanelStream of_rows(left, place, place.row, schedule.prefetches),
         of_columns(right, place, place.column, schedule.prefetches);
-    const SharedPanels a(of_rows, type, tile.rows, tile.depth), b(of_columns, type, tile.columns, tile.depth);
-    ThreadTile sums(tile, type);
-    loop(place.steps, [&](Value step) {
-      const Value first_depth = place.first_depth + step * tile.depth, which = step & 1;
-      a.fill(which, first_depth);
-      b.fill(which, first_depth);
-      // Asked for before the barrier, or compilers move the loads down to their use, and then wait for them.
-      of_rows.request(first_depth + tile.depth);
-      of_columns.request(first_depth + tile.depth);
-      barrier();
-      sums.add_product(a, b, which);
-    });
+    ThreadTile sums(tile, value_type(dtype));
+    const auto add = schedule.elements_per_word == 2 ? add_steps<PairedPanels> : add_steps<SharedPanels>;
+    add(sums, of_rows, of_columns, dtype, schedule, place);
     sums.write(writer, place);
   });
 }

@@ -8,7 +8,6 @@ namespace {
 
 // A thread's loop cannot be cut for the watchdog, and a long chain of additions loses precision.
 constexpr int64_t kLongestSplit = 1 << 16, kMostTripsOfAStrip = 512;
-constexpr uint32_t kMostThreads = 256;
 
 struct Estimate {
   ProductSchedule schedule;
@@ -42,21 +41,30 @@ Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedu
 }
 
 // The small tiles suit every GPU and dtype. A family takes the large ones that fill its registers.
-std::optional<ProductTile> fitted_register_tile(const Target& target, ProductTile tile, Type type) {
+bool fit_register_tile(const Target& target, ByTiles& schedule, Type type) {
   constexpr uint32_t kWidth = kRegisterTileWidth;
+  ProductTile& tile = schedule.tile;
   const uint32_t sums = tile.sums_per_thread();
   if (sums > kWidth * kWidth && (type != Type::F32 || sums != target.tuning.products.register_sums))
-    return {};
-  if (shared_bytes_of_register_tile(tile, type) > target.shared_bytes) tile.depth = 8;
+    return false;
+  if (shared_bytes_of_register_tile(schedule, type) > target.shared_bytes) tile.depth = 8;
   const bool every_thread_reads = std::min(tile.rows, tile.columns) * tile.depth >= kWidth * tile.threads;
-  if (shared_bytes_of_register_tile(tile, type) > target.shared_bytes || !every_thread_reads) return {};
-  return tile;
+  return every_thread_reads && shared_bytes_of_register_tile(schedule, type) <= target.shared_bytes;
 }
 
-std::optional<ProductTile> fitted_matrix_tile(const Target& target, ProductTile tile) {
+bool fit_matrix_tile(const Target& target, ByTiles& schedule) {
+  ProductTile& tile = schedule.tile;
   tile.threads = std::max(tile.threads, tile.rows * tile.columns / target.tuning.products.matrix_sums);
-  if (tile.threads > kMostThreads || shared_bytes_of_matrix_tile(tile) > target.shared_bytes) return {};
-  return tile;
+  return tile.threads <= target.max_subgroups * target.subgroup_size &&
+         shared_bytes_of_matrix_tile(target, schedule) <= target.shared_bytes;
+}
+
+// A decoder's elements may have more bits than its factor's dtype.
+bool can_keep_pairs(const Target& target, const Contraction& contraction) {
+  const DType dtype = contraction.left.view.dtype;
+  return !target.is_web && (dtype == DType::F16 || dtype == DType::BF16) &&
+         contraction.right.view.dtype == dtype && contraction.left.decoder == nullptr &&
+         contraction.right.decoder == nullptr;
 }
 
 void add_tiles(Estimates& all, const Target& target, const Contraction& contraction, bool with_matrices) {
@@ -67,20 +75,23 @@ void add_tiles(Estimates& all, const Target& target, const Contraction& contract
                                    {&axes.depth_count, contraction.depth}})
     *count = set == ragged ? ceil_div(*count, axes.batch_count) : *count;
   const Dims& strides = contraction.output.strides;
-  ByTiles schedule = {.has_matrices = with_matrices,
+  const ProductTuning& tuning = target.tuning.products;
+  const bool has_pairs = with_matrices || (tuning.keeps_pairs && can_keep_pairs(target, contraction));
+  ByTiles schedule = {.padding = tuning.padding,
+                      .elements_per_word = has_pairs ? 2U : 1U,
+                      .has_matrices = with_matrices,
                       .transposes = !axes.rows.empty() && !axes.columns.empty() &&
                                     strides[axes.rows[0]] < strides[axes.columns[0]],
                       .prefetches = target.tuning.has_spare_registers,
                       .unrolls = target.tuning.has_spare_registers};
   if (schedule.transposes) std::swap(axes.row_count, axes.column_count);
-  const ProductTuning& tuning = target.tuning.products;
   for (const ProductTile& listed : with_matrices ? tuning.matrix_tiles : tuning.register_tiles) {
-    const std::optional<ProductTile> tile =
-        with_matrices ? fitted_matrix_tile(target, listed)
-                      : fitted_register_tile(target, listed, value_type(contraction.left.view.dtype));
-    if (!tile) continue;
-    schedule.tile = *tile;
-    all.push_back(best_split(target, axes, schedule, ragged != 0));
+    schedule.tile = listed;
+    const bool fits = with_matrices
+                          ? fit_matrix_tile(target, schedule)
+                          : fit_register_tile(target, schedule, value_type(contraction.left.view.dtype));
+    if (fits && schedule.tile.threads <= std::min(tuning.most_threads, target.max_threads))
+      all.push_back(best_split(target, axes, schedule, ragged != 0));
   }
 }
 
@@ -185,6 +196,8 @@ std::vector<ProductSchedule> rivals(const Target& target, const Contraction& con
     other.splits = own->splits;
     if (other != *own && split_length(other.tile) == split_length(own->tile)) all.emplace_back(other);
   }
+  if (own->elements_per_word == 1 && can_keep_pairs(target, contraction))
+    std::get<ByTiles>(all.emplace_back(*own)).elements_per_word = 2;
   return all;
 }
 
@@ -193,8 +206,12 @@ std::string describe(const ProductSchedule& schedule) {
   if (tiles == nullptr) return std::array{"a reduction", "runs", "", "strips"}[schedule.index()];
   std::ostringstream text;
   text << tiles->tile.rows << 'x' << tiles->tile.columns << 'x' << tiles->tile.depth << " by "
-       << tiles->tile.threads << (tiles->has_matrices ? ", matrices" : "")
+       << tiles->tile.threads
+       << (tiles->has_matrices             ? ", matrices"
+           : tiles->elements_per_word == 2 ? ", pairs"
+                                           : "")
        << (tiles->prefetches ? ", ahead" : "");
+  if (tiles->padding != ProductTuning().padding) text << ", padding " << tiles->padding;
   return text.str();
 }
 

@@ -172,6 +172,29 @@ assert is_restored() and is_restored(device_type="cuda")
     run_python("-c", START + code, **THREE, **mock_loader)
 
 
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_a_rank_can_train_on_an_integrated_gpu_beside_discrete_ones(run_python, mock_loader):
+    code = """
+import torch.distributed as dist
+def start(backend, device):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+def train(backend, device):
+    start(backend, device)
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(device), device_ids=[2])
+    model(torch.tensor([[1.0, 2]], device="anygpu:0")).sum().backward()
+    assert model.module.weight.grad.tolist() == [[1, 2]]
+    dist.barrier()
+    dist.destroy_process_group()
+pytest.raises(ValueError, start, "gloo", 3).match("out of range")
+train("gloo", 2)
+train(None, torch.device("anygpu:2"))
+torch_anygpu.enable(as_cuda=True)
+train("nccl", torch.device("cuda", 2))
+"""
+    run_python("-c", START + code, **THREE, **mock_loader)
+
+
 def test_variables_pick_and_order_gpus(run_python, mock_loader):
     # A child that is forked before Vulkan has started looks for the GPUs anew.
     code = f"""

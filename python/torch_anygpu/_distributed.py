@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_anygpu._device_module.devices import is_uncounted
 from torch_anygpu._patching import around, extend
 
 
@@ -16,6 +17,7 @@ def install() -> None:
     extend("torch.distributed", "Backend.default_device_backend_map")(lambda by: by.update(anygpu="gloo"))
     around("torch.distributed.distributed_c10d", "BackendConfig.__init__")(_keep_cpu_in_group)
     around("torch.distributed", "ProcessGroup.barrier")(_barrier_on_the_host)
+    around("torch.distributed", "init_process_group", "device_id")(_start_on_any_gpu)
 
 
 def _keep_cpu_in_group(original: Callable[..., None], config: Any, *arguments: Any, **named: Any) -> None:
@@ -24,6 +26,13 @@ def _keep_cpu_in_group(original: Callable[..., None], config: Any, *arguments: A
     if config.device_backend_map.get("anygpu") == dist.Backend.GLOO:
         config.device_backend_map = {"cpu": dist.Backend.GLOO} | config.device_backend_map
         _abandon_communication_at_exit()
+
+
+def _start_on_any_gpu(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+    """It would refuse the integrated GPU that `device_count` leaves out. gloo need not be bound to a GPU."""
+    if is_uncounted(named.get("device_id")):
+        del named["device_id"]
+    original(*arguments, **named)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
 from torch_anygpu import _choice, _sharing
-from torch_anygpu._device_module.devices import all_indices, device_count, index_of
+from torch_anygpu._device_module.devices import all_indices, device_count, index_of, is_uncounted
 from torch_anygpu._patching import Function, around
 
 
@@ -17,6 +17,7 @@ def install() -> None:
     around("torch", "Tensor.__dlpack_device__")(_dlpack_device)
     around("torch.serialization", "_validate_device", "location", "backend_name")(_load_on_any_gpu)
     around("torch.random", "fork_rng", "devices", "enabled", "device_type")(_fork_on_every_gpu)
+    around("torch.nn.parallel._functions", "_get_stream", "device")(_copy_to_any_gpu)
     around("torch.nn.parallel", "DataParallel.__init__", "module", "device_ids")(_wrap_on_one_device)
     around("torch.nn.parallel", "DataParallel.forward")(_forward_where_the_data_is)
     around("torch.nn.parallel", "DataParallel.scatter", "inputs", "kwargs", "device_ids")(_move_inputs)
@@ -45,6 +46,11 @@ def _fork_on_every_gpu(original: Function, devices: Any = None, *arguments: Any,
         if is_ours and call.arguments["enabled"] and len(all_indices()) > device_count():
             devices = all_indices()
     return original(devices, *arguments, **options)
+
+
+def _copy_to_any_gpu(original: Function, device: torch.device) -> Any:
+    """It keeps no stream for the integrated GPU that `device_count` leaves out."""
+    return torch.accelerator.current_stream(device) if is_uncounted(device) else original(device)
 
 
 def _devices_of(module: torch.nn.Module) -> set[torch.device]:

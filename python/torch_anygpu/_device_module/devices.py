@@ -58,6 +58,13 @@ def all_indices() -> range:
     return range(torch.ops.anygpu.device_count())
 
 
+def is_uncounted(which: object) -> bool:
+    """Whether it is one of the GPUs that `device_count` leaves out."""
+    which = translated(which)
+    index = which.index if isinstance(which, torch.device) and which.type == "anygpu" else which
+    return isinstance(index, int) and index in all_indices()[device_count() :]
+
+
 def is_available() -> bool:
     return device_count() > 0
 

@@ -88,7 +88,7 @@ def mock_loader(request):
         pytest.skip("needs the mock loader that `make build` makes on Linux")
     torch.anygpu.init()
     real = re.search(r"/\S*/libvulkan\.so\S*", Path("/proc/self/maps").read_text())[0]
-    drivers = str(Path(sys.prefix, "share/vulkan/icd.d"))
+    drivers = str(Path(sys.base_prefix, "share/vulkan/icd.d"))
     return {"LD_PRELOAD": str(mock), "MOCK_REAL_LOADER": real, "VK_ADD_DRIVER_FILES": drivers}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_anygpu import _as_cuda
 from torch_anygpu._choice import is_preferred
-from torch_anygpu._integrations import is_before
+from torch_anygpu._integrations import budgets, is_before
 from torch_anygpu._patching import Function, around
 
 anygpu = torch.get_device_module("anygpu")
@@ -22,6 +22,8 @@ if is_before("accelerate", 1, 16):  # it knows only the devices that it lists
     _as_cuda.offer("accelerate")
 else:
     around("accelerate.utils.imports", "get_torch_accelerator_backend")(_accelerator)
+
+around("accelerate.utils.modeling", "get_max_memory", "max_memory")(budgets.max_memory)
 
 
 @around("accelerate.state", "PartialState._prepare_backend", "cpu", "sagemaker_dp", "backend")
@@ -44,9 +46,16 @@ def _device_of_rank(original: Function, state: Any) -> None:
 
 
 @around("torch.nn.parallel", "DistributedDataParallel.__init__", "module", "device_ids", "output_device")
-def _shared_device(original: Function, *arguments: Any, **options: Any) -> None:
+def _shared_device(
+    original: Function, parallel: Any, module: torch.nn.Module, *arguments: Any, **options: Any
+) -> None:
     """accelerate gives each rank the GPU of its number, also where ranks share one."""
     ids = options.get("device_ids")
-    if ids and isinstance(ids[0], int) and ids[0] >= anygpu.device_count() > 0:
+    index = ids[0] if ids and isinstance(ids[0], int) else -1
+    if (
+        index > 0
+        and index >= anygpu.device_count() > 0
+        and all(x.get_device() != index for x in module.parameters())
+    ):
         options |= {"device_ids": None, "output_device": None}
-    original(*arguments, **options)
+    original(parallel, module, *arguments, **options)

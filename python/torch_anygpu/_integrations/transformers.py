@@ -9,7 +9,8 @@ import torch
 
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
-from torch_anygpu._integrations import checkpoints  # noqa: F401
+from torch_anygpu._device_module.devices import all_indices
+from torch_anygpu._integrations import budgets, checkpoints  # noqa: F401
 from torch_anygpu._patching import Function, around
 
 anygpu = torch.get_device_module("anygpu")
@@ -76,6 +77,22 @@ def _no_warm_up(
 ) -> None:
     """It would allocate one tensor as large as the model."""
     original(model, on_other_devices(expanded_device_map), *arguments, **options)
+
+
+# Its alias of accelerate's function stays unchanged if `enable()` comes after the import.
+around("transformers.integrations.accelerate", "get_max_memory", "max_memory")(budgets.max_memory)
+
+
+@around("transformers.generation.continuous_batching.utils", "get_device_and_memory_breakdown")
+def _room_for_the_paged_cache(original: Function) -> Any:
+    """It would measure the host. The cache is one tensor, and the function is not told where the model is."""
+    index = max(all_indices(), key=anygpu.memory_allocated) if anygpu.is_initialized() else None
+    if index is None or anygpu.memory_allocated(index) == 0:
+        return original()
+    anygpu.empty_cache()
+    free, total = anygpu.mem_get_info(index)
+    room = min(free, anygpu.get_device_properties(index).max_tensor_bytes)
+    return torch.device("anygpu", index), total, anygpu.memory_reserved(index), total - room
 
 
 @around("transformers.integrations.accelerate", "check_and_set_device_map")

@@ -195,6 +195,35 @@ train("nccl", torch.device("cuda", 2))
     run_python("-c", START + code, **THREE, **mock_loader)
 
 
+def test_a_graph_refuses_work_on_another_gpu(run_python, mock_loader):
+    code = """
+here, there = torch.ones(4, device="anygpu:0"), torch.ones(4, device="anygpu:1")
+for work in lambda: there * 2, lambda: (here * 2, there.sum()), lambda: there.copy_(torch.ones(4)):
+    with pytest.raises(RuntimeError, match="another GPU"), anygpu.graph(anygpu.Graph()):
+        work()
+waiting, graph = here + 1, anygpu.Graph()
+with anygpu.device(1), anygpu.graph(graph):
+    y = there * 2
+there.fill_(4)
+graph.replay()
+assert y.tolist() == [8] * 4 and waiting.tolist() == [2] * 4
+"""
+    run_python("-c", START + code, **THREE, **mock_loader)
+
+
+def test_running_out_of_memory_names_the_sizes_and_has_cudas_words_for_its_scripts(run_python, mock_loader):
+    code = """
+kept = block(2 * MIB)
+error = pytest.raises(torch.OutOfMemoryError, block, 40 * MIB)
+error.match("hold 2.0 MiB of 64.0 MiB. Another 30.0 MiB is reserved")
+assert "CUDA" not in str(error.value)
+torch_anygpu.enable(as_cuda=True)
+anygpu.set_per_process_memory_fraction(0)
+pytest.raises(torch.OutOfMemoryError, block, 100).match("^CUDA out of memory.* 100 bytes")
+"""
+    run_python("-c", START + code, ANYGPU_MEMORY_LIMIT="64MB", **CARD, **mock_loader)
+
+
 def test_variables_pick_and_order_gpus(run_python, mock_loader):
     # A child that is forked before Vulkan has started looks for the GPUs anew.
     code = f"""

@@ -1,4 +1,4 @@
-"""The tuner, and kernels that are compiled in the background. Times are the mock loader's, so nothing is timed."""
+"""The tuner, and compiling in the background. Times are the mock loader's, so nothing is timed."""
 
 import json
 import re
@@ -20,8 +20,8 @@ def report():
     with torch.anygpu.profile() as profile:
         step()
     (launch,) = profile.launches
-    stats = torch.anygpu.stats()
-    print(json.dumps({"ms": launch.duration_us / 1000, "digests": [*digests], "peak": torch.anygpu.max_memory_allocated(), **stats}))
+    figures = torch.anygpu.stats() | {"peak": torch.anygpu.max_memory_allocated()}
+    print(json.dumps({"ms": launch.duration_us / 1000, "digests": [*digests], **figures}))
 """
 FEW_STEPS = PRODUCT + "for _ in range(4): step()\nreport()"
 
@@ -59,7 +59,8 @@ import torch, torch_anygpu, torch.nn.functional as F
 torch_anygpu.enable()
 torch.manual_seed(0)
 def draw(*shape): return torch.randn(shape).to("anygpu")
-x, w, images, filters, q = draw(3, 70, 48), draw(90, 48), draw(2, 16, 9, 9), draw(32, 16, 3, 3), draw(1, 2, 70, 16)
+x, w, q = draw(3, 70, 48), draw(90, 48), draw(1, 2, 70, 16)
+images, filters = draw(2, 16, 9, 9), draw(32, 16, 3, 3)
 def strided():
     whole = torch.ones(220, 100, device="anygpu")
     whole[3:213, 5:95].addmm_(x.flatten(0, 1), w.T)

@@ -2,6 +2,8 @@
 
 #include <iomanip>
 
+#include "queue/settings.h"
+
 namespace anygpu::queue {
 namespace {
 
@@ -12,7 +14,8 @@ constexpr uint64_t kMostRetiredBytes = 256 << 20;
 constexpr std::chrono::milliseconds kBudgetCheckInterval(100);
 constexpr int kTimeOverBudgetChecks = 1000;
 
-std::string mebibytes(uint64_t bytes) {
+std::string readable(uint64_t bytes) {
+  if (bytes < 1 << 20) return std::to_string(bytes) + " bytes";
   std::ostringstream text;
   text << std::fixed << std::setprecision(1) << static_cast<double>(bytes) / (1 << 20) << " MiB";
   return text.str();
@@ -45,11 +48,13 @@ template <class Attempt>
 auto Allocator::insist(uint64_t bytes, MemoryFigures& figures, const Attempt& attempt) {
   const auto failure = [&](const std::string& reason) {
     ++figures.failures;
-    return OutOfMemory("anygpu is out of memory. Tried to allocate " + mebibytes(bytes) + " on " +
+    // Scripts for CUDA recover by looking for its words.
+    const std::string as_cuda = setting("_ANYGPU_AS_CUDA").empty() ? "" : "CUDA out of memory: ";
+    return OutOfMemory(as_cuda + "anygpu is out of memory. Tried to allocate " + readable(bytes) + " on " +
                        properties_.name + ", " + reason + ".");
   };
   if (bytes > properties_.max_allocation)
-    throw failure("where one tensor can have at most " + mebibytes(properties_.max_allocation));
+    throw failure("where one tensor can have at most " + readable(properties_.max_allocation));
   try {
     return attempt(false);
   } catch (const OutOfMemory&) {
@@ -60,8 +65,10 @@ auto Allocator::insist(uint64_t bytes, MemoryFigures& figures, const Attempt& at
     return attempt(true);
   } catch (const OutOfMemory&) {
     if (drop_expendables()) return insist(bytes, figures, attempt);
-    throw failure("where tensors hold " + mebibytes(figures.allocated_bytes.current) + " of " +
-                  mebibytes(std::min(limit_, device_.total_memory())));
+    throw failure("where tensors hold " + readable(figures.allocated_bytes.current) + " of " +
+                  readable(std::min(limit_, device_.total_memory())) + ". Another " +
+                  readable(figures.reserved_bytes.current - figures.allocated_bytes.current) +
+                  " is reserved but unused, in blocks that tensors partly fill");
   }
 }
 

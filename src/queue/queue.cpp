@@ -63,6 +63,8 @@ void Queue::note_write(const Storage* storage) {
   if (fusion_.running() != nullptr) return;  // it counted when it was held back
   block_of(storage).written_at = write_clock.fetch_add(1, std::memory_order_relaxed) + 1;
   if (recorder_ && is_bystander()) recorder_->written_elsewhere(block_of(storage));
+  if (const auto tell = on_uncaptured_write.load(std::memory_order_relaxed); tell != nullptr && !capture_)
+    tell(*this);
 }
 
 void Queue::launch(const kernels::Launch& launch) {

@@ -14,6 +14,9 @@ namespace anygpu::queue {
 // Ticks whenever an operator writes a block, in any queue.
 inline std::atomic<uint64_t> write_clock = 0;
 
+// If it is set, the thread that writes to a tensor calls it, unless that GPU is being captured.
+inline std::atomic<void (*)(const kernels::Launcher& queue)> on_uncaptured_write = nullptr;
+
 struct Counts {
   int64_t launches = 0, barriers = 0, batches = 0, compiles = 0, disk_hits = 0, reads = 0, bytes_read = 0,
           races = 0;

@@ -51,6 +51,18 @@ class HostInput {
 // Marks the thread that captures. Autograd hands it on to the threads of a backward pass, nested ones too.
 const auto kMark = c10::DebugInfoKind::PRODUCER_INFO;
 
+struct Mark : c10::DebugInfoBase {
+  explicit Mark(const kernels::Launcher& of) : queue(&of) {}
+
+  static void note_write(const kernels::Launcher& written) {
+    auto* mark = dynamic_cast<Mark*>(c10::ThreadLocalDebugInfo::get(kMark));
+    if (mark != nullptr && mark->queue != &written) mark->used_another_gpu = true;
+  }
+
+  const kernels::Launcher* queue;
+  std::atomic<bool> used_another_gpu = false;
+};
+
 class Graph : public torch::CustomClassHolder {
  public:
   ~Graph() override {
@@ -61,7 +73,7 @@ class Graph : public torch::CustomClassHolder {
     TORCH_CHECK(!self->graph_, "this graph has been captured already; reset it, or make another");
     const c10::impl::VirtualGuardImpl guard(kDeviceType);
     const c10::Stream stream = guard.getStream({kDeviceType, current_device()});
-    const auto mark = std::make_shared<c10::DebugInfoBase>();
+    const auto mark = std::make_shared<Mark>(vulkan::open(stream.device_index()));
     const auto is_captured = [stream, mark] {
       return c10::ThreadLocalDebugInfo::get(kMark) == mark.get() ||
              (stream.id() != 0 &&
@@ -69,7 +81,8 @@ class Graph : public torch::CustomClassHolder {
     };
     self->device_ = stream.device_index();
     self->queue().begin_capture(pool, is_captured);
-    c10::ThreadLocalDebugInfo::_push(kMark, mark);
+    c10::ThreadLocalDebugInfo::_push(kMark, self->mark_ = mark);
+    if (vulkan::device_count() > 1) queue::on_uncaptured_write = Mark::note_write;
     self->generators_.begin_capture(self->device_);
     self->host_inputs_.clear();
     capturing(self->device_) = self;
@@ -87,6 +100,9 @@ class Graph : public torch::CustomClassHolder {
       throw;
     }
     c10::ThreadLocalDebugInfo::_pop(kMark);
+    TORCH_CHECK(!mark_->used_another_gpu, "This graph captures anygpu:", static_cast<int>(device_),
+                ", but its code also worked on another GPU, which a replay would leave out. "
+                "Capture each GPU's work apart, with that GPU as the current device.");
     TORCH_CHECK(can_draw_again,
                 "A generator cannot be seeded while a graph captures it. Its state may be set, "
                 "if the state from before is put back within the capture.");
@@ -127,6 +143,7 @@ class Graph : public torch::CustomClassHolder {
 
   c10::DeviceIndex device_ = 0;
   std::shared_ptr<queue::Graph> graph_;
+  std::shared_ptr<Mark> mark_;
   CapturedGenerators generators_;
   std::vector<HostInput> host_inputs_;
 };

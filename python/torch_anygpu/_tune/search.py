@@ -11,8 +11,8 @@ from torch import Tensor
 from torch_anygpu._tune.problems import SIZES, Problem, Work
 
 _FAMILY = ""  # the name of the row that the GPU has without tuning
-# A problem grows until it takes this long. So on any GPU, a row may be a hundred times worse than the family's
-# and still keep clear of the watchdog.
+# A problem grows until it takes this long. So on any GPU, a row may be a hundred times worse than the
+# family's and still keep clear of the watchdog.
 _LONG_ENOUGH_US = 3000
 _ROUNDS = 3
 _LEAST_GAIN = 1.05  # less may be noise
@@ -30,7 +30,7 @@ class Search:
         self.gain = 1.0
         self.wrong: list[str] = []  # the schedules that were quicker, and failed their check
         self._use(_FAMILY)
-        for self.size in SIZES:  # noqa: B020
+        for self.size in SIZES:
             work = problem.bind(*self._inputs(self.size))
             if self._microseconds(work) >= _LONG_ENOUGH_US:
                 break
@@ -98,7 +98,7 @@ class Search:
         return times
 
     def _is_right(self, row: str) -> bool:
-        """Against the family's row at the size that was timed, and against the CPU at one with ragged edges."""
+        """Against the family's row at the timed size, and against the CPU at one with ragged edges."""
         # New inputs, since a kernel that writes nothing might inherit the right result.
         large = self.problem.bind(*self._inputs(self.size))
         small = self._inputs(_RAGGED_SIZE)

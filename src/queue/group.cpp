@@ -424,13 +424,14 @@ kernels::Signature Group::signature(const std::function<bool(const Storage*)>& i
   return signature;
 }
 
+// Link by link, so that it does not matter where a chain is cut into groups.
 uint64_t Group::digest(uint64_t before) const {
-  kernels::Signature functions("functions", before);
   for (const Link& link : links_) {
+    kernels::Signature functions("functions", before, link.outputs[0].dtype);
     link.expression.function.identify(functions);
-    functions.add(link.outputs[0].dtype);
+    before = functions.digest();
   }
-  return functions.digest();
+  return before;
 }
 
 std::string Group::label() const {

@@ -1,13 +1,16 @@
 """Operators that models meet now and then. A name's sizes hold at the full `side`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from workloads import FULL_SIDE, Workload, noise
+
+from torch_anygpu._bench.layers import attention, both_ways, convolution, int4_linear, linear
+from torch_anygpu._bench.workloads import FULL_SIDE, Workload, noise
 
 # Two devices' random draws are only about as large as each other.
 RANDOM = 2.0
@@ -19,17 +22,6 @@ def share(count: int, side: int) -> int:
 
 def integers(device: str, end: int, *shape: int) -> Tensor:
     return torch.randint(end, shape).to(device)
-
-
-def both_ways(name: str, forward: Callable[..., Tensor], inputs: list[Tensor], calls: int = 10) -> Workload:
-    """The forward pass, and the gradients of all inputs."""
-    result = forward(*inputs)
-    upstream = torch.randn(result.shape).to(result)
-
-    def run(*leaves: Tensor) -> Tensor:
-        return torch.autograd.grad(forward(*(x.requires_grad_() for x in leaves)), leaves, upstream)[0]
-
-    return Workload(name, run, inputs, 1e-3 if result.dtype == torch.float32 else 3e-2, calls)
 
 
 def order(device: str, side: int) -> Iterator[Workload]:
@@ -86,9 +78,7 @@ def conv(device: str, side: int) -> Iterator[Workload]:
     def layer(
         name: str, image: tuple[int, ...], weight: tuple[int, ...], dtype: torch.dtype, **options: Any
     ) -> Workload:
-        convolve = options.pop("function", getattr(F, f"conv{len(image) - 2}d"))
-        x, w = noise(device, (share(image[0], side), *image[1:]), weight)
-        return both_ways(name, partial(convolve, **options), [x.to(dtype), (w / 16).to(dtype)], calls=5)
+        return convolution(name, device, (share(image[0], side), *image[1:]), weight, dtype, **options)
 
     for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
         yield layer(f"3 x 3, {name}", (32, 128, 56, 56), (128, 128, 3, 3), dtype, padding=1)
@@ -178,29 +168,17 @@ def linalg(device: str, side: int) -> Iterator[Workload]:
 
 
 def llm(device: str, side: int) -> Iterator[Workload]:
-    outputs = 8 * share(1792, side)
-    weight, pairs = (x.bfloat16() for x in noise(device, (outputs, 4096), (32, outputs, 2)))
-    tiles = (
-        torch._convert_weight_to_int4pack(integers(device, 256, outputs, 2048).byte(), 8)
-        if device != "cpu"
-        else None
-    )
+    def with_one_weight(workload: Workload) -> Workload:
+        x, *weight = workload.inputs
+        return replace(workload, run=lambda x: workload.run(x, *weight), inputs=[x])
+
+    outputs = 16 * share(896, side)  # the CPU packs 16 at a time
     for rows in (1, 4, 16, 512):
-        inputs = [x.bfloat16() for x in noise(device, (rows, 4096))]
-        yield Workload(f"linear, {rows} rows", lambda x: F.linear(x, weight), inputs, 3e-2)
-        if tiles is not None:
-            yield Workload(
-                f"int4, {rows} rows",
-                partial(torch._weight_int4pack_mm, mat2=tiles, qGroupSize=128, qScaleAndZeros=pairs),
-                inputs,
-                3e-2,
-            )
-    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+        yield with_one_weight(linear(f"linear, {rows} rows", device, rows, outputs, 4096))
+        yield with_one_weight(int4_linear(f"int4, {rows} rows", device, rows, outputs, 4096))
     for features, dtype in (*((n, torch.bfloat16) for n in (64, 128, 256)), (128, torch.float32)):
-        heads = noise(device, *[(2, share(16, side), share(2048, side), features)] * 3)
-        yield both_ways(
-            f"attention, {features} features, {dtype}", attend, [x.to(dtype) for x in heads], calls=5
-        )
+        shape = 2, share(16, side), share(2048, side), features
+        yield attention(f"attention, {features} features, {dtype}", device, shape, dtype)
 
 
 EVERYDAY_GROUPS = order, index, conv, layers, sparse, linalg, llm

@@ -5,23 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from workloads import FULL_SIDE, Workload
 
-
-def trained(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str, mixed: bool) -> Workload:
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-6)
-
-    def step(inputs: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=mixed):
-            loss: Tensor = model(inputs, labels=labels).loss
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return Workload(
-        name, step, [inputs.to(device), labels.to(device)], 0.1 if mixed else 0.01, calls=2, trains=True
-    )
+from torch_anygpu._bench.layers import trained
+from torch_anygpu._bench.workloads import FULL_SIDE, Workload
 
 
 def training_steps(device: str, mixed: bool) -> Iterator[Workload]:

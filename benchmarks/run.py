@@ -18,14 +18,12 @@ import chart
 import torch
 from everyday import EVERYDAY_GROUPS
 from models import models, models16, training
-from workloads import FULL_SIDE, KERNEL_GROUPS, Workload
 
 import torch_anygpu
+from torch_anygpu._bench.workloads import FULL_SIDE, KERNEL_GROUPS, WARM_SECONDS, Workload, agree, sample
 
 GROUPS = {group.__name__: group for group in (*KERNEL_GROUPS, models, models16, *EVERYDAY_GROUPS, training)}
 WARM_ROUNDS, TIMED_ROUNDS = 3, 5
-# An idle GPU lowers its clock unless CUDA holds it, and takes about this long to raise it again.
-WARM_SECONDS = 0.4
 
 
 class Measurement(NamedTuple):
@@ -36,7 +34,7 @@ class Measurement(NamedTuple):
 
 
 def measure(device: str, workload: Workload) -> Measurement:
-    """Every call has its own inputs and its result stays alive, so that no cache or laziness can help."""
+    """Every call has its own inputs and keeps its first result, so that no cache or laziness can help."""
     module = torch.get_device_module(device)
     wait, weighs = module.synchronize, workload.trains and device != "cpu"
     calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.calls)]
@@ -46,7 +44,7 @@ def measure(device: str, workload: Workload) -> Measurement:
         results.clear()
         wait()
         began = time.perf_counter()
-        results.extend(workload.run(*inputs) for inputs in calls)
+        results.extend(workload.results(inputs)[0] for inputs in calls)
         wait()
         return time.perf_counter() - began
 
@@ -57,10 +55,8 @@ def measure(device: str, workload: Workload) -> Measurement:
     if weighs:
         module.reset_peak_memory_stats()
     seconds = statistics.median(run_round() for _ in range(TIMED_ROUNDS))
-    last = results[-1].flatten()
-    sample = last[:: 1 + len(last) // 97].float().tolist()
     peak = module.max_memory_allocated() if weighs else None
-    return Measurement(seconds / workload.calls, sample, workload.tolerance, peak)
+    return Measurement(seconds / workload.calls, sample(results[-1], 97), workload.tolerance, peak)
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:
@@ -104,10 +100,7 @@ def main() -> None:
             our_time, actual, _, our_peak = ours[group][name]
             if their_peak and our_peak:
                 peaks.append(f"| {group} | {name} | {their_peak / 2**20:.0f} | {our_peak / 2**20:.0f} |")
-            if (
-                not torch.dist(torch.tensor(actual), torch.tensor(expected))
-                <= tolerance * torch.tensor(expected).norm()
-            ):
+            if not agree(actual, expected, tolerance):
                 sys.exit(f"{group}, {name}: the two devices' results differ")
             ratio = ratios[group][name] = their_time / our_time
             print(f"| {group} | {name} | {their_time * 1e6:.0f} | {our_time * 1e6:.0f} | {ratio:.2f} |")

@@ -50,6 +50,10 @@ def main() -> int:
         "--only", default="", metavar="TEXT", help='the kinds whose names have it, such as "product"'
     )
     tune.add_argument("--forget", action="store_true", help="go back to the defaults instead")
+    bench = commands.add_parser("bench", help="time workloads on a GPU, beside the CPU and other devices")
+    bench.add_argument("--device", action="append", default=[], help="such as anygpu:1, or cuda:1 beside it")
+    bench.add_argument("--seconds", type=float, default=60, help="about how long to run; by default, 60")
+    bench.add_argument("--json", action="store_true", help="print the result as JSON")
     page = commands.add_parser("web-check", help="write a page that tests the visitor's GPU on WebGPU")
     page.add_argument("directory", type=Path, metavar="DIR")
     script = commands.add_parser(
@@ -65,6 +69,10 @@ def main() -> int:
             from torch_anygpu import _check
 
             return _check.main(options.device, options.json)
+        if options.command == "bench":
+            from torch_anygpu._bench import command
+
+            return command.main(options.device, options.seconds, options.json)
         if options.command == "info":
             from torch_anygpu import _info
 

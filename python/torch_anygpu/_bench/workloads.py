@@ -1,6 +1,7 @@
-"""What the benchmark times. A group yields workloads for a device, sized by the side of a square matrix."""
+"""What the benchmarks time. A group yields workloads for a device, sized by the side of a square matrix."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,16 +9,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FULL_SIDE = 8192
+# An idle GPU lowers its clock unless CUDA holds it, and takes about this long to raise it again.
+WARM_SECONDS = 0.4
 
 
 @dataclass
 class Workload:
     name: str
-    run: Callable[..., Tensor]
+    run: Callable[..., Tensor | Sequence[Tensor]]
     inputs: list[Tensor]
     tolerance: float = 1e-3
     calls: int = 20
     trains: bool = False  # so both devices must run it equally often
+
+    def results(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        found = self.run(*inputs)
+        return [found] if isinstance(found, Tensor) else found
+
+
+def sample(result: Tensor, count: int) -> list[float]:
+    flat = result.flatten()
+    return flat[:: 1 + len(flat) // count].float().tolist()
+
+
+def agree(actual: list[float], expected: list[float], tolerance: float) -> bool:
+    return len(actual) == len(expected) and math.dist(actual, expected) <= tolerance * math.hypot(*expected)
 
 
 def noise(device: str, *shapes: tuple[int, ...]) -> list[Tensor]:

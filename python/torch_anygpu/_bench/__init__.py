@@ -1,0 +1,1 @@
+"""python -m torch_anygpu bench, and the workloads that it shares with the repository's benchmarks."""

@@ -10,6 +10,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -28,23 +29,23 @@ WARM_ROUNDS, TIMED_ROUNDS = 3, 5
 
 class Measurement(NamedTuple):
     seconds: float  # of a call
-    sample: list[float]  # of the result
+    sample: list[float]  # of the first result
     tolerance: float
     peak_bytes: int | None  # of a training step on a GPU
 
 
 def measure(device: str, workload: Workload) -> Measurement:
-    """Every call has its own inputs and keeps its first result, so that no cache or laziness can help."""
+    """Every call has its own inputs and its results stay alive, so that no cache or laziness can help."""
     module = torch.get_device_module(device)
     wait, weighs = module.synchronize, workload.trains and device != "cpu"
     calls = [[tensor.clone() for tensor in workload.inputs] for _ in range(workload.calls)]
-    results: list[torch.Tensor] = []
+    results: list[Sequence[torch.Tensor]] = []
 
     def run_round() -> float:
         results.clear()
         wait()
         began = time.perf_counter()
-        results.extend(workload.results(inputs)[0] for inputs in calls)
+        results.extend(workload.results(inputs) for inputs in calls)
         wait()
         return time.perf_counter() - began
 
@@ -56,7 +57,7 @@ def measure(device: str, workload: Workload) -> Measurement:
         module.reset_peak_memory_stats()
     seconds = statistics.median(run_round() for _ in range(TIMED_ROUNDS))
     peak = module.max_memory_allocated() if weighs else None
-    return Measurement(seconds / workload.calls, sample(results[-1], 97), workload.tolerance, peak)
+    return Measurement(seconds / workload.calls, sample(results[-1][0], 97), workload.tolerance, peak)
 
 
 def measure_all(device: str, groups: list[str], side: int) -> dict[str, dict[str, Measurement]]:

@@ -9,11 +9,11 @@ import pytest
 import torch
 from parity import DEVICE
 
-from torch_anygpu._bench import command, race
-from torch_anygpu._bench.rows import ROWS
+from torch_anygpu._bench import command, race, worker
+from torch_anygpu._bench.rows import ROWS, Row, Size
 from torch_anygpu._bench.timer import Timer, Timing, Trial
 from torch_anygpu._bench.worker import Failure, Worker
-from torch_anygpu._bench.workloads import agree
+from torch_anygpu._bench.workloads import Workload, agree
 
 NUMBERS = {row.name: number for number, row in enumerate(ROWS)}
 FLOAT16 = "a @ b.T, float16"
@@ -36,7 +36,8 @@ class Model:
         if "open" in self.faults:
             raise self.faults["open"]
         memory = {} if self.name == "cpu" else {"memory_mib": self.free_mib, "free_mib": self.free_mib}
-        return {"name": "Radeon™", "features": ["int64", "fma"]} | memory
+        ours = {"features": ["int64", "fma"], "tuned": {"product": "GCN"}} if self.name == "anygpu" else {}
+        return {"name": "Radeon™"} | ours | memory
 
     def stop(self, grace):
         self.is_stopped = True
@@ -54,7 +55,7 @@ class Model:
         if isinstance(samples, BaseException):
             raise samples
         if method == "try_size":
-            build, first = self.size.memory / 2e9, self.call + (0 if step else self.compile_seconds)
+            build, first = self.size.memory / 2e9, self.call + self.compile_seconds
             Model.now += build + first + self.call * (3 if self.call < 0.1 else self.name != "cpu")
             return Trial(build, first, self.call, samples, 1e-3, is_16_bit)
         if method == "time":
@@ -65,12 +66,12 @@ class Model:
 
 @pytest.fixture
 def simulate(monkeypatch, capsys):
-    def run(*models, seconds=60, as_json=True, status=0):
+    def run(*models, seconds=60, only="", as_json=True, status=0):
         for module in command, race:
             monkeypatch.setattr(module, "perf_counter", lambda: Model.now)
         monkeypatch.setattr(command, "_device_names", lambda asked: [model.name for model in models])
         monkeypatch.setattr(command, "Worker", {model.name: model for model in models}.get)
-        assert command.main([], seconds, as_json) == status
+        assert command.main([], seconds, only, as_json) == status
         assert all(model.is_stopped for model in models)
         text = capsys.readouterr().out
         if not as_json:
@@ -85,7 +86,7 @@ def simulate(monkeypatch, capsys):
 @pytest.mark.parametrize("speed16", [1, 1e-3])
 def test_sizes_fill_the_simulated_time_on_any_gpu_and_cpu(simulate, seconds, speed, speed16):
     models = (
-        Model("anygpu", speed, compile_seconds=0.2),
+        Model("anygpu", speed, compile_seconds=0.05),
         Model("cuda", 2 * speed),
         Model("cpu", 5e-3, speed16),
     )
@@ -94,6 +95,12 @@ def test_sizes_fill_the_simulated_time_on_any_gpu_and_cpu(simulate, seconds, spe
     for name, row in report["rows"].items():
         assert {model.timed[name].label for model in models if name in model.timed} == {row["size"]}
         assert row["cells"]["anygpu"]["seconds"] and row["cells"]["anygpu"]["checked_at"]
+
+
+def test_a_slow_compiler_delays_a_row_by_little_more_than_its_first_size(simulate):
+    gpu = Model("anygpu", 1, compile_seconds=30)
+    report = simulate(gpu, Model("cpu", 1), seconds=5, only="Attention")
+    assert list(report["rows"]) == ["attention and gradients, float16"] and report["seconds"] < 40
 
 
 def test_a_cpu_with_slow_16_bit_products_checks_in_float32_and_holds_no_gpu_back(simulate):
@@ -139,15 +146,23 @@ def test_a_wrong_answer_is_shown_and_fails(simulate, method, samples):
     assert "- sum, on anygpu: differs from the CPU at" in text
 
 
+def test_another_devices_wrong_answer_is_shown_but_does_not_fail(simulate):
+    other = Model("mps", 1, faults={("sum", "time"): [[1.0]]})
+    text = simulate(Model("anygpu", 1), other, Model("cpu", 1), as_json=False)
+    assert text.count("**WRONG**") == 1 and "- sum, on mps: differs" in text
+
+
 def test_the_table_is_ascii_and_names_no_folder(simulate, monkeypatch):
     monkeypatch.setenv("ANYGPU_DISABLE", "matrices")
     monkeypatch.setenv("ANYGPU_DUMP", "/home/someone")
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", "C:\\Users\\someone")
     broken = Model("xpu", 1, faults={"open": Failure("failed", "no driver")})
     text = simulate(Model("anygpu", 1), broken, Model("cpu", 1e-2), as_json=False)
-    assert text.isascii() and "someone" not in text
+    assert text.isascii() and "someone" not in text and "STRICT" not in text
     for words in (
         "ANYGPU_DISABLE=matrices",
         "int64, fma",
+        "tuned: product as GCN",
         torch.__version__,
         "**xpu** cannot be used: no driver",
     ):
@@ -166,10 +181,12 @@ def test_options_are_checked_before_any_process_starts():
     names = command._device_names(["cuda:1", "anygpu:1"])
     assert names[0] == "anygpu:1" and "cuda:1" in names and names[-1] == "cpu"
     with pytest.raises(ValueError, match="name a GPU"):
-        command.main(["cpu"], 60, False)
+        command.main(["cpu"], 60, "", False)
+    with pytest.raises(ValueError, match="no workload has 'nothing' in its name"):
+        command.main([], 60, "nothing", False)
     for seconds in 0, float("nan"), float("inf"):
         with pytest.raises(ValueError, match="--seconds"):
-            command.main([], seconds, False)
+            command.main([], seconds, "", False)
 
 
 @pytest.mark.parametrize("name", NUMBERS)
@@ -178,6 +195,13 @@ def test_a_row_repeats_on_the_cpu_and_agrees_with_float32(name):
     assert not wide.is_16_bit
     for actual, expected in zip(own.samples, wide.samples, strict=True):
         assert any(expected) and agree(actual, expected, own.tolerance)
+
+
+# A software driver takes over a minute to compile the backward passes.
+@pytest.mark.parametrize("name", [name for name in NUMBERS if "gradients" not in name and "step" not in name])
+def test_a_forward_row_agrees_with_the_cpu(name):
+    ours, theirs = (Timer(device).try_size(NUMBERS[name], 0) for device in (DEVICE, "cpu"))
+    assert agree(ours.samples[0], theirs.samples[0], theirs.tolerance)
 
 
 def test_every_timed_call_reaches_the_gpu():
@@ -194,11 +218,24 @@ def test_a_convolution_keeps_both_gradients():
     assert len(trial.samples) == 2
 
 
-@pytest.mark.slow
-def test_a_worker_outlives_errors_and_is_replaced_when_it_dies(monkeypatch):
+def serve_with_a_float64_row(name, pipe):
+    def build(device):
+        return Workload("exp", torch.exp, [torch.ones(4, dtype=torch.float64).to(device)])
+
+    ROWS.append(Row("exp", "op", [Size("4", 1, 0, build)]))
+    worker._serve(name, pipe)
+
+
+def test_a_worker_refuses_fallbacks_outlives_errors_and_is_replaced_when_it_dies(
+    monkeypatch, fallback_allowed
+):
     monkeypatch.setenv("ANYGPU_MEMORY_LIMIT", "64MB")
+    monkeypatch.setenv("ANYGPU_DISABLE", "float64")
+    monkeypatch.setattr(worker, "_serve", serve_with_a_float64_row)
     ours = Worker(DEVICE)
     try:
+        with pytest.raises(Failure, match=r"unsupported.*aten::exp.*ANYGPU_STRICT forbids"):
+            ours.ask("try_size", len(ROWS), 0)
         with pytest.raises(Failure, match="out of memory"):
             ours.ask("try_size", NUMBERS["add"], 3)
         assert ours.ask("is_usable")
@@ -223,10 +260,10 @@ def test_ctrl_c_leaves_a_table_and_no_traceback():
     assert process.returncode == 130 and "| add " in text and "Traceback" not in errors
 
 
-@pytest.mark.slow
 def test_bench_passes_on_this_machine(run_python):
-    done = run_python("-m", "torch_anygpu", "bench", "--json", "--seconds", "1", ANYGPU_DISABLE="float64")
+    done = run_python("-m", "torch_anygpu", "bench", "--json", "--seconds", "1", "--only", "sum")
     report = json.loads(done.stdout)
     assert report["devices"]["anygpu"]["name"] == torch.anygpu.get_device_name()
-    assert [row["name"] for row in report["rows"]] == list(NUMBERS)
-    assert all(row["cells"]["anygpu"]["checked_at"] for row in report["rows"])
+    (row,) = report["rows"]
+    assert row["name"] == "sum" and row["cells"]["anygpu"]["checked_at"]
+    assert row["cells"]["anygpu"]["calls"] >= 3 and row["cells"]["cpu"]["calls"] >= 1

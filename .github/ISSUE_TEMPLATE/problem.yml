@@ -1,5 +1,5 @@
 name: Report a problem
-description: The device does not start, or gives a wrong result, an error or a crash.
+description: The device does not start, is slow, or gives a wrong result, an error or a crash.
 body:
   - type: textarea
     id: problem
@@ -22,3 +22,8 @@ body:
       label: The output of `python -m torch_anygpu check`
       description: It compares your GPU's answers with the CPU's. Leave this empty if `info` found no GPU.
       render: text
+  - type: textarea
+    id: bench
+    attributes:
+      label: The output of `python -m torch_anygpu bench`
+      description: It times your GPU for about a minute. Add it if the problem is speed, or if you have an AMD, Intel or Apple GPU.

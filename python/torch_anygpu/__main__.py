@@ -53,6 +53,9 @@ def main() -> int:
     bench = commands.add_parser("bench", help="time workloads on a GPU, beside the CPU and other devices")
     bench.add_argument("--device", action="append", default=[], help="such as anygpu:1, or cuda:1 beside it")
     bench.add_argument("--seconds", type=float, default=60, help="about how long to run; by default, 60")
+    bench.add_argument(
+        "--only", default="", metavar="TEXT", help='the workloads whose names have it, such as "step"'
+    )
     bench.add_argument("--json", action="store_true", help="print the result as JSON")
     page = commands.add_parser("web-check", help="write a page that tests the visitor's GPU on WebGPU")
     page.add_argument("directory", type=Path, metavar="DIR")
@@ -72,7 +75,7 @@ def main() -> int:
         if options.command == "bench":
             from torch_anygpu._bench import command
 
-            return command.main(options.device, options.seconds, options.json)
+            return command.main(options.device, options.seconds, options.only, options.json)
         if options.command == "info":
             from torch_anygpu import _info
 

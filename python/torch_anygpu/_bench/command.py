@@ -12,11 +12,9 @@ from torch_anygpu._info import versions
 from .race import Race
 from .report import Report, as_json, as_markdown
 from .rows import ROWS
-from .worker import Failure, Worker
+from .worker import OVERRIDES, Failure, Worker
 
 _OTHER_KINDS = "cuda", "xpu", "mps"  # ROCm's devices are called cuda
-_FOLDERS = "ANYGPU_CACHE_DIR", "ANYGPU_DUMP"  # which may name the user, in a report that is made public
-_MOST_MEMORY = 2 << 30
 
 
 def _device_names(asked: list[str]) -> list[str]:
@@ -33,9 +31,21 @@ def _device_names(asked: list[str]) -> list[str]:
 
 
 def _settings() -> dict[str, str]:
+    """Without paths, which may name the user in a public report, and without what the workers override."""
     return {
-        name: text for name, text in os.environ.items() if name.startswith("ANYGPU_") and name not in _FOLDERS
+        name: text
+        for name, text in os.environ.items()
+        if name.startswith("ANYGPU_") and name not in OVERRIDES and not {"/", "\\"} & set(text)
     }
+
+
+def _row_numbers(only: str) -> list[int]:
+    numbers = [number for number, row in enumerate(ROWS) if only.lower() in row.name.lower()]
+    if not numbers:
+        raise ValueError(
+            f"no workload has '{only}' in its name. They are: {'; '.join(row.name for row in ROWS)}"
+        )
+    return numbers
 
 
 def _open(workers: list[Worker], asked: list[str], report: Report) -> list[Worker]:
@@ -49,29 +59,29 @@ def _open(workers: list[Worker], asked: list[str], report: Report) -> list[Worke
     return [worker for worker in workers if worker.name in report.devices]
 
 
-def _run(workers: list[Worker], seconds: float, deadline: float, report: Report) -> None:
+def _run(numbers: list[int], workers: list[Worker], seconds: float, deadline: float, report: Report) -> None:
     # The devices hold a row's tensors at the same time, and may all share one memory.
     free = min(facts["free_mib"] << 20 for facts in report.devices.values() if "free_mib" in facts)
-    memory = min(free // (len(workers) + 1), _MOST_MEMORY)
-    total = sum(row.weight for row in ROWS)
-    for number, row in enumerate(ROWS):
-        print(f"[{number + 1}/{len(ROWS)}] {row.name}", file=sys.stderr, flush=True)
-        left = (deadline - perf_counter()) / sum(later.weight for later in ROWS[number:])
+    memory = free // (len(workers) + 1)
+    weights = [ROWS[number].weight for number in numbers]
+    for done, number in enumerate(numbers):
+        print(f"[{done + 1}/{len(numbers)}] {ROWS[number].name}", file=sys.stderr, flush=True)
+        left = (deadline - perf_counter()) / sum(weights[done:])
         # If compiling has used up the time, the last rows still get enough to mean something.
-        share = row.weight * max(left, seconds / total / 3)
+        share = weights[done] * max(left, seconds / sum(weights) / 3)
         report.rows.append(Race(number, workers, share, memory).run())
 
 
-def main(asked: list[str], seconds: float, wants_json: bool) -> int:
+def main(asked: list[str], seconds: float, only: str, wants_json: bool) -> int:
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be a positive number, but is {seconds:g}")
-    began, names = perf_counter(), _device_names(asked)
+    began, names, numbers = perf_counter(), _device_names(asked), _row_numbers(only)
     report = Report(versions(), _settings())
     workers: list[Worker] = []
     try:
         print(f"opening {', '.join(names)}", file=sys.stderr, flush=True)
         workers.extend(map(Worker, names))
-        _run(_open(workers, asked, report), seconds, began + seconds, report)
+        _run(numbers, _open(workers, asked, report), seconds, began + seconds, report)
     except KeyboardInterrupt:
         report.interrupted = True
     finally:

@@ -21,6 +21,7 @@ def _anygpu_facts() -> dict[str, Any]:
         "kind": "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete",
         "driver": gpu.driver,
         "family": torch.ops.anygpu.family(index),
+        "tuned": torch.ops.anygpu.settled_rows(index),
         "features": torch.ops.anygpu.features(index),
     }
 
@@ -51,5 +52,4 @@ def use(name: str) -> dict[str, Any]:
     device = torch.zeros(1, device=name).device
     if device.index:
         torch.accelerator.set_device_index(device.index)
-    torch.backends.cudnn.allow_tf32 = False
     return _gpu_facts(device.type)

@@ -33,7 +33,11 @@ class Result:
     size: str
     work: float
     unit: str
-    cells: dict[str, Cell]
+    cells: dict[str, Cell]  # by device, with anygpu first
+
+    @property
+    def ours(self) -> Cell:
+        return next(iter(self.cells.values()))
 
 
 class _Lane:
@@ -63,6 +67,7 @@ class Race:
     def __init__(self, row: int, workers: list[Worker], seconds: float, memory: int) -> None:
         self._number, self._row, self._step = row, ROWS[row], 0
         self._seconds, self._deadline, self._memory = seconds, perf_counter() + seconds, memory
+        self._latest_deadline = self._deadline + seconds
         self._lanes = [_Lane(worker) for worker in workers]
         self._lead, self._cpu = self._lanes[0], self._lanes[-1]
         self._timing_seconds = min(seconds / (len(workers) + 1), _LONGEST_TIMING_SECONDS)
@@ -110,8 +115,11 @@ class Race:
         lane.trial = lane.ask("try_size", self._number, self._step, in_float32, patience=patience)
         if lane.trial:
             lane.cell.slowest_first_seconds = max(lane.cell.slowest_first_seconds, lane.trial.first_seconds)
-            if not lane.is_cpu:  # or a slow compiler would keep a fast GPU at the smallest size
-                self._deadline += lane.trial.first_seconds - lane.trial.seconds
+            if (
+                not lane.is_cpu
+            ):  # compiling is free up to a point, or it would keep a fast GPU at a small size
+                compiling = lane.trial.first_seconds - lane.trial.seconds
+                self._deadline = min(self._deadline + compiling, self._latest_deadline)
 
     def _check(self, lane: _Lane, samples: Samples, expected: Trial | None) -> None:
         if expected and not lane.is_cpu:

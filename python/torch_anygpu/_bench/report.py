@@ -19,12 +19,8 @@ class Report:
     interrupted: bool = False
 
     def has_failed(self) -> bool:
-        """By a wrong answer on any device, or by an error of anygpu's other than a lack of memory."""
-        return any(
-            cell.wrong_at or (name.startswith("anygpu") and cell.problem not in (None, OUT_OF_MEMORY))
-            for row in self.rows
-            for name, cell in row.cells.items()
-        )
+        """By a wrong answer of anygpu's, or an error other than a lack of memory."""
+        return any(row.ours.wrong_at or row.ours.problem not in (None, OUT_OF_MEMORY) for row in self.rows)
 
 
 def _scaled(value: float, units: dict[str, float]) -> str:
@@ -54,7 +50,7 @@ def _cell(cell: Cell, ours: Cell) -> str:
 
 
 def _line(row: Result) -> list[str]:
-    ours = next(iter(row.cells.values()))
+    ours = row.ours
     rate = _rate(row.work / ours.seconds, row.unit) if ours.seconds and not ours.wrong_at else ""
     return [row.name, row.size, rate, *(_cell(cell, ours) for cell in row.cells.values())]
 
@@ -86,7 +82,10 @@ def _notes(row: Result) -> list[str]:
 
 
 def _device(name: str, facts: dict[str, Any]) -> list[str]:
-    details = {key: ", ".join(value) if isinstance(value, list) else value for key, value in facts.items()}
+    details = dict(facts)
+    if "features" in details:
+        details["features"] = ", ".join(details["features"])
+        details["tuned"] = "; ".join(f"{kind} as {row}" for kind, row in details["tuned"].items()) or "no"
     if "memory_mib" in details:
         details["memory"] = f"{details.pop('memory_mib')} MiB, {details.pop('free_mib')} free"
     return [f"- **{name}**: {details.pop('name')}", *(f"  - {key}: {text}" for key, text in details.items())]
@@ -99,7 +98,11 @@ def as_markdown(report: Report) -> str:
     lines += [f"- `{name}={text}`" for name, text in report.settings.items()]
     lines += ["", *_table(report), ""]
     ending = "Interrupted after" if report.interrupted else "The run took"
-    lines.append(f"Times are for one call. Above 1x, anygpu is the faster. {ending} {report.seconds:.0f} s.")
+    first = _time(max(row.ours.slowest_first_seconds for row in report.rows))
+    lines.append("Times are for one call. Above 1x, anygpu is the faster.")
+    lines.append(
+        f"{ending} {report.seconds:.0f} s. anygpu's slowest first call, with compiling, took {first}."
+    )
     if notes := [note for row in report.rows for note in _notes(row)]:
         lines += ["", *notes]
     return "\n".join(lines).encode("ascii", "backslashreplace").decode()

@@ -72,8 +72,10 @@ class Timer:
         is_gpu = self._kind != "cpu"
         while is_gpu and perf_counter() - began + self._call_seconds < min(WARM_SECONDS, seconds / 2):
             self._round(workload, calls)
+        if self._kind == "anygpu":
+            self._module.stats()  # waits for the kernels that compile in the background
         times: list[float] = []
-        # A median of three ignores one round that waits for a late kernel.
+        # A median of three ignores one round in which the GPU tunes a kernel.
         while len(times) < (3 if is_gpu else 1) or perf_counter() - began + times[-1] < seconds:
             times.append(self._round(workload, calls))
         samples = None if workload.trains else self._samples()
@@ -97,10 +99,11 @@ class Timer:
         """All results stay alive, since anygpu never computes one that is freed unread."""
         self._results = []
         self._module.synchronize()
-        began = perf_counter()
-        self._results = [workload.results(inputs) for inputs in calls]
-        self._module.synchronize()
-        return perf_counter() - began
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            began = perf_counter()
+            self._results = [workload.results(inputs) for inputs in calls]
+            self._module.synchronize()
+            return perf_counter() - began
 
     def _samples(self) -> Samples:
         return [sample(result, _SAMPLED) for result in self._results[-1]]

@@ -11,7 +11,7 @@ from typing import Any
 
 OUT_OF_MEMORY, TOO_SLOW = "out of memory", "too slow"
 _PATIENCE_SECONDS = 180.0
-_ENVIRONMENT = {
+OVERRIDES = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     # The CPU's work must not pass for a GPU's.
     "ANYGPU_STRICT": "1",
@@ -39,7 +39,7 @@ def _serve(name: str, pipe: Any) -> None:
     """Each answer comes with whether the process can go on."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     os.dup2(2, 1)  # what a driver prints must not land in the report
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(OVERRIDES)
     with suppress(EOFError, ConnectionError):
         try:
             # Optimizers and autograd would load it in the middle of a row, which takes seconds.

@@ -106,8 +106,8 @@ import os, pathlib, torch, torch_anygpu
 torch_anygpu.enable()
 x, hold = torch.randn(70, 70).to("anygpu"), pathlib.Path(os.environ["MOCK_HOLD_COMPILER"])
 def in_place():
-    return (x @ x).add_(x).relu_()
-for step in lambda: (x @ x + 1).relu(), lambda: ((y := x @ x), y.sin().half()), in_place:
+    return (x @ x).mul_(x).neg_()
+for step in lambda: (x @ x + 1).relu(), lambda: ((y := x @ x), y.abs().half()), in_place:
     first = step()
     def check():
         torch.testing.assert_close(step(), first, rtol=0, atol=0, check_device=False)

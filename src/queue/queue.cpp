@@ -126,13 +126,16 @@ bool Queue::defer(const Dims& shape, const kernels::Views& outputs, const kernel
 
 bool Queue::defer(const kernels::Reduction& reduction) {
   const Lock lock(mutex_);
-  return !is_bystander() && fusion_.defer(reduction);
+  if (is_bystander() || !fusion_.defer(reduction)) return false;
+  for (const View& output : reduction.outputs) note_write(output.storage);
+  return true;
 }
 
 bool Queue::defer(const kernels::RowProgram& rows) {
   const Lock lock(mutex_);
   if (is_bystander() || !fusion_.defer(rows)) return false;
   for (const View& output : rows.outputs) note_write(output.storage);
+  for (const kernels::RowStatistic& statistic : rows.statistics) note_write(statistic.output.storage);
   return true;
 }
 

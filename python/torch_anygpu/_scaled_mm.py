@@ -23,7 +23,7 @@ def install() -> None:
             return on_the_cpu.call_boxed(keys, *arguments, out=out)
         return out.copy_(result)
 
-    library = torch._C._dispatch_library("IMPL", "aten", "")
+    library: Any = torch._C._dispatch_library("IMPL", "aten", "")
     library.impl("_scaled_mm_v2.out", "PrivateUse1", kernel, True)
     _registrations.append(library)
 

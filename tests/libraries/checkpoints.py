@@ -1,10 +1,11 @@
 """What the tests of quantized checkpoints share."""
 
 import peft
+import pytest
 import torch
 import transformers
 from parity import DEVICE, assert_same
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 PROMPT = torch.tensor([[3, 9, 4, 17, 5]])
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
@@ -28,7 +29,7 @@ def words(*shape):
 
 
 def save(folder, model, pack, **quantization):
-    """`pack` gives the tensors that stand for a projection's weight, by what follows the projection's name."""
+    """`pack` gives the tensors that stand for a projection's weight, by their names' endings."""
     model.save_pretrained(folder)  # which also parts the experts, as their checkpoints do
     model.config.quantization_config = quantization
     model.config.save_pretrained(folder)
@@ -66,3 +67,20 @@ def assert_survives_saving_and_moving(model, folder, **tolerance):
     assert_same(logits(load(folder / "saved", DEVICE)), want, rtol=0, atol=0)
     torch.testing.assert_close(logits(model.to("cpu")), want, **tolerance or CLOSE)
     model.to(DEVICE)
+
+
+def assert_needs(folder, name):
+    """The checkpoint is refused if that tensor is short or missing."""
+    file = folder / "model.safetensors"
+    tensors = {key: x.clone() for key, x in load_file(file).items()}
+    short = tensors.pop(name)[1:].clone()
+    file.unlink()
+    save_file(tensors | {name: short}, file)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        load(folder, DEVICE)
+    with pytest.raises(ValueError, match=f"has no {name}"):
+        load(folder, DEVICE, ignore_mismatched_sizes=True)
+    file.unlink()
+    save_file(tensors, file)
+    with pytest.raises(ValueError, match=f"has no {name}"):
+        load(folder, DEVICE)

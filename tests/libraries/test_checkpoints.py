@@ -1,6 +1,9 @@
 """Checkpoints in MXFP4, float8 and compressed-tensors, against their libraries' expansion on the CPU."""
 
+import copy
+
 import checkpoints
+import peft
 import pytest
 import tiny
 import torch
@@ -10,13 +13,14 @@ from parity import DEVICE, assert_same
 
 SIZES = {"vocab_size": 28, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_experts_per_tok": 2}
+UP = "model.layers.0.mlp.up_proj"
 
 
 def llama():
     return tiny.llama(**SIZES, intermediate_size=64, attention_bias=True)
 
 
-def test_mxfp4(tmp_path):
+def mxfp4(folder):
     def pack(x):
         if x.dim() == 2:
             return {".weight": x.clone()}
@@ -27,20 +31,24 @@ def test_mxfp4(tmp_path):
         }
 
     config = transformers.GptOssConfig(**SIZES, **HEADS, intermediate_size=64, num_local_experts=4)
-    checkpoints.save(tmp_path, transformers.GptOssForCausalLM(config), pack, quant_method="mxfp4")
-    model = load(tmp_path, DEVICE)
-    reference = load(tmp_path, "cpu", quantization_config=transformers.Mxfp4Config(dequantize=True))
+    checkpoints.save(folder, transformers.GptOssForCausalLM(config), pack, quant_method="mxfp4")
+    expanding = transformers.Mxfp4Config(dequantize=True)
+    return load(folder, DEVICE), load(folder, "cpu", quantization_config=expanding)
+
+
+def test_mxfp4(tmp_path):
+    model, reference = mxfp4(tmp_path)
     assert_same(logits(model), logits(reference), **CLOSE)
     assert size(model) < size(reference) / 3
     checkpoints.assert_survives_saving_and_moving(model, tmp_path)
 
 
-def float8(folder, model, block):
+def float8(folder, model, block, dtype=torch.float8_e4m3fn, **more):
     def pack(x):
         scales = torch.rand(len(x) // block[0], x.shape[1] // block[1]) / 8 + 1 / 16
-        return {".weight": (x * 8).to(torch.float8_e4m3fn), ".weight_scale_inv": scales}
+        return {".weight": (x * 8).to(dtype), ".weight_scale_inv": scales}
 
-    checkpoints.save(folder, model, pack, quant_method="fp8", weight_block_size=block)
+    checkpoints.save(folder, model, pack, quant_method="fp8", weight_block_size=block, **more)
     return load(folder, DEVICE), load(folder, "cpu")
 
 
@@ -56,6 +64,51 @@ def test_float8_with_dora(tmp_path):
     tuned = checkpoints.assert_same_lora_gradients(*float8(tmp_path, llama(), [8, 16]), {"use_dora": True})
     with pytest.raises(ValueError, match="cannot be merged"):
         tuned.merge_and_unload(safe_merge=True)
+
+
+def test_float8_of_another_kind(tmp_path):
+    model, reference = float8(tmp_path, llama(), [8, 16], torch.float8_e5m2)
+    assert_same(logits(model), logits(reference), **CLOSE)
+    assert model.get_parameter(f"{UP}.weight").dtype == torch.float8_e5m2
+
+
+def test_float8_codes_that_were_saved_as_wider_floats(tmp_path):
+    model, reference = float8(tmp_path, llama(), [8, 16], torch.bfloat16)
+    assert_same(logits(model), logits(reference), **CLOSE)
+
+
+def test_a_cast_leaves_codes_and_scales_alone(tmp_path):
+    model, reference = float8(tmp_path, llama(), [8, 16])
+    model.to("cpu", torch.float16)
+    layer = model.model.layers[0].self_attn.q_proj
+    dtypes = {name: one.dtype for name, one in layer.named_parameters() if one.is_cpu}
+    assert dtypes == {"bias": torch.float16, "weight": torch.float8_e4m3fn, "weight_scale_inv": torch.float32}
+    assert_same(logits(model.to(DEVICE, torch.float32)), logits(reference), rtol=0.02, atol=0.02)
+
+
+def test_scales_of_a_layer_that_the_config_leaves_out_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=f"has scales for {UP}.weight"):
+        float8(tmp_path, llama(), [8, 16], modules_to_not_convert=["lm_head", UP])
+
+
+def test_adapters_that_need_the_weight_are_refused(tmp_path):
+    model, _ = float8(tmp_path, llama(), [8, 16])
+    for config in (
+        peft.HRAConfig(target_modules=["q_proj"]),
+        peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="orthogonal"),
+        peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),
+        peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"]),
+    ):
+        with pytest.raises(ValueError, match="dequantize=True"):
+            peft.get_peft_model(copy.deepcopy(model), config)
+    expanded = load(tmp_path, DEVICE, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    peft.get_peft_model(expanded, config)
+
+
+def test_an_adapter_for_packed_experts_is_not_dropped_in_silence(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(ValueError, match=r"packed weight of model\.layers\.0\.mlp\.experts"):
+        peft.get_peft_model(mxfp4(tmp_path)[0], config)
 
 
 def compressed(folder, bits, group, symmetric, **more):
@@ -89,3 +142,25 @@ def test_quantized_activations_take_the_librarys_way(tmp_path):
     activations = {"num_bits": 4, "strategy": "token", "dynamic": True, "symmetric": False}
     model, reference = compressed(tmp_path, 4, 16, True, input_activations=activations)
     assert_same(logits(model), logits(reference), **CLOSE)
+
+
+def test_offloading_to_disk(tmp_path):
+    _, reference = compressed(tmp_path, 4, 16, False)
+    places = {"model.layers": "disk"} | dict.fromkeys(
+        ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0
+    )
+    assert_same(logits(load(tmp_path, places, offload_folder=tmp_path / "rest")), logits(reference), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (mxfp4, "model.layers.0.mlp.experts.down_proj_scales"),
+        (lambda folder: float8(folder, llama(), [8, 16]), f"{UP}.weight_scale_inv"),
+        (lambda folder: compressed(folder, 4, 16, False), f"{UP}.weight_zero_point"),
+    ],
+    ids=["mxfp4", "float8", "compressed"],
+)
+def test_a_part_that_is_short_or_missing_is_refused(tmp_path, write, name):
+    write(tmp_path)
+    checkpoints.assert_needs(tmp_path, name)

@@ -3,6 +3,7 @@
 import checkpoints
 import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -120,6 +121,19 @@ def test_generating_with_replay_and_then_lora(tmp_path):
     assert_same(got, reference.generate(PROMPT, **options))
     assert hasattr(model, "_compiled_call")
     checkpoints.assert_same_lora_gradients(model, reference)
+
+
+def test_what_needs_the_embeddings_as_floats_is_refused(tmp_path):
+    model, reference = models(tmp_path, "llama")
+    model.resize_token_embeddings(32)
+    with pytest.raises(ValueError, match="cannot be resized"):
+        model.resize_token_embeddings(pad_to_multiple_of=64)
+    with pytest.raises(ValueError, match="packed weight of"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens"], use_dora=True))
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens"]))
+    with pytest.raises(ValueError, match="cannot be merged"):
+        tuned.merge_and_unload()
+    assert_same(logits(tuned), logits(reference), **CLOSE)
 
 
 def test_a_layer_whose_weight_the_model_reads_is_expanded():

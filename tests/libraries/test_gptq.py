@@ -14,6 +14,12 @@ pytest.importorskip("gptqmodel")
 CLOSE = {"rtol": 0.02, "atol": 0.02}  # the library rounds each weight to float16
 
 
+@pytest.fixture(autouse=True)
+def library_compiles_nothing(monkeypatch):
+    """It would compile its expansion, for some seconds in each test."""
+    monkeypatch.setattr("gptqmodel.nn_modules.qlinear.torch.torch_compile", lambda function, **_: function)
+
+
 def write(folder, method, bits, group, groups_of=lambda runs: runs, **options):
     def pack(x):
         rows, depth = x.shape
@@ -53,14 +59,13 @@ def test_checkpoints(tmp_path, monkeypatch, method, bits, group, options):
     monkeypatch.setattr(
         _packed, "linear", lambda x, weight, bias: used.append(weight) or linear(x, weight, bias)
     )
-    with torch.compiler.set_stance("force_eager"):  # the library compiles its expansion
-        want = logits(reference)
-        assert_same(logits(model), want, **CLOSE)
-        assert len(used) == (0 if bits == 3 else 7)
-        assert all((weight.parts[3] is not None) == ("desc_act" in options) for weight in used)
-        torch.testing.assert_close(logits(model.to("cpu")), want, **CLOSE)
-        if bits == 4:
-            checkpoints.assert_same_lora_gradients(model.to(DEVICE), reference, **CLOSE)
+    want = logits(reference)
+    assert_same(logits(model), want, **CLOSE)
+    assert len(used) == (0 if bits == 3 else 7)
+    assert all((weight.parts[3] is not None) == ("desc_act" in options) for weight in used)
+    torch.testing.assert_close(logits(model.to("cpu")), want, **CLOSE)
+    if bits == 4:
+        checkpoints.assert_same_lora_gradients(model.to(DEVICE), reference, **CLOSE)
 
 
 @pytest.mark.filterwarnings("error:.*without replay")
@@ -78,3 +83,16 @@ def test_a_group_out_of_range_is_refused(tmp_path):
     write(tmp_path, "gptq", 4, 32, lambda runs: runs + 1)
     with pytest.raises(ValueError, match="g_idx"):
         load(tmp_path, DEVICE)
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_part_that_is_short_or_missing_is_refused(tmp_path, method):
+    write(tmp_path, method, 4, 32)
+    checkpoints.assert_needs(tmp_path, "model.layers.0.mlp.up_proj.scales")
+
+
+def test_float64_takes_the_librarys_way(tmp_path):
+    write(tmp_path, "gptq", 4, 32)
+    model, reference = (load(tmp_path, place).double() for place in (DEVICE, "cpu"))
+    x, name = torch.randn(3, 64, dtype=torch.float64), "model.layers.0.mlp.up_proj"
+    assert_same(model.get_submodule(name)(x.to(DEVICE)), reference.get_submodule(name)(x))

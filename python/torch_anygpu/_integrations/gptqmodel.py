@@ -56,6 +56,7 @@ def _has_usual_layout(layer: Any, words: tuple[int, int]) -> bool:
     return bool(
         layer.qweight.device.type == "anygpu"
         and layer.qweight.dtype == torch.int32
+        and layer.scales.dtype != torch.float64
         and depth % words[0] == 0
         and rows % (32 // layer.bits) == 0
         and layer.qweight.shape == (depth // words[0], rows // words[1])

@@ -1,10 +1,18 @@
-"""peft loads adapters on any accelerator, even for a model on the CPU."""
+"""peft loads adapters on any accelerator, even for a model on the CPU, and takes codes for floats."""
 
+import weakref
 from typing import Any
 
+from torch import nn
+
 from torch_anygpu._choice import is_preferred
-from torch_anygpu._packed import PackedLinear
+from torch_anygpu._packed import HOW_TO_EXPAND, PackedLayer, PackedLinear
 from torch_anygpu._patching import Function, around
+
+# Other methods read or change the weight of the layer that they adapt.
+_ONLY_CALLING = ("ADALORA", "BOFT", "IA3", "LORA", "OFT", "VERA")
+
+_packed_layers: weakref.WeakKeyDictionary[Any, dict[str, PackedLayer]] = weakref.WeakKeyDictionary()
 
 
 @around("peft.utils.other", "infer_device")
@@ -18,12 +26,52 @@ def _unpack(original: Function, module: Any) -> Any:
     return module.unpacked() if isinstance(module, PackedLinear) else original(module)
 
 
+def _needs_weight(config: Any, layer: PackedLayer) -> bool:
+    if config.peft_type not in _ONLY_CALLING:
+        return True
+    variants = [
+        one for name, one in vars(config).items() if name.endswith("_config") and name != "runtime_config"
+    ]
+    if any(variants) or getattr(config, "init_lora_weights", True) not in (True, False, "gaussian"):
+        return True
+    return not isinstance(layer, PackedLinear) and (config.peft_type != "LORA" or config.use_dora)
+
+
+def _targets_a_part(config: Any, name: str, layer: PackedLayer) -> bool:
+    return any(
+        f".{name}.{part.removesuffix('_blocks').removesuffix('_packed')}".endswith(f".{target}")
+        for target in getattr(config, "target_parameters", None) or ()
+        for part in layer.parts()
+    )
+
+
+@around(
+    "peft.tuners.tuners_utils", "BaseTuner._check_target_module_compatiblity", "peft_config", "target_name"
+)
+def _refuse_reading(original: Function, tuner: Any, peft_config: Any, model: Any, target_name: str) -> None:
+    """peft calls it for each target, with only the last part of the target's name."""
+    original(tuner, peft_config, model, target_name)
+    if tuner not in _packed_layers:
+        layers = ((name.replace(".base_layer", ""), layer) for name, layer in model.named_modules())
+        _packed_layers[tuner] = {name: layer for name, layer in layers if isinstance(layer, PackedLayer)}
+    for name, layer in _packed_layers[tuner].items():
+        is_read = name.rpartition(".")[2] == target_name and _needs_weight(peft_config, layer)
+        if is_read or _targets_a_part(peft_config, name, layer):
+            raise ValueError(f"This adapter needs the packed weight of {name} as floats. {HOW_TO_EXPAND}")
+
+
+@around("peft.utils.other", "AuxiliaryTrainingWrapper.__init__", "module_to_save")
+def _refuse_training(
+    original: Function, wrapper: Any, module_to_save: nn.Module, *arguments: Any, **options: Any
+) -> None:
+    if any(isinstance(layer, PackedLayer) for layer in module_to_save.modules()):
+        raise ValueError(f"A packed weight cannot be trained. {HOW_TO_EXPAND}")
+    original(wrapper, module_to_save, *arguments, **options)
+
+
 @around("peft.tuners.tuners_utils", "check_adapters_to_merge", "module")
 def _refuse_merging(original: Function, module: Any, *arguments: Any, **options: Any) -> Any:
     """It would add the adapter to the weight's codes."""
-    if isinstance(module.get_base_layer(), PackedLinear):
-        raise ValueError(
-            "An adapter cannot be merged into a packed weight. Load the model with dequantize=True in its "
-            "quantization config, or on the CPU."
-        )
+    if isinstance(module.get_base_layer(), PackedLayer):
+        raise ValueError(f"An adapter cannot be merged into a packed weight. {HOW_TO_EXPAND}")
     return original(module, *arguments, **options)

@@ -1,13 +1,34 @@
 """The bases of layers that stand in a model where its library has none for the device."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from torch_anygpu._packed.functions import experts, linear, unpacked
 from torch_anygpu._packed.weight import Weight
 
+HOW_TO_EXPAND = "Load the model with dequantize=True in its quantization config."
 
-class PackedLinear(nn.Linear):
+
+class PackedLayer(nn.Module):
+    def parts(self) -> dict[str, Tensor]:
+        """The parameters that hold its weights, by name."""
+        return {name: one for name, one in self.named_parameters(recurse=False) if not name.endswith("bias")}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast of the model would widen float8 codes, and round or flush their scales."""
+        parts = {id(part) for part in self.parts().values()}
+
+        def keeping_dtype(x: Tensor) -> Tensor:
+            result = fn(x)
+            return x.to(result.device) if id(x) in parts and result.dtype != x.dtype else result
+
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+
+
+class PackedLinear(PackedLayer, nn.Linear):
     """It is an `nn.Linear`, so that PEFT finds and wraps it."""
 
     def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None) -> None:
@@ -25,8 +46,8 @@ class PackedLinear(nn.Linear):
         return linear(input, self.packed(), self.bias)
 
 
-class PackedExperts(nn.Module):
-    """Gated experts with the projections "gate_up_proj" and "down_proj", called as transformers calls its own."""
+class PackedExperts(PackedLayer):
+    """Experts with a "gate_up_proj" and a "down_proj", called as transformers calls its own."""
 
     def __init__(self, num_experts: int) -> None:
         super().__init__()
@@ -50,4 +71,5 @@ class PackedExperts(nn.Module):
         gate_up = self._project("gate_up_proj", hidden_states[order // choices], owners, ends)
         results = self._project("down_proj", self.gated(gate_up), owners, ends)
         by_token = torch.empty_like(results).index_copy(0, order, results).unflatten(0, (tokens, choices))
-        return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        total: Tensor = (by_token * top_k_weights.unsqueeze(-1)).sum(1)
+        return total.to(hidden_states.dtype)

@@ -43,7 +43,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     ends, *parts = ctx.saved_tensors
     needs = ctx.needs_input_grad
-    gradients = [[None] * len(one) if isinstance(one, list) else None for one in needs]
+    gradients: list[Any] = [[None] * len(one) if isinstance(one, list) else None for one in needs]
     if needs[0]:
         gradients[0] = torch.ops.anygpu.differentiable_packed_linear(
             gradient, ctx.format, parts, ctx.sizes, ctx.group, None, ends, not ctx.sums_rows

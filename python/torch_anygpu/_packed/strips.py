@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from torch_anygpu._packed.weight import Weight
 
@@ -50,7 +51,8 @@ class _Held:
         self.it = it
 
 
-@torch._disable_dynamo  # the libraries' decoders use NumPy, and the experts' ends are read on the host
+# The libraries' decoders use NumPy, and the experts' ends are read on the host.
+@_disable_dynamo
 def product(x: Tensor, weight: Weight, ends: Tensor | None, sums_rows: bool) -> Tensor:
     held = _Held(weight)
     if ends is None:

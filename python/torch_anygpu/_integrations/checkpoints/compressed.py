@@ -67,7 +67,7 @@ def _can_pack(module: Any) -> bool:
     "model",
 )
 def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) -> None:
-    """All layers or none: the library notes only for the whole model whether it is expanded, and saves that."""
+    """All layers or none: the library notes and saves only whether the whole model is expanded."""
     original(quantizer, model, **options)
     layers = {name: one for name, one in model.named_modules() if getattr(one, "quantization_scheme", None)}
     can_pack = all(_can_pack(layer) and is_only_called(model, name) for name, layer in layers.items())

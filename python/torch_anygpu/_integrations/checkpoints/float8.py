@@ -21,7 +21,8 @@ def _decode(weight: _packed.Weight, rows: _packed.Rows) -> Tensor:
 
 def _weight(elements: Tensor, scales: Tensor, block: tuple[int, ...]) -> _packed.Weight:
     parts: list[Tensor | None] = [elements.flatten(0, -2), scales.flatten(0, -2)]
-    return _packed.Weight("BYTES", parts, tuple(elements.shape), block, _decode)
+    format = "BYTES" if elements.element_size() == 1 else "floats that were cast from float8"
+    return _packed.Weight(format, parts, tuple(elements.shape), block, _decode)
 
 
 def _adopt(layer: nn.Module, theirs: Any) -> None:
@@ -75,6 +76,13 @@ def _needs_no_triton(original: Function, quantizer: Any, *arguments: Any, **opti
     is_known = config.weight_block_size and config.scale_fmt == "float" and config.expert_dtype != "fp4"
     if not (is_known and claim(quantizer, options.get("device_map"))):
         original(quantizer, *arguments, **options)
+
+
+@around("transformers.quantizers.base", "HfQuantizer.get_new_dtype", "converter", "param", "dtype")
+def _keeps_codes(original: Function, quantizer: Any, converter: Any, param: Any, dtype: Any) -> Any:
+    """It would round a file's other kinds of float8 to this one."""
+    is_kept = quantizer in PACKING and dtype == torch.float8_e4m3fn
+    return None if is_kept else original(quantizer, converter, param, dtype)
 
 
 @around(_QUANTIZER, "FineGrainedFP8HfQuantizer._process_model_before_weight_loading", "model")

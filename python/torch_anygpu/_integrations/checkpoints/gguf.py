@@ -57,7 +57,7 @@ def _our_layers(
 @around(_QUANTIZER, "GgufHfQuantizer.get_state_dict", "checkpoint_file", "model")
 def _keep_blocks(original: Function, quantizer: Any, checkpoint_file: str, model: Any) -> Any:
     """The older loader expands only the tensors that are left in its reader once it has named them."""
-    from transformers.utils import is_gguf_available
+    from transformers.utils.import_utils import is_gguf_available
 
     if quantizer not in PACKING or quantizer.supported or not is_gguf_available():
         return original(quantizer, checkpoint_file, model)

@@ -32,7 +32,8 @@ def _decode(weight: _packed.Weight, rows: _packed.Rows) -> Tensor:
         return blocks.new_empty((0, weight.sizes[-1]), dtype=torch.float32)
     for number, name in dequant.GGML_NAME.items():
         if name == kind:
-            return dequant.dequantize(blocks, number).reshape(len(blocks), -1)
+            flat: Tensor = dequant.dequantize(blocks, number)
+            return flat.reshape(len(blocks), -1)
     import gguf
 
     floats = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[kind])
@@ -60,7 +61,7 @@ class GgufLinear(_packed.PackedLinear):
         return super().forward(input)
 
 
-class GgufEmbedding(nn.Embedding):
+class GgufEmbedding(_packed.PackedLayer, nn.Embedding):
     like: Tensor  # it is empty, and follows the model's dtype
 
     def __init__(self, blocks: Blocks, plain: Any) -> None:
@@ -111,10 +112,10 @@ def _layer_for(module: Any, name: str, plan: dict[str, Blocks]) -> nn.Module | N
 
 
 def replace_layers(model: Any, plan: dict[str, Blocks]) -> dict[str, nn.Module]:
-    """Give layers to the parameters in `plan` that can have one, and return them by those parameters' names."""
+    """Give layers to the parameters in `plan` that can have one, and return them by those names."""
     tied = {to: of for to, of in model.all_tied_weights_keys.items() if of in plan and to not in plan}
     plan = plan | {to: plan[of] for to, of in tied.items()}
-    layers = {}
+    layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         layer = _layer_for(module, name, plan)
         if layer is not None and is_only_called(model, name):

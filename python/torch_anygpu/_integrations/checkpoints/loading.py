@@ -50,4 +50,4 @@ def is_only_called(model: nn.Module, name: str) -> bool:
     """Some models read a layer's weight, or cast to its dtype, as T5 and Mamba do. They would get bytes."""
     *path, last = name.split(".")
     owners = (model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1))
-    return not any(last in _weights_read_by(type(owner)) for owner in owners)
+    return not any(last in names for names in map(_weights_read_by, map(type, owners)))

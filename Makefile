@@ -35,7 +35,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-gptq test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -69,9 +69,11 @@ test: build
 test-slow: build
 	$(PYTEST) -m slow
 
+site_packages = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
+
 # PyPI's PyTorch would load the system's C++ library, which may be too old for conda-forge's compiler and drivers.
 load_own_libstdcxx = echo 'import ctypes, sys; ctypes.CDLL(sys.base_prefix + "/lib/libstdc++.so.6")' \
-	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/libstdcxx.pth"
+	> "$(call site_packages,$(1))/libstdcxx.pth"
 
 define create_with_pypi_torch
 sed '/pytorch=/d' $< > $(@D).yml && $(create_from) $(@D).yml && \
@@ -87,6 +89,16 @@ build/libraries/requirements.txt: tests/libraries/requirements.txt $(ENVIRONMENT
 
 test-libraries: build build/libraries/requirements.txt
 	build/libraries/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/libraries $(ARGS)
+
+# A layer on top of those, since peft imports GPTQModel wherever it is installed, which would change the other tests.
+build/gptq/requirements.txt: tests/libraries/gptq-requirements.txt build/libraries/requirements.txt
+	build/libraries/bin/python -m venv --clear --system-site-packages $(@D)
+	echo "import site; site.addsitedir('$(call site_packages,build/libraries)')" > "$(call site_packages,$(@D))/libraries.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	cp $< $@
+
+test-gptq: build build/gptq/requirements.txt
+	build/gptq/bin/python -m pytest -q tests/libraries/test_gptq.py $(ARGS)
 
 # With conda-forge's CPU build of that PyTorch, on whichever Python it exists for, or else with PyPI's.
 build/torch-%/environment.yml: environment.yml

@@ -17,7 +17,7 @@ def load(folder, device, **options):
 
 @torch.no_grad()
 def logits(model):
-    return model(PROMPT.to(model.device)).logits
+    return model(PROMPT.to(model.device), use_cache=False).logits
 
 
 def size(model):

@@ -26,6 +26,9 @@ HEAD_NORMS = {"attn_q_norm": (16,), "attn_k_norm": (16,)}
 EXPERTS = {"ffn_gate_exps": (4, 768, 32), "ffn_up_exps": (4, 768, 32), "ffn_down_exps": (4, 32, 768)}
 FUSED = {"attn_qkv": (96, 32), "attn_output": (32, 32), "ffn_up": (128, 32), "ffn_down": (32, 128)}
 UNTIED = {"output": (32, 32), "output_norm": (32,)}
+# Qwen 3.5's files have these heads in another order than the model.
+DELTA_NET = {"attn_qkv": (64, 32), "attn_gate": (32, 32), "ssm_alpha": (4, 32), "ssm_beta": (4, 32)}
+DELTA_NET |= {"ssm_conv1d": (64, 4), "ssm_norm": (8,), "ssm_out": (32, 32), "post_attention_norm": (32,)}
 # The tensors of a block, and the others.
 ARCHITECTURES = {
     "llama": (ATTENTION | MLP | NORMS, UNTIED),
@@ -35,6 +38,7 @@ ARCHITECTURES = {
         ATTENTION | MLP | NORMS | HEAD_NORMS | {"post_attention_norm": (32,), "post_ffw_norm": (32,)},
         {"output_norm": (32,)},
     ),
+    "qwen35": (DELTA_NET | MLP | {"attn_norm": (32,)}, UNTIED),
     "gpt2": (FUSED | NORMS, UNTIED | {"position_embd": (1024, 32)}),
 }
 
@@ -46,6 +50,15 @@ def write(folder, architecture):
     numbers |= {"head_count": 2, "head_count_kv": [1] if architecture == "lfm2" else 1, "key_length": 16}
     numbers |= {"expert_count": 4, "expert_used_count": 2, "shortconv_l_cache": 3, "rope_dimension_count": 16}
     numbers |= {"layer_norm_rms_eps": 1e-5, "rope_freq_base": 1e4, "tokenizer_model": "gpt2"}
+    if architecture == "qwen35":
+        numbers |= {"ssm_conv_kernel": 4, "ssm_state_size": 8, "ssm_group_count": 2, "ssm_inner_size": 32}
+        numbers |= {
+            "ssm_time_step_rank": 4,
+            "full_attention_interval": 2,
+            "rope_dimension_sections": [4, 2, 2],
+        }
+        writer.add_tensor("blk.0.ssm_a", -torch.rand(4).numpy())
+        writer.add_tensor("blk.0.ssm_dt.bias", torch.randn(4).numpy())
     for name, value in (numbers | {"token_list": [str(number) for number in range(32)]}).items():
         getattr(writer, f"add_{name}")(value)
     block, others = ARCHITECTURES[architecture]
@@ -53,7 +66,7 @@ def write(folder, architecture):
         {f"blk.0.{k}": v for k, v in block.items()} | others | {"token_embd": (32, 32)}
     ).items():
         values = torch.randn(shape).numpy() / 4
-        if len(shape) == 1:
+        if len(shape) == 1 or "conv" in name:
             writer.add_tensor(f"{name}.weight", values + 1)
         else:
             writer.add_tensor(f"{name}.weight", gguf.quantize(values, Kind.Q4_0), raw_dtype=Kind.Q4_0)
@@ -100,7 +113,8 @@ def test_architectures(tmp_path, architecture):
     torch.testing.assert_close(logits(model.to("cpu")), logits(reference), **CLOSE)
 
 
-def test_offloading(tmp_path):
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_offloading(tmp_path, architecture):
     places = {
         "model.embed_tokens": 0,
         "model.rotary_emb": 0,
@@ -108,7 +122,7 @@ def test_offloading(tmp_path):
         "model.norm": 0,
         "lm_head": 0,
     }
-    model, reference = models(tmp_path, "llama", places)
+    model, reference = models(tmp_path, architecture, places)
     assert_same(logits(model), logits(reference), **CLOSE)
 
 

@@ -54,6 +54,17 @@ def _our_layers(
     return replace_layers(model, {name: Blocks(GGML_NAME[at], *GGML_BLOCK[at]) for name, at in plan.items()})
 
 
+@around(_QUANTIZER, "GgufHfQuantizer._process_model_after_weight_loading", "model")
+def _keep_permutations(original: Function, quantizer: Any, model: Any, **options: Any) -> Any:
+    """It moves each to its weight's device, which is "meta" for an offloaded one."""
+    result = original(quantizer, model, **options)
+    if quantizer in PACKING:
+        for name, layer in quantizer.packed_modules.items():
+            if name in quantizer.input_permutations and layer.input_permutation.is_meta:
+                layer.input_permutation = quantizer.input_permutations[name]
+    return result
+
+
 @around(_QUANTIZER, "GgufHfQuantizer.get_state_dict", "checkpoint_file", "model")
 def _keep_blocks(original: Function, quantizer: Any, checkpoint_file: str, model: Any) -> Any:
     """The older loader expands only the tensors that are left in its reader once it has named them."""

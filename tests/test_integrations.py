@@ -116,3 +116,7 @@ def test_a_script_for_the_cpu_stays_there(run_python, tmp_path):
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
     assert "torch-anygpu" not in run_python(tmp_path / "script.py", CUDA_VISIBLE_DEVICES="").stderr
+
+
+def test_the_environments_older_transformers_gives_no_warning(run_python):
+    assert "knows it" not in run_python("-c", "import torch, transformers.modeling_utils").stderr

@@ -66,6 +66,41 @@ def test_float8_with_dora(tmp_path):
         tuned.merge_and_unload(safe_merge=True)
 
 
+def test_other_adapters_that_only_call_the_layer(tmp_path):
+    models, names = float8(tmp_path, llama(), [8, 16]), {"target_modules": ["q_proj"]}
+    for config in (
+        peft.AdaLoraConfig(**names, total_step=4),
+        peft.IA3Config(**names, feedforward_modules=[]),
+        peft.VeraConfig(**names, r=4),
+        peft.OFTConfig(**names, oft_block_size=4),
+        peft.BOFTConfig(**names),
+    ):
+        tuned = [peft.get_peft_model(copy.deepcopy(model), config) for model in models]
+        for one in tuned:
+            torch.manual_seed(0)
+            for parameter in (parameter for parameter in one.parameters() if parameter.requires_grad):
+                parameter.data.copy_(torch.randn(parameter.shape) / 8)
+        assert_same(*map(logits, tuned), **CLOSE)
+
+
+def test_float8_blocks_have_the_size_in_the_config(tmp_path):
+    """The CPU would cut the 32 inputs into two blocks of 16."""
+    scales = torch.tensor([[1.0, 2.0]])
+
+    def pack(x):
+        return {".weight": torch.ones_like(x).to(torch.float8_e4m3fn), ".weight_scale_inv": scales.clone()}
+
+    checkpoints.save(
+        tmp_path,
+        tiny.llama(**SIZES, intermediate_size=32),
+        pack,
+        quant_method="fp8",
+        weight_block_size=[32, 24],
+    )
+    layer = load(tmp_path, DEVICE).get_submodule(UP)
+    assert_same(layer(torch.ones(32, device=DEVICE)), torch.full((32,), 24 + 8 * 2.0))
+
+
 def test_float8_of_another_kind(tmp_path):
     model, reference = float8(tmp_path, llama(), [8, 16], torch.float8_e5m2)
     assert_same(logits(model), logits(reference), **CLOSE)

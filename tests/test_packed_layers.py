@@ -1,4 +1,4 @@
-"""The Python layer over the packed operators, and `F.scaled_mm`, against products with the expanded weight."""
+"""The Python layer over the packed operators, and `F.scaled_mm`, against the expanded weight's products."""
 
 import pytest
 import torch

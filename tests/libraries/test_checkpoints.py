@@ -69,7 +69,6 @@ def test_float8_with_dora(tmp_path):
 def test_other_adapters_that_only_call_the_layer(tmp_path):
     models, names = float8(tmp_path, llama(), [8, 16]), {"target_modules": ["q_proj"]}
     for config in (
-        peft.AdaLoraConfig(**names, total_step=4),
         peft.IA3Config(**names, feedforward_modules=[]),
         peft.VeraConfig(**names, r=4),
         peft.OFTConfig(**names, oft_block_size=4),
@@ -129,6 +128,7 @@ def test_scales_of_a_layer_that_the_config_leaves_out_are_refused(tmp_path):
 def test_adapters_that_need_the_weight_are_refused(tmp_path):
     model, _ = float8(tmp_path, llama(), [8, 16])
     for config in (
+        peft.AdaLoraConfig(target_modules=["q_proj"], total_step=4),
         peft.HRAConfig(target_modules=["q_proj"]),
         peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="orthogonal"),
         peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),

@@ -10,7 +10,7 @@ from torch_anygpu._packed import HOW_TO_EXPAND, PackedLayer, PackedLinear
 from torch_anygpu._patching import Function, around
 
 # Other methods read or change the weight of the layer that they adapt.
-_ONLY_CALLING = ("ADALORA", "BOFT", "IA3", "LORA", "OFT", "VERA")
+_ONLY_CALLING = ("BOFT", "IA3", "LORA", "OFT", "VERA")
 
 _packed_layers: weakref.WeakKeyDictionary[Any, dict[str, PackedLayer]] = weakref.WeakKeyDictionary()
 

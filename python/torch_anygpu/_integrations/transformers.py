@@ -10,8 +10,11 @@ import torch
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
 from torch_anygpu._device_module.devices import all_indices
-from torch_anygpu._integrations import budgets, checkpoints  # noqa: F401
+from torch_anygpu._integrations import budgets, is_before  # noqa: F401
 from torch_anygpu._patching import Function, around
+
+if not is_before("transformers", 5, 26):  # earlier releases load quantized checkpoints in their own way
+    from torch_anygpu._integrations import checkpoints  # noqa: F401
 
 anygpu = torch.get_device_module("anygpu")
 

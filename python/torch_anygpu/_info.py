@@ -80,14 +80,12 @@ def _settings_line() -> str:
 def _describe(index: int) -> str:
     gpu = torch.get_device_module("anygpu").get_device_properties(index)
     kind = "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete"
-    settled = len(torch.ops.anygpu.settled_rows(index))
-    measured = f", and by `tune` for {settled} of the kinds of problem" if settled else ""
     return (
         f"anygpu:{index}: {gpu.name}, {kind}\n"
         f"  driver: {gpu.driver}\n"
         f"  UUID: GPU-{gpu.uuid}\n"
         f"  memory: {gpu.total_memory >> 20} MiB, at most {gpu.max_tensor_bytes >> 20} MiB a tensor\n"
-        f"  tuned as: {torch.ops.anygpu.family(index)}{measured}"
+        f"  tuned as: {torch.ops.anygpu.family(index)}"
     )
 
 
@@ -99,6 +97,8 @@ def _print_device(index: int) -> bool:
     except RuntimeError as error:
         print(f"  cannot be opened: {error}")
         return False
+    if settled := torch.ops.anygpu.settled_rows(index):
+        print(f"  kinds of problem that `tune` has improved: {len(settled)}")
     if index >= torch.get_device_module("anygpu").device_count():
         print("  used only by programs that name it, or if ANYGPU_VISIBLE_DEVICES lists it")
     return True

@@ -41,7 +41,11 @@ def _blocks(
         return None
     if recipe == kinds.TensorWise and grid.numel() == 1:
         return grid.reshape(1, 1), (rows, depth)
-    if recipe == kinds.RowWise and grid.shape == ((1, rows) if is_right else (rows, 1)):
+    if (
+        recipe == kinds.RowWise
+        and grid.shape == ((1, rows) if is_right else (rows, 1))
+        and grid.stride(1) == 1
+    ):
         return grid.reshape(rows, 1), (1, depth)
     if recipe == kinds.BlockWise1x128 and grid.shape == (rows, across):
         return grid, (1, _BLOCK)

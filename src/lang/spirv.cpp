@@ -395,7 +395,7 @@ class Printer {
         return statement(OpControlBarrier,
                          {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
       case SubgroupBarrier:
-        if (target_.tuning.is_in_step)
+        if (target_.is_in_step)
           return statement(OpMemoryBarrier, {word(ScopeSubgroup), word(barrier_semantics())});
         return statement(OpControlBarrier,
                          {word(ScopeSubgroup), word(ScopeSubgroup), word(barrier_semantics())});

@@ -131,8 +131,6 @@ struct Tuning {
   bool has_spare_registers = true;
   // Whether SPIRV-Cross turns the kernels into Metal.
   bool through_metal = false;
-  // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need none.
-  bool is_in_step = false;
 };
 
 }  // namespace anygpu::lang

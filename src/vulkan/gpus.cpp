@@ -76,7 +76,8 @@ uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
 queue::Tuner::Setup tuner_setup(const Adapter& gpu, bool is_surveying) {
   queue::Tuner::Setup setup = {std::make_unique<DiskVerdicts>(gpu), {}, gpu.untried_features, is_surveying};
   for (const Family& family : families()) {
-    if (!family.tuning.is_in_step || gpu.is_software()) setup.families.push_back(family.tuning);
+    if (std::string_view(family.tuning.family) != "software" || gpu.is_software())
+      setup.families.push_back(family.tuning);
   }
   return setup;
 }

@@ -15,6 +15,7 @@ vars(torch.ops).update(load_library=mock.Mock(), anygpu=operators)
 vars(torch.accelerator).update(current_device_index=mock.Mock(return_value=0))
 vars(torch._C).update(_dispatch_get_computed_kernel_for_dispatch_key=mock.Mock())
 vars(torch._ops).update(_refresh_packet=mock.Mock())  # the mock seems to have every operator already
+vars(torch.library).update(register_autograd=mock.Mock(), register_fake=mock.Mock())
 vars(torch_anygpu).update(_library_for=mock.Mock())
 torch_anygpu.enable()
 properties = fields(torch.get_device_module("anygpu").devices.DeviceProperties)

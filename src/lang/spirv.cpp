@@ -270,9 +270,11 @@ class Printer {
       case lang::Op::EndIf: open_.pop_back(); return jump(merge, merge);
       case lang::Op::Loop:
         jump(header, header);
-        // Drivers that unroll loops over matrices run out of registers.
+        // Drivers that unroll loops over matrices run out of registers. Lavapipe takes up to ten times as
+        // long to compile unrolled ones.
         statement(OpLoopMerge,
-                  {merge, next, program_.matrices != 0 ? uint32_t{LoopControlDontUnrollMask} : 0});
+                  {merge, next,
+                   program_.matrices != 0 || target_.is_lavapipe ? uint32_t{LoopControlDontUnrollMask} : 0});
         return jump(body, body);
       case lang::Op::BreakUnless:
         statement(OpBranchConditional, {arg(node, 0), body, merge});
@@ -395,7 +397,9 @@ class Printer {
         return statement(OpControlBarrier,
                          {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
       case SubgroupBarrier:
-        if (target_.is_in_step)
+        // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need
+        // none.
+        if (target_.is_lavapipe)
           return statement(OpMemoryBarrier, {word(ScopeSubgroup), word(barrier_semantics())});
         return statement(OpControlBarrier,
                          {word(ScopeSubgroup), word(ScopeSubgroup), word(barrier_semantics())});

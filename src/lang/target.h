@@ -56,8 +56,7 @@ struct Target {
   uint32_t subgroup_size = 0;
   uint32_t largest_subgroup = 0;
   uint32_t matrix_rows = 0, matrix_columns = 0, matrix_depth = 0;
-  // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need none.
-  bool is_in_step = false;
+  bool is_lavapipe = false;
   FloatControls floats;
   Tuning tuning;
 

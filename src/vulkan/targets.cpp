@@ -110,7 +110,7 @@ lang::Target target_for(const Description& gpu) {
       .subgroup_size = std::clamp(family.matrix_subgroup, gpu.subgroup_sizes.minSubgroupSize,
                                   gpu.subgroup_sizes.maxSubgroupSize),
       .largest_subgroup = gpu.subgroup_sizes.maxSubgroupSize,
-      .is_in_step = gpu.properties12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE,
+      .is_lavapipe = gpu.properties12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE,
       .floats = float_controls(gpu, family),
       .tuning = family.tuning};
   const Family& played = played_family(gpu);

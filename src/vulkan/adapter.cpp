@@ -65,8 +65,7 @@ const char* examine(Adapter& adapter) {
     return "its workgroups have under 256 threads";
 
   adapter.target = target_for(gpu);
-  adapter.untried_features = adapter.target.features & ~features_of_family(gpu);
-  adapter.target.features &= ~adapter.untried_features;
+  adapter.untried_features = untried_features(gpu);
   adapter.driver = std::string(gpu.properties12.driverName) + " " + gpu.properties12.driverInfo;
   adapter.uuid = hexadecimal(gpu.properties11.deviceUUID);
   adapter.driver_uuid = hexadecimal(gpu.properties11.driverUUID);

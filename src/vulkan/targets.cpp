@@ -87,14 +87,8 @@ const Family& played_family(const Description& gpu) {
   return named != families().end() ? *named : family_of(gpu);
 }
 
-}  // namespace
-
-uint32_t features_of_family(const Description& gpu) {
-  const Family& family = played_family(gpu);
-  return lang::features_used_by(family.tuning) & ~(family.has_one_layout ? 0U : lang::kMatrixLayout);
-}
-
-lang::Target target_for(const Description& gpu) {
+// With all the features that the GPU has.
+lang::Target widest_target(const Description& gpu) {
   const VkPhysicalDeviceLimits& limits = gpu.basics().limits;
   const Family& family = family_of(gpu);
   lang::Target target = {
@@ -131,6 +125,20 @@ lang::Target target_for(const Description& gpu) {
         gpu.properties11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT,
         gpu.subgroups.subgroupSizeControl, gpu.subgroups.computeFullSubgroups, target.largest_subgroup);
   add_matrices(gpu, target);
+  return target;
+}
+
+}  // namespace
+
+uint32_t untried_features(const Description& gpu) {
+  const Family& family = played_family(gpu);
+  return widest_target(gpu).features &
+         (~lang::features_used_by(family.tuning) | (family.has_one_layout ? 0U : lang::kMatrixLayout));
+}
+
+lang::Target target_for(const Description& gpu) {
+  lang::Target target = widest_target(gpu);
+  target.features &= ~untried_features(gpu);
   return target;
 }
 

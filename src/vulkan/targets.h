@@ -20,7 +20,7 @@ const Family& family_of(const Description& gpu);
 
 // The features, limits and tuning that kernels for this GPU are written to.
 lang::Target target_for(const Description& gpu);
-// Those of the features that the family's row uses.
-uint32_t features_of_family(const Description& gpu);
+// Those that the GPU has beside them, which its family's row does not use.
+uint32_t untried_features(const Description& gpu);
 
 }  // namespace anygpu::vulkan

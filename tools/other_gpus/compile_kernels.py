@@ -87,15 +87,15 @@ def decode(dtype: torch.dtype, name: str, rows: int) -> object:
         return torch.empty(shape, dtype=kind, device="anygpu")
 
     size, weights = 4096, 4096 * 4096
-    parts = {
+    parts: dict[str, list[tuple[Any, ...]]] = {
         "GGUF_Q4_K": [(torch.uint8, weights // 256 * 144)],
         "GGUF_Q6_K": [(torch.uint8, weights // 256 * 210)],
         "CODES": [(torch.uint8, weights // 2), (torch.float32, 16), (torch.float32, weights // 64)],
         "INT4": [(torch.int32, size // 8, size // 128, 32, 4), (dtype, size // 64, size, 2)],
-    }[name]
+    }
     x = unwritten(dtype, rows, size)
     return torch.ops.anygpu.packed_linear(
-        x, name, [unwritten(*part) for part in parts], [size, size], [1, 64]
+        x, name, [unwritten(*part) for part in parts[name]], [size, size], [1, 64]
     )
 
 

@@ -20,7 +20,7 @@ build = $(call cmake_for,$@) -B $(OUT)/$@ $1 && cmake --build $(OUT)/$@ -- -k 0
 
 windows-core: $(OUT)/include $(OUT)/googletest/done wine
 	$(call build,-DANYGPU_TESTS=ON -DANYGPU_TORCH=OFF)
-	$(HERE)/wine.sh $(OUT)/wine $(OUT)/$@/tests/cpp/anygpu_tests.exe --gtest_brief=1
+	GALLIVM_PERF=nopt $(HERE)/wine.sh $(OUT)/wine $(OUT)/$@/tests/cpp/anygpu_tests.exe --gtest_brief=1
 
 msvc: $(OUT)/include $(OUT)/zig/done
 	$(call fetch_torch,win_amd64)

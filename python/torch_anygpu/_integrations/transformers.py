@@ -10,7 +10,7 @@ import torch
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
 from torch_anygpu._device_module.devices import all_indices
-from torch_anygpu._integrations import budgets, is_before  # noqa: F401
+from torch_anygpu._integrations import budgets, is_before
 from torch_anygpu._patching import Function, around
 
 if not is_before("transformers", 5, 26):  # earlier releases load quantized checkpoints in their own way

@@ -71,7 +71,8 @@ Tuner::Class* Tuner::class_for(const std::string& kind, const std::string& sizes
 }
 
 bool Tuner::is_due(Class& problems) {
-  if (problems.sightings_left == 0 || --problems.sightings_left > 0) return false;
+  if (problems.sightings_left == 0) return false;
+  if (--problems.sightings_left > 0) return false;
   problems.sightings_left = when_ == Races::Always ? 1 : kSightingsBetweenTries;
   return race_ == nullptr;
 }

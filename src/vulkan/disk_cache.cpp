@@ -48,13 +48,14 @@ std::string DiskCache::read(std::string_view key) const {
 
 void DiskCache::write(std::string_view key, std::string_view data) {
   if (directory_.empty()) return;
-  std::error_code ignored;
-  fs::create_directories(directory_, ignored);
+  std::error_code error;
+  fs::create_directories(directory_, error);
   // Renaming is atomic, so other processes never see half a file.
   const fs::path draft = directory_ / ("draft-" + std::to_string(std::random_device()()) + kExtension);
   const std::string header = digest(data) + '\n';
   std::ofstream(draft, std::ios::binary) << header << data;
-  fs::rename(draft, file_of(key), ignored);
+  fs::rename(draft, file_of(key), error);
+  if (error) fs::remove(draft, error);
   room_ -= std::ssize(header) + std::ssize(data);
   if (room_ >= 0) return;
   room_ = static_cast<int64_t>(limit_ / kShares);

@@ -105,9 +105,9 @@ class RegisterTile final : public Tile {
   // All products come before the step and all sums after it, so that it needs only two barriers.
   void for_steps(const Head& head, Value first_column, const Block& step) override {
     region_ = {head, first_row_, schedule_.rows, first_column, schedule_.columns};
-    for (uint8_t side = 0; side < scores_.size(); ++side) {
+    for (size_t side = 0; side < scores_.size(); ++side) {
       BlockProduct product(schedule_.rows, schedule_.columns, true);
-      blocks_.for_slices(Side{side}, [&](const SharedBlock& kept, const SharedBlock& streamed) {
+      blocks_.for_slices(static_cast<Side>(side), [&](const SharedBlock& kept, const SharedBlock& streamed) {
         product.add(kept, streamed);
       });
       product.store(scores_[side]);

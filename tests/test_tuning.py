@@ -139,8 +139,30 @@ def test_tune_settles_a_row_which_can_be_forgotten(on_mock):
     done = tune(on_mock, "--only", "float32 product", **variables)
     assert re.search(r"float32 product +2.00 times as fast", done.stdout), done.stdout
     assert (milliseconds(), milliseconds(ANYGPU_TUNE="0")) == (5, 10)
-    tune(on_mock, "--forget", **variables)
+    assert "defaults" in (told := tune(on_mock, "--forget", **variables).stdout) and "float32 product" in told
     assert milliseconds() == 10
+
+
+def test_an_interrupted_tune_keeps_its_steps_and_an_earlier_result(on_mock):
+    code = """
+import signal, sys, torch
+from torch_anygpu import _tune
+def interrupt(search):
+    search._use("")
+    signal.default_int_handler(signal.SIGINT, None)
+def check_cache(index):
+    if earlier := sys.argv[1]:
+        torch.ops.anygpu.settle_row(index, "float32 product", earlier)
+_tune.Search.try_variations, _tune._check_cache = interrupt, check_cache
+sys.exit(_tune.main("anygpu", 60, "float32 product", False))
+"""
+    variables = {"ANYGPU_TEST_FAMILY": "Adreno", "MOCK_QUICK_THREADS": "128"}
+    done = on_mock("-c", code, "", status=130, **variables)
+    assert "Saved" in done.stdout and "Traceback" not in done.stderr
+    (row,) = re.findall(r"2.00 times as fast, as (.*)", done.stdout)
+    assert "has improved: 1" in on_mock("-m", "torch_anygpu", "info", **variables).stdout
+    variation = f"{row}/padding 2"
+    assert f"as {variation}\n" in on_mock("-c", code, variation, status=130, **variables).stdout
 
 
 def test_tune_keeps_no_row_that_is_wrong(on_mock):
@@ -152,4 +174,6 @@ def test_tune_keeps_no_row_that_is_wrong(on_mock):
 def test_tune_says_what_is_wrong_with_its_call(on_mock, tmp_path):
     assert "float16 convolution" in tune(on_mock, "--only", "products", status=2).stderr
     (tmp_path / "file").touch()
-    assert "cannot be written" in tune(on_mock, status=2, ANYGPU_CACHE_DIR=str(tmp_path / "file")).stderr
+    done = tune(on_mock, status=2, ANYGPU_CACHE_DIR=str(tmp_path / "file"))
+    assert "cannot be written" in done.stderr and "Tuning" not in done.stdout
+    assert "more than 0" in tune(on_mock, "--seconds", "nan", status=2).stderr

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 
 import torch
 from tqdm import tqdm
@@ -10,6 +11,9 @@ from tqdm import tqdm
 import torch_anygpu
 from torch_anygpu._tune.problems import Problem, all_problems
 from torch_anygpu._tune.search import Search
+
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
+_OFF = "0", "false", "no", "off", "f", "n"
 
 
 def _open(name: str) -> torch.device:
@@ -20,12 +24,19 @@ def _open(name: str) -> torch.device:
     device = torch.device("anygpu", device.index or 0)
     torch.ops.anygpu.begin_tuning(device.index)
     torch.accelerator.set_device_index(device.index)
-    torch.ops.anygpu.save_rows(device.index)  # so that a cache that cannot be written is found now
     return device
 
 
-def _search(problems: list[Problem], device: torch.device, seconds: float) -> list[Search]:
-    """Every kind gets its turn before any is refined."""
+def _check_cache(index: int) -> None:
+    """Saving is checked by reading back, so only a change shows whether the cache can be written."""
+    kind = "no problem"
+    for row in torch.ops.anygpu.family(index), "":
+        torch.ops.anygpu.settle_row(index, kind, row)
+        torch.ops.anygpu.save_rows(index)
+
+
+def _steps(problems: list[Problem], device: torch.device, seconds: float) -> Iterator[Search]:
+    """Yields a search after each of its two steps. Every kind gets its turn before any is refined."""
     deadline = time.monotonic() + seconds
     searches: list[Search] = []
     pause = 0.1 if sys.stderr.isatty() else 10  # a log gets few lines of progress
@@ -35,27 +46,62 @@ def _search(problems: list[Problem], device: torch.device, seconds: float) -> li
                 progress.set_description(problem.kind, refresh=False)
                 searches.append(Search(problem, device))
                 searches[-1].try_families()
+                yield searches[-1]
                 progress.update()
         for search in searches:
             if time.monotonic() < deadline:
                 progress.set_description(search.problem.kind, refresh=False)
                 search.try_variations()
+                yield search
                 progress.update()
-    return searches
 
 
-def _report(searches: list[Search], problems: list[Problem]) -> None:
-    width = max(len(problem.kind) for problem in problems)
+def _report(searches: list[Search]) -> None:
+    width = max((len(search.problem.kind) for search in searches), default=0)
     for search in searches:
-        outcome = f"{search.gain:.2f} times as fast, as {search.best}" if search.best else "stays as it is"
+        if search.best:
+            outcome = f"{search.gain:.2f} times as fast, as {search.best}"
+        else:
+            outcome = "goes back to the default" if search.earlier else "stays as it is"
         print(f"{search.problem.kind:{width}}  {outcome}")
         for schedule in search.wrong:
             print(f"  The kernel '{schedule}' gave wrong answers, and is not used. Please report this.")
-    if left := len(problems) - len(searches):
-        print(f"Time ran out before {left} more. Run it again, which is quicker, or give it more --seconds.")
+
+
+def _tune(problems: list[Problem], device: torch.device, seconds: float, gpu: str) -> None:
+    """Each step is saved, so that Ctrl-C or an error loses only the one under way."""
+    _check_cache(device.index)
+    print(f"Tuning {gpu}. Other programs should leave it alone meanwhile.", flush=True)
+    saved: list[Search] = []
+    try:
+        for search in _steps(problems, device, seconds):
+            torch.ops.anygpu.save_rows(device.index)
+            saved.append(search)
+    finally:
+        _report([*dict.fromkeys(saved)])
+        if saved:
+            print(f"Saved for {gpu} with this driver. Programs that start from now on use it.")
+            if (setting := os.environ.get("ANYGPU_TUNE", "")).lower() in _OFF:
+                print(f"But ANYGPU_TUNE={setting} is set here, and makes a program ignore it.")
+    if len(saved) < 2 * len(problems):
+        print(
+            f"Time ran out after {len(saved)} of {2 * len(problems)} steps. "
+            "Run it again, which is quicker, or give it more --seconds."
+        )
+
+
+def _forget(problems: list[Problem], device: torch.device, gpu: str) -> None:
+    settled = torch.ops.anygpu.settled_rows(device.index)
+    kinds = [problem.kind for problem in problems if problem.kind in settled]
+    for kind in kinds:
+        torch.ops.anygpu.settle_row(device.index, kind, "")
+    torch.ops.anygpu.save_rows(device.index)
+    print(f"Back to the defaults on {gpu}: {'; '.join(kinds)}" if kinds else "There is nothing to forget.")
 
 
 def main(name: str, seconds: float, only: str, forgets: bool) -> int:
+    if not seconds > 0:
+        raise ValueError(f"--seconds must be more than 0, and not {seconds:g}")
     os.environ["ANYGPU_STRICT"] = "1"
     device = _open(name)
     problems = [problem for problem in all_problems(device) if only.lower() in problem.kind]
@@ -64,11 +110,11 @@ def main(name: str, seconds: float, only: str, forgets: bool) -> int:
         raise ValueError(f"no kind has '{only}' in its name. They are: {kinds}")
     gpu = torch.get_device_module(device).get_device_name(device)
     if forgets:
-        for problem in problems:
-            torch.ops.anygpu.settle_row(device.index, problem.kind, "")
-    else:
-        print(f"Tuning {gpu}. Other programs should leave it alone meanwhile.", flush=True)
-        _report(_search(problems, device, seconds), problems)
-    torch.ops.anygpu.save_rows(device.index)
-    print(f"Saved for {gpu} with this driver. Programs that start from now on use it.")
+        _forget(problems, device, gpu)
+        return 0
+    try:
+        _tune(problems, device, seconds, gpu)
+    except KeyboardInterrupt:
+        print("Interrupted. The kinds that are not listed stay as they were.")
+        return _INTERRUPTED
     return 0

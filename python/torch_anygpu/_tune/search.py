@@ -26,6 +26,7 @@ class Search:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
         self.anygpu = torch.get_device_module(device)
+        self.earlier: str = torch.ops.anygpu.settled_rows(device.index).get(problem.kind, _FAMILY)
         self.best = _FAMILY
         self.gain = 1.0
         self.wrong: list[str] = []  # the schedules that were quicker, and failed their check
@@ -40,10 +41,12 @@ class Search:
         self._tried = {self.schedules[_FAMILY]}
 
     def try_families(self) -> None:
-        self._try(row for row in self.schedules if "/" not in row)
+        """An earlier result takes part, or a run that ends before the variations would lose it."""
+        rows = self.earlier, *(row for row in self.schedules if "/" not in row)
+        self._try(row for row in rows if row in self.schedules)
 
     def try_variations(self) -> None:
-        best = self.schedules[self.best]
+        best = self.schedules.get(self.best.split("/")[0])
         self._try(
             row for row in self.schedules if "/" in row and self.schedules.get(row.split("/")[0]) == best
         )

@@ -86,7 +86,6 @@ def _no_warm_up(
 around("transformers.integrations.accelerate", "get_max_memory", "max_memory")(budgets.max_memory)
 
 
-@around("transformers.generation.continuous_batching.utils", "get_device_and_memory_breakdown")
 def _room_for_the_paged_cache(original: Function) -> Any:
     """It would measure the host. The cache is one tensor, and the function is not told where the model is."""
     index = max(all_indices(), key=anygpu.memory_allocated) if anygpu.is_initialized() else None
@@ -96,6 +95,12 @@ def _room_for_the_paged_cache(original: Function) -> Any:
     free, total = anygpu.mem_get_info(index)
     room = min(free, anygpu.get_device_properties(index).max_tensor_bytes)
     return torch.device("anygpu", index), total, anygpu.memory_reserved(index), total - room
+
+
+if not is_before("transformers", 5, 26):  # earlier releases have it elsewhere
+    around("transformers.generation.continuous_batching.utils", "get_device_and_memory_breakdown")(
+        _room_for_the_paged_cache
+    )
 
 
 @around("transformers.integrations.accelerate", "check_and_set_device_map")

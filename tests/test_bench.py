@@ -252,7 +252,12 @@ def test_a_worker_refuses_fallbacks_outlives_errors_and_is_replaced_when_it_dies
 def test_ctrl_c_leaves_a_table_and_no_traceback():
     arguments = [sys.executable, "-m", "torch_anygpu", "bench", "--seconds", "10"]
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        arguments,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as process:
         next(line for line in process.stderr if line.startswith("[2/"))
         os.killpg(process.pid, signal.SIGINT)

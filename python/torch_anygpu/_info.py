@@ -7,6 +7,7 @@ import pkgutil
 import platform
 import sys
 from importlib.metadata import distributions, version
+from typing import Any
 
 import torch
 
@@ -77,11 +78,14 @@ def _settings_line() -> str:
     return "variables: " + (", ".join(f"{name}='{os.environ[name]}'" for name in names) or "none set")
 
 
+def kind_of(gpu: Any) -> str:
+    return "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete"
+
+
 def _describe(index: int) -> str:
     gpu = torch.get_device_module("anygpu").get_device_properties(index)
-    kind = "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete"
     return (
-        f"anygpu:{index}: {gpu.name}, {kind}\n"
+        f"anygpu:{index}: {gpu.name}, {kind_of(gpu)}\n"
         f"  driver: {gpu.driver}\n"
         f"  UUID: GPU-{gpu.uuid}\n"
         f"  memory: {gpu.total_memory >> 20} MiB, at most {gpu.max_tensor_bytes >> 20} MiB a tensor\n"

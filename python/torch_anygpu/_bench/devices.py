@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import torch_anygpu
+from torch_anygpu._info import kind_of
 
 
 def _processor() -> str:
@@ -18,7 +19,7 @@ def _anygpu_facts() -> dict[str, Any]:
     index, gpu = anygpu.current_device(), anygpu.get_device_properties()
     return {
         "name": gpu.name,
-        "kind": "software" if gpu.is_software else "integrated" if gpu.is_integrated else "discrete",
+        "kind": kind_of(gpu),
         "driver": gpu.driver,
         "family": torch.ops.anygpu.family(index),
         "tuned": torch.ops.anygpu.settled_rows(index),

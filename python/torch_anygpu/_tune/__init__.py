@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 import torch_anygpu
+from torch_anygpu._info import tolerate_any_name
 from torch_anygpu._tune.problems import Problem, all_problems
 from torch_anygpu._tune.search import Search
 
@@ -103,6 +104,7 @@ def main(name: str, seconds: float, only: str, forgets: bool) -> int:
     if not seconds > 0:
         raise ValueError(f"--seconds must be more than 0, and not {seconds:g}")
     os.environ["ANYGPU_STRICT"] = "1"
+    tolerate_any_name()
     device = _open(name)
     problems = [problem for problem in all_problems(device) if only.lower() in problem.kind]
     if not problems:

@@ -58,6 +58,7 @@ def _register() -> None:
     torch.ops.load_library(_library_for(torch.__version__))
 
     from torch_anygpu import (
+        _attention,
         _compile,
         _device_module,
         _int4_checkpoints,
@@ -82,6 +83,7 @@ def _register() -> None:
     _traced_strides.install()
     _old_sparse_files.install()
     _scaled_mm.install()
+    _attention.install()
     if _integrations.are_on():
         _integrations.install()
 

@@ -1,35 +1,33 @@
-#include "kernels/attention/attention.h"
+#include "ops/attention.h"
 
-#include "ops/domain.h"
-#include "ops/products.h"
 #include "ops/reductions.h"
 
 namespace anygpu::ops {
 namespace {
 
-// The kernels move rows in vectors of 16 bytes.
-int64_t padded_features(const Array& array) {
-  const int64_t width = 16 / size_of(array.dtype);
-  return ceil_div(array.size(3), width) * width;
+// The kernels move rows in vectors of 16 bytes, and have one width for keys and values.
+int64_t padded_features(const DotProductAttention& inputs) {
+  const int64_t width = 16 / size_of(inputs.query.dtype);
+  return ceil_div(std::max(inputs.query.size(3), inputs.value.size(3)), width) * width;
 }
 
 // `out` itself, or a wider array whose start `unpad` copies to it.
-Array room_for(const Array& out) {
-  if (padded_features(out) == out.size(3)) return out;
-  return zeros(out.launcher(), {out.size(0), out.size(1), out.size(2), padded_features(out)}, out.dtype);
+Array room_for(const Array& out, int64_t features) {
+  if (features == out.size(3)) return out;
+  return zeros(out.launcher(), {out.size(0), out.size(1), out.size(2), features}, out.dtype);
 }
 
 void unpad(const Array& out, const Array& room) {
   if (room.storage != out.storage) copy(out, room.slice(3, 0, out.size(3)));
 }
 
-Array aligned(const Array& array) {
+Array aligned(const Array& array, int64_t features) {
   const Dims& strides = array.strides;
-  const bool is_whole = padded_features(array) == array.size(3);
+  const bool is_whole = features == array.size(3);
   if (is_whole && strides[3] == 1 &&
       (array.offset | strides[0] | strides[1] | strides[2]) % (16 / size_of(array.dtype)) == 0)
     return array;
-  Array dense = is_whole ? empty_like(array) : room_for(array);
+  Array dense = is_whole ? empty_like(array) : room_for(array, features);
   copy(dense.slice(3, 0, array.size(3)), array);
   return dense;
 }
@@ -70,11 +68,14 @@ float kept_scale(const DotProductAttention& inputs) {
 
 // Keeps the arrays that an Attention's views stand for.
 struct Problem : Attention {
-  explicit Problem(const DotProductAttention& inputs)
-      : arrays{aligned(inputs.query), aligned(inputs.key), aligned(inputs.value)} {
+  Problem(const DotProductAttention& inputs, AttentionFunctions given) {
+    features = padded_features(inputs);
+    arrays = {aligned(inputs.query, features), aligned(inputs.key, features),
+              aligned(inputs.value, features)};
     const auto& [q, k, v] = arrays;
-    batches = q.size(0), heads = q.size(1), queries = q.size(2), features = q.size(3);
+    batches = q.size(0), heads = q.size(1), queries = q.size(2);
     key_heads = k.size(1), keys = k.size(2);
+    functions = std::move(given);
     query = q.view(), key = k.view(), value = v.view();
     scale = inputs.scale;
     if (inputs.causal) functions.mask = causal, functions.block_mask = causal_blocks;
@@ -83,10 +84,62 @@ struct Problem : Attention {
     functions.kept_scale = kept_scale(inputs);
   }
 
+  // Finding the blocks that a bias hides takes a dozen small launches, so only long work looks for them.
+  // Split keys would be summed in another order.
+  void skip_hidden_blocks(const Array& bias, Arrays factors) {
+    constexpr int64_t kFewestQueries = 256, kFewestTermsPerCore = 1 << 25;
+    const Target& target = arrays[0].launcher().target();
+    if (bias.storage == nullptr || functions.block_mask || target.is_web || queries < kFewestQueries ||
+        batches * heads * queries * keys * features < kFewestTermsPerCore * target.cores ||
+        choose(target, *this, AttentionPass::Output).splits > 1)
+      return;
+    blocks.emplace(Dims{batches, heads, queries, keys}, bias, factors).apply_to(functions);
+  }
+
   std::array<Array, 3> arrays;
+  std::optional<BlockTable> blocks;
 };
 
 }  // namespace
+
+void attend_with(AttentionFunctions functions, const AttentionResults& results,
+                 const DotProductAttention& inputs, const Array& peaks) {
+  Problem problem(inputs, std::move(functions));
+  problem.skip_hidden_blocks(inputs.bias, {inputs.query, inputs.key, inputs.value});
+  const Array room = room_for(results.out, problem.features);
+  problem.output = room.view();
+  problem.log_sums = results.log_sums.view();
+  if (peaks.exists()) problem.peaks = peaks.view();
+  attend(room.launcher(), problem);
+  unpad(results.out, room);
+}
+
+void attend_backward_with(AttentionFunctions functions, const AttentionGradients& gradients,
+                          const AttentionResults& upstream, const AttentionResults& results,
+                          const DotProductAttention& inputs) {
+  Problem problem(inputs, std::move(functions));
+  const Array sums = contiguous(results.log_sums), grad = aligned(upstream.out, problem.features),
+              dots = empty_like(sums);
+  dot(dots, results.out, grad.slice(3, 0, results.out.size(3)), only_axis(3));
+  // The log-sum's derivative by a score is its probability, so dS = P (dP - D) only needs another D.
+  if (upstream.log_sums.exists()) {
+    Domain each(dots);
+    each.map({dots},
+             [dot = each.element(dots), more = each.element(upstream.log_sums)] { return dot - more; });
+  }
+  problem.skip_hidden_blocks(inputs.bias, {inputs.query, inputs.key, inputs.value, dots});
+  const Array queries = room_for(gradients.of_query, problem.features),
+              keys = room_for(gradients.of_key, problem.features),
+              values = room_for(gradients.of_value, problem.features);
+  problem.log_sums = sums.view();
+  problem.output_gradient = grad.view(), problem.output_dots = dots.view();
+  problem.query_gradient = queries.view(), problem.key_gradient = keys.view(),
+  problem.value_gradient = values.view();
+  attend_backward(sums.launcher(), problem);
+  unpad(gradients.of_query, queries);
+  unpad(gradients.of_key, keys);
+  unpad(gradients.of_value, values);
+}
 
 void attention(const Output& out, const Output& log_sums, const DotProductAttention& inputs) {
   const int64_t key_heads = inputs.key.size(1), sharing = out.size(1) / key_heads;
@@ -104,29 +157,13 @@ void attention(const Output& out, const Output& log_sums, const DotProductAttent
     }
     return attention(as_queries(out), as_queries(log_sums), together);
   }
-  Problem problem(inputs);
-  const Array room = room_for(out);
-  problem.output = room.view();
-  problem.log_sums = log_sums.view();
-  attend(out.launcher(), problem);
-  unpad(out, room);
+  attend_with({}, {out, log_sums}, inputs);
 }
 
 void attention_backward(const Output& of_query, const Output& of_key, const Output& of_value,
                         const Array& grad, const Array& out, const Array& log_sums,
                         const DotProductAttention& inputs) {
-  Problem problem(inputs);
-  const Array sums = contiguous(log_sums), upstream = aligned(grad), dots = empty_like(sums);
-  dot(dots, out, upstream.slice(3, 0, out.size(3)), only_axis(3));
-  const Array queries = room_for(of_query), keys = room_for(of_key), values = room_for(of_value);
-  problem.log_sums = sums.view();
-  problem.output_gradient = upstream.view(), problem.output_dots = dots.view();
-  problem.query_gradient = queries.view(), problem.key_gradient = keys.view(),
-  problem.value_gradient = values.view();
-  attend_backward(out.launcher(), problem);
-  unpad(of_query, queries);
-  unpad(of_key, keys);
-  unpad(of_value, values);
+  attend_backward_with({}, {of_query, of_key, of_value}, {grad}, {out, log_sums}, inputs);
 }
 
 void attention_dropout(const Output& factors, const DotProductAttention& inputs) {

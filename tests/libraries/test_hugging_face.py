@@ -1,4 +1,5 @@
 import gc
+import warnings
 
 import accelerate
 import diffusers
@@ -158,3 +159,21 @@ def test_diffusers_loads_offloads_and_samples(tmp_path):
     pipeline.enable_model_cpu_offload()
     torch.testing.assert_close(sample(pipeline), expected, rtol=1e-3, atol=1e-3)
     assert places == {DEVICE}
+
+
+def test_flex_attention_trains_and_generates_with_padding(saved):
+    tokens, padding = torch.cat([TOKENS, TOKENS.flip(1)]), torch.tensor([[1] * 7, [0, 0] + [1] * 5])
+
+    def run(device, attention):
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved, attn_implementation=attention)
+        model, inputs = (
+            model.to(device),
+            {"input_ids": tokens.to(device), "attention_mask": padding.to(device)},
+        )
+        logits = model(**inputs).logits[:, 2:]
+        gradients = torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+        return logits, gradients, model.generate(**inputs, max_new_tokens=3, do_sample=False)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "flex_attention holds")
+        assert_same(run(DEVICE, "flex_attention"), run("cpu", "sdpa"), **CLOSE)

@@ -87,6 +87,16 @@ void attend(Launcher& launcher, const Attention& attention, AttentionPass pass,
   }
 }
 
+Value peak_word(Value score) {
+  const Value bits = bitcast(score, Type::U32);
+  return select(math::sign_bit(score), ~bits, bits | 0x80000000U);
+}
+
+Value peak_score(Value word) {
+  return select(word == 0, -INFINITY,
+                bitcast(select(word < 0x80000000U, ~word, word ^ 0x80000000U), Type::F32));
+}
+
 SmallVector<View*, 2> results_of(Attention& attention, AttentionPass pass) {
   using enum AttentionPass;
   if (pass == Output) return {&attention.output, &attention.log_sums};
@@ -102,8 +112,11 @@ void attend(Launcher& launcher, const Attention& attention) {
 }
 
 void attend_backward(Launcher& launcher, const Attention& attention) {
-  for (const auto& [pass, schedule] : launcher.schedule(attention, true))
-    attend(launcher, attention, pass, schedule);
+  // The launcher may try schedules out, and would then hand each gradient over again.
+  Attention repeatable = attention;
+  repeatable.functions.score_gradient.reset();
+  for (const auto& [pass, schedule] : launcher.schedule(repeatable, true))
+    attend(launcher, pass == AttentionPass::QueryGradient ? attention : repeatable, pass, schedule);
 }
 
 }  // namespace anygpu::kernels

@@ -17,9 +17,21 @@ struct AttentionFunctions {
   // From (batch, head, first query, last query, first key, last key) to whether the mask shows any of those
   // places, and whether it shows all. If in doubt, true and false. Hidden blocks are skipped.
   std::optional<Function> block_mask;
+  // If these are given, `block_mask` is exact for blocks of that many queries and keys, and `mask` counts
+  // only in those that it shows in part.
+  uint32_t block_queries = 0, block_keys = 0;
+  // From (batch, head, first query, last query) to the begin and the end of the keys that they may see. It
+  // only spares the search for those.
+  std::optional<Function> key_range;
   // From (batch, head, query, key) to whether a probability is kept. Those that are count `kept_scale` times.
   std::optional<Function> dropout;
   float kept_scale = 1;
+  // Takes (score, batch, head, query, key, the new score's gradient), once for each place that has a
+  // gradient.
+  std::optional<Function> score_gradient;
+  // If this exists, `score` and `mask` give a last value: whether they met bad data. It fails where that
+  // counts.
+  Check bad_data;
 };
 
 // Views are over (batch, head, position, feature), with adjacent features and rows at multiples of 16 bytes.
@@ -31,6 +43,8 @@ struct Attention {
   // The logarithm of each softmax's denominator, as dense float32 over (batch, head, query). A query that
   // sees no key has an output of zeros, and infinity here.
   View log_sums;
+  // If given, words laid out as log_sums. Each is raised to the `peak_word` of its query's highest score.
+  View peaks;
 
   // For the gradients. `output_dots` is sum(output * its gradient) over the features, laid out as log_sums.
   View output_gradient, output_dots;
@@ -71,6 +85,10 @@ struct ScheduledPass {
   AttentionPass pass;
   AttentionSchedule schedule;
 };
+
+// Words that order as the scores do, and back. Zero stands for minus infinity too.
+Value peak_word(Value score);
+Value peak_score(Value word);
 
 // The views that a pass writes.
 SmallVector<View*, 2> results_of(Attention& attention, AttentionPass pass);

@@ -46,7 +46,8 @@ class QueryNumbers {
 
 void step(const BoundPass& pass, Tile& tile, const QueryNumbers& numbers) {
   // P = exp(Q K^T - L)
-  auto [p, slopes] = tile.scores();
+  const Tile::Scores scores = tile.scores();
+  Values p = scores.values;
   const Values log_sums = numbers.log_sums(), kept = tile.kept();
   for (size_t n = 0; n < p.size(); ++n) p[n] = native_exp2((p[n] - log_sums[n]) * std::numbers::log2e);
 
@@ -67,8 +68,9 @@ void step(const BoundPass& pass, Tile& tile, const QueryNumbers& numbers) {
   const Values dots = numbers.output_dots();
   Values ds;
   for (size_t n = 0; n < p.size(); ++n) ds.push_back(p[n] * (dp[n] - dots[n]));
+  tile.hand_over(scores, p, ds);
   // Where the mask hides a place, its slope may be anything.
-  for (size_t n = 0; n < slopes.size(); ++n) ds[n] = select(p[n] == 0, 0, ds[n] * slopes[n]);
+  for (size_t n = 0; n < scores.slopes.size(); ++n) ds[n] = select(p[n] == 0, 0, ds[n] * scores.slopes[n]);
 
   // dQ += dS K, or dK += dS^T Q
   tile.accumulate(ds, kKeySide);
@@ -88,11 +90,12 @@ void attend_backward(Launcher& launcher, const Attention& attention, AttentionPa
     QueryNumbers numbers(pass, *tile, output_dots);
 
     const auto go_through = [&](const Head& head, const Head& streamed) {
-      const Value first = pass.next_block(head, place.first_row, pass.begin, pass.end);
+      const auto [begin, end] = pass.narrowed(head, place.first_row, pass.begin, pass.end);
+      const Value first = pass.next_block(head, place.first_row, begin, end);
       blocks.request(streamed, first);
       numbers.request(head, pass.by_keys ? first : place.first_row);
       if (!pass.by_keys) numbers.fill();
-      pass.for_blocks(head, place.first_row, first, pass.end, [&](Value first_column, Value next) {
+      pass.for_blocks(head, place.first_row, first, end, [&](Value first_column, Value next) {
         blocks.advance(streamed, first_column, next, [&] {
           if (pass.by_keys) numbers.fill(), numbers.request(head, next);
         });
@@ -100,9 +103,10 @@ void attend_backward(Launcher& launcher, const Attention& attention, AttentionPa
       });
     };
     if (pass.by_keys) {
-      // Several query heads may share these keys.
+      // Several query heads may share these keys. Lavapipe would load from the tables for one head too many.
       loop(pass.sharing.size, [&](Value n) {
-        const Head head = {place.head.batch, place.head.number * pass.sharing.size + n};
+        const Head head = {place.head.batch,
+                           place.head.number * pass.sharing.size + min(n, pass.sharing.size - 1)};
         go_through(head, head);
       });
     } else {

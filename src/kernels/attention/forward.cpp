@@ -60,6 +60,34 @@ class OnlineSoftmax {
   Variables maximum_, total_;
 };
 
+// Each row's highest score, which the running maximum may fall short of.
+class Peaks {
+ public:
+  Peaks(const BoundPass& pass, const Tile& tile)
+      : pass_(pass), tile_(tile), highest_(Values(tile.slots(), constant(Type::F32, -INFINITY))) {}
+
+  void add(const Values& scores) {
+    for (size_t n = 0; n < scores.size(); ++n)
+      highest_[n % tile_.slots()] = max(highest_[n % tile_.slots()], scores[n]);
+  }
+
+  // A row's threads, splits and spans all meet in memory.
+  void store(const Bound& words, const Head& head) const {
+    const Values rows = tile_.rows(), highest = highest_;
+    for (size_t n = 0; n < rows.size(); ++n) {
+      const Value score =
+          pass_.schedule.defers_scale ? highest[n] * bitcast(pass_.scale, Type::F32) : highest[n];
+      when(rows[n] < pass_.row_count,
+           [&] { words.buffer.raise(words.offset + pass_.flat_query(head, rows[n]), peak_word(score)); });
+    }
+  }
+
+ private:
+  const BoundPass& pass_;
+  const Tile& tile_;
+  Variables highest_;
+};
+
 // Divides O by the denominators, and stores it and their logarithms.
 void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, const Head& head) {
   const Values maximums = softmax.maximums(), totals = softmax.totals(), rows = tile.rows();
@@ -100,22 +128,29 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
       ceil_div(span.end - span.begin, int64_t{schedule.splits} * schedule.columns);
   const Param keys_of_a_split = launch.count(blocks_of_a_split * schedule.columns),
               batches = launch.count(attention.batches);
+  std::optional<Bound> peak_words;
+  if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
 
   pass.run(launch, [&](const BoundPass::Place& place) {
     const Head head = place.head, key_head = pass.key_head(head);
-    const Value begin = pass.begin + place.split * keys_of_a_split,
-                end = min(pass.end, begin + keys_of_a_split),
-                first = pass.next_block(head, place.first_row, begin, end);
+    const Value start = pass.begin + place.split * keys_of_a_split;
+    const auto [begin, end] =
+        pass.narrowed(head, place.first_row, start, min(pass.end, start + keys_of_a_split));
+    const Value first = pass.next_block(head, place.first_row, begin, end);
     Blocks blocks(pass, place);
     blocks.request(key_head, first);
     const std::unique_ptr<Tile> tile = Tile::make(pass, place, blocks);
     OnlineSoftmax softmax(pass, *tile);
+    std::optional<Peaks> peaks;
+    if (peak_words) peaks.emplace(pass, *tile);
 
     pass.for_blocks(head, place.first_row, first, end, [&](Value first_key, Value next) {
       blocks.advance(key_head, first_key, next);
       tile->for_steps(head, first_key, [&] {
         // P = exp(Q K^T - maximum)
-        Values p = softmax.probabilities(tile->scores().values);
+        const Values scores = tile->scores().values;
+        Values p = softmax.probabilities(scores);
+        if (peaks) peaks->add(scores);
         // O += dropout(P) V
         const Values kept = tile->kept();
         for (size_t n = 0; n < kept.size(); ++n) p[n] = select(kept[n], p[n], 0);
@@ -123,6 +158,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
       });
     });
 
+    if (peaks) peaks->store(*peak_words, head);
     // Each split's results follow the last one's, as further batches.
     finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number});
   });

@@ -38,10 +38,11 @@ BoundPass::BoundPass(Launch& launch, const Attention& attention, AttentionPass p
   for_any_split.splits = 0;
   launch.specialize(for_any_split);
   Loads::identify(launch.key(), functions.operands);
-  for (const auto* function :
-       {&functions.score, &functions.mask, &functions.block_mask, &functions.dropout}) {
+  for (const auto* function : {&functions.score, &functions.mask, &functions.block_mask, &functions.key_range,
+                               &functions.dropout, &functions.score_gradient}) {
     if (launch.specialize(function->has_value())) function->value().specialize(launch);
   }
+  launch.key().add(functions.block_queries, functions.block_keys, functions.bad_data);
 
   const std::array of_queries = {&attention.query, &attention.output_gradient},
                    of_keys = {&attention.key, &attention.value};
@@ -80,19 +81,27 @@ void BoundPass::run(Launch& launch, const std::function<void(const Place&)>& bod
 }
 
 Values BoundPass::call(const Function& function, Loads& loads, const Head& head, Value row, Value column,
-                       std::optional<Value> score) const {
+                       std::optional<Value> score, std::optional<Value> gradient) const {
   row = min(row, row_count - 1), column = min(column, column_count - 1);
   Values handed = {head.batch, head.number, by_keys ? column : row, by_keys ? row : column};
   if (score) handed.insert(handed.begin(), *score);
+  if (gradient) handed.push_back(*gradient);
   Arguments arguments = operands_.arguments({}, handed);
   arguments.loads = &loads;
   return function.call(arguments);
 }
 
+void BoundPass::fail_if(Value is_bad) const {
+  if (!functions.bad_data.exists()) return;
+  const Function report = [check = functions.bad_data](Value fails) { check.fail_if(fails); };
+  report.call(operands_.arguments({}, {is_bad}));
+}
+
+// The range exists whatever the region is: lavapipe makes uniform loads even after a loop has ended.
 Coverage BoundPass::coverage(const Region& region) const {
   if (!functions.block_mask) return {constant(Type::Bool, 1), constant(Type::Bool, functions.mask ? 0 : 1)};
   const auto range = [](Value first, Value count, Value length) {
-    return std::array{min(first, length - 1), min(first + count, length) - 1};
+    return std::array{min(first, length - 1), min(first + count - 1, length - 1)};
   };
   const auto rows = range(region.first_row, region.rows, row_count),
              columns = range(region.first_column, region.columns, column_count);
@@ -103,6 +112,22 @@ Coverage BoundPass::coverage(const Region& region) const {
   arguments.loads = &loads;
   const Values shown = functions.block_mask->call(arguments);
   return {shown[0], shown[1]};
+}
+
+// A region starts at a multiple of its own size.
+bool BoundPass::is_in_one_block(const Region& region) const {
+  const auto divides = [](Value size, uint32_t block) {
+    return size.is_literal() && block % static_cast<uint32_t>(size.literal()) == 0;
+  };
+  return divides(by_keys ? region.columns : region.rows, functions.block_queries) &&
+         divides(by_keys ? region.rows : region.columns, functions.block_keys);
+}
+
+std::array<Value, 2> BoundPass::narrowed(const Head& head, Value first_row, Value begin, Value end) const {
+  if (by_keys || !functions.key_range) return {begin, end};
+  const Values keys = functions.key_range->call(operands_.arguments(
+      {}, {head.batch, head.number, first_row, min(first_row + schedule.rows, row_count) - 1}));
+  return {max(begin, keys[0] / schedule.columns * schedule.columns), min(end, keys[1])};
 }
 
 // It asks about twice as many columns after each hidden stretch, so a long one takes few questions.

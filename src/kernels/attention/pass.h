@@ -87,9 +87,14 @@ class BoundPass {
 
   // Calls one of the functions for a place of the scores, or for the nearest one that exists.
   Values call(const Function& function, Loads& loads, const Head& head, Value row, Value column,
-              std::optional<Value> score = {}) const;
+              std::optional<Value> score = {}, std::optional<Value> gradient = {}) const;
+  void fail_if(Value is_bad) const;
   // Rows and columns beyond the ends are left out of account.
   Coverage coverage(const Region& region) const;
+  // Whether such a region lies in one of the mask's own blocks.
+  bool is_in_one_block(const Region& region) const;
+  // The whole blocks of the columns from `begin` to `end` that a group may see.
+  std::array<Value, 2> narrowed(const Head& head, Value first_row, Value begin, Value end) const;
   // The first block from column `from` on that the mask does not hide from a group, or one at `end` or
   // beyond.
   Value next_block(const Head& head, Value first_row, Value from, Value end) const;

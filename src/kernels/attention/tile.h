@@ -22,8 +22,11 @@ class Tile {
   struct Scores {
     Values values;
     Values slopes;  // of the score function, unless they are 1
+    Values given;   // to the score function
   };
   Scores scores();
+  // Hands the gradients of those scores to the function that takes them, if there is one.
+  void hand_over(const Scores& scores, const Values& probabilities, const Values& gradients) const;
   // Whether dropout keeps each element. Empty if there is none.
   Values kept() const;
 
@@ -62,7 +65,7 @@ class Tile {
  private:
   // Calls one of the functions for each element.
   std::vector<Values> call(const Function& function, const Values& scores = {}) const;
-  Values masked(const Values& scores) const;
+  Values masked(const Values& scores, const Values& are_bad, const Coverage& coverage) const;
 };
 
 // Each thread has part of one row of the scores, which meet their products in shared memory.

@@ -36,7 +36,7 @@ def fused(query, key, value, score_mod=None, mask_mod=None, block=32, call=flex_
 
 
 def compare(sequences, functions, captured=(), context="", **options):
-    """`functions` makes a score_mod and a mask_mod from the captured tensors. Those that need one get a gradient."""
+    """`functions` makes a score_mod and a mask_mod from the captured tensors."""
 
     def run(device, attend):
         tensors = [twin(x.detach(), device).requires_grad_(x.requires_grad) for x in (*sequences, *captured)]

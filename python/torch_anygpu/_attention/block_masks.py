@@ -1,4 +1,4 @@
-"""flex_attention's `BlockMask`: what a kernel needs of one, and making one without its whole mask in memory."""
+"""flex_attention's `BlockMask`: what a kernel needs of one, and making one in little memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self

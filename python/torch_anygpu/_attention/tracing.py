@@ -1,7 +1,7 @@
 """Turns flex_attention's score and mask functions into one program.
 
-They run once on scalars of the CPU, and so does autograd for their derivatives. So PyTorch decides each dtype,
-and what a derivative is at a kink.
+They run once on scalars of the CPU, and so does autograd for their derivatives. So PyTorch decides each
+dtype, and what a derivative is at a kink.
 """
 
 import contextlib
@@ -204,6 +204,6 @@ class _Table:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.index.Tensor:  # as exported graphs have it
+        if func in (torch.ops.aten.index, torch.ops.aten.index.Tensor):  # as exported graphs have it
             return args[0][tuple(args[1])]
         raise Untraceable(f"it calls {func} on a whole captured tensor")

@@ -1,4 +1,4 @@
-"""Attention over sequences that lie end to end: FlashAttention's operators, for `varlen_attn`, and jagged tensors."""
+"""Attention over sequences that lie end to end, for `varlen_attn` and jagged tensors."""
 
 import functools
 import math

@@ -1,6 +1,6 @@
 """Random training programs, which must do the same eagerly, compiled and replayed.
 
-`python tests/training_programs.py FIRST END` checks those seeds.
+`python tests/training_programs.py FIRST END` checks those seeds, with and without recomputation.
 """
 
 import random
@@ -9,6 +9,7 @@ import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,42 @@ OTHERS = [
     added_to_argument,
     remembered,
 ]
+
+
+def by_rows(h, p):
+    centred = h - h.mean(-1, keepdim=True)
+    return centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 0.1) * p.bias
+
+
+def changed_after_use(h, p):
+    own = h @ p.weights[1]
+    wave = (own * 2).sin().cos() * 2
+    return wave + own.mul_(0.5)
+
+
+def changed_midway(h, p):
+    own = h @ p.weights[1]
+    doubled = own * 2
+    own.add_(1)
+    return doubled.sin().cos() * own
+
+
+def with_loss(h, p):
+    labels = torch.arange(ROWS, device=DEVICE) * 2
+    return h * F.cross_entropy(3 * torch.tanh(h / 3), labels, ignore_index=2)
+
+
+# Chains of cheap operators, whose values a compiled function computes again instead of saving them.
+RECOMPUTED = [
+    by_rows,
+    changed_after_use,
+    changed_midway,
+    with_loss,
+    lambda h, p: F.silu(h @ p.weights[0]) * (h @ p.weights[1]),
+    lambda h, p: 0.5 * h * (1 + torch.tanh(h + 0.04 * h.pow(3))),
+    lambda h, p: (h + p.bias).softmax(0).sin() * 3 + h @ p.weights[0],
+    lambda h, p: F.dropout((h * 2).sin().cos(), 0.3).sin().square(),
+]
 # What is returned beside the last layer's result `y`, from an earlier one and the input.
 REPLAYABLE_EXTRAS = [lambda y, h, x: (), lambda y, h, x: (y.detach().amax(1)[:, None].expand(-1, 3),)]
 OTHER_EXTRAS = [
@@ -93,11 +130,14 @@ class State:
 class Program:
     """Even seeds keep to functions that can be replayed. Their callers do all kinds of things, too."""
 
-    def __init__(self, seed, prepare):
+    def __init__(self, seed, prepare, recomputes=False):
         self.random, self.log = random.Random(seed), []
         torch.manual_seed(seed)
         self.state, is_wild = State(), seed % 2
         layers = self.random.choices(REPLAYABLE + OTHERS * is_wild, k=self.random.randint(1, 4))
+        self.recomputes = recomputes
+        for layer in self.random.sample(RECOMPUTED, 2) if recomputes else ():
+            layers.insert(self.random.choice([0, len(layers)]), layer)
         extras = self.random.choice(REPLAYABLE_EXTRAS + OTHER_EXTRAS * is_wild)
         self.form = self.random.choice([self.leaf, self.computed, self.sliced, self.expanded, self.reused])
         self.is_reentrant = reentrant in layers
@@ -147,6 +187,8 @@ class Program:
             self.replace_data,
             self.add_to,
         ]
+        if self.recomputes:  # autograd cannot see these writes, and what is recomputed would follow them
+            meddling = [one for one in meddling if one not in (self.overwrite_data, self.replace_data)]
         passes = [self.retained, self.repeated, self.none]
         if not self.is_reentrant:  # with which eager mode refuses these, and compiled code takes them
             passes += [self.penalty, self.in_parts, self.asked, self.batched]
@@ -281,14 +323,23 @@ def assert_same_logs(actual, expected, context):
     assert len(actual) == len(expected), context
 
 
-def check_program(seed):
-    expected = Program(seed, lambda function: function).run()
+def recomputing_small_tensors():
+    return mock.patch("torch_anygpu._recompute.regions.FEWEST_ELEMENTS", 1)
+
+
+def check_program(seed, recomputes=False):
+    with recomputing_small_tensors() if recomputes else nullcontext():
+        compare_modes(seed, partial(Program, seed, recomputes=recomputes))
+
+
+def compare_modes(seed, program):
+    expected = program(lambda function: function).run()
     for mode in "default", "reduce-overhead":
         torch.compiler.reset()
         with warnings.catch_warnings() if seed % 2 == 0 else nullcontext():
             if seed % 2 == 0:
                 warnings.filterwarnings("error", ".*without replay")
-            actual = Program(seed, lambda function, mode=mode: torch.compile(function, mode=mode)).run()
+            actual = program(partial(torch.compile, mode=mode)).run()
         assert_same_logs(actual, expected, f"seed {seed}, {mode}")
 
 
@@ -299,3 +350,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for seed in range(*map(int, sys.argv[1:])):
         check_program(seed)
+        check_program(seed, recomputes=True)

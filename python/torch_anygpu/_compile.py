@@ -1,6 +1,7 @@
-"""`torch.compile` with its default backend: graphs that touch anygpu run as Dynamo captured them.
+"""`torch.compile` with its default backend: graphs that touch anygpu run eager mode's operators.
 
 Inductor generates no code for this device, and would only split fused operators into slower primitives.
+`_recompute` lets a graph save less for its backward pass, and `_replay` spares the host.
 """
 
 from typing import Any
@@ -23,13 +24,17 @@ def _compile_graph(
     devices = _devices(graph, inputs)
     if not any(device.type == "anygpu" for device in devices):
         return inductor(backend, graph, inputs, **options)
-    eager = _with_eager_checkpoints(graph).forward
-    # What the CPU computes would not be computed again.
-    if not backend.config.get("triton.cudagraphs") or len(devices) > 1:
-        return eager
+    from torch_anygpu._recompute import recompute_regions
     from torch_anygpu._replay import Replaying
 
-    return Replaying(graph, *devices)
+    _with_eager_checkpoints(graph)
+    # What the CPU computes would not be computed again.
+    replays = backend.config.get("triton.cudagraphs") and len(devices) == 1
+    # It judges the operators while they are still in the graph.
+    replaying = Replaying(graph, *devices) if replays else None
+    for module in _with_checkpointed_bodies(graph):
+        recompute_regions(module)
+    return replaying or graph.forward
 
 
 def _with_eager_checkpoints(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -45,6 +50,15 @@ def _with_eager_checkpoints(graph: torch.fx.GraphModule) -> torch.fx.GraphModule
 
 def _checkpoint(body: torch.fx.GraphModule, *inputs: Any) -> Any:
     return checkpoint(body, *inputs, use_reentrant=False)
+
+
+def _with_checkpointed_bodies(graph: torch.fx.GraphModule) -> set[torch.fx.GraphModule]:
+    """Other subgraphs belong to higher-order operators, which read them."""
+    found = {graph}
+    for node in graph.graph.nodes:
+        if node.target is _checkpoint:
+            found |= _with_checkpointed_bodies(getattr(graph, node.args[0].target))
+    return found
 
 
 def _devices(graph: torch.fx.GraphModule, inputs: Any) -> set[torch.device]:

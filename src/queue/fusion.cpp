@@ -2,6 +2,7 @@
 
 #include "lang/trace.h"
 #include "math/bits.h"
+#include "queue/lazy_memory.h"
 #include "queue/profiler.h"
 #include "queue/settings.h"
 
@@ -344,6 +345,8 @@ void Fusion::run_oldest() {
     bool is_refused = false;
     group.run(launcher, is_needed, [&](const kernels::Chain& chain) {
       if (!is_bounded_ || is_repeatable_) return true;
+      // Apart, a chain would need the memory that was kept from its temporaries.
+      if (lazy_memory::is_on && !group.has_product()) return true;
       is_refused = group.has_product() ? !has_kernel() : !may_fuse(chain, has_kernel);
       return !is_refused;
     });

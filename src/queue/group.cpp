@@ -1,6 +1,7 @@
 #include "queue/group.h"
 
 #include "queue/device.h"
+#include "queue/lazy_memory.h"
 
 namespace anygpu::queue {
 namespace {
@@ -10,6 +11,8 @@ using kernels::Operand;
 
 // Beyond these a kernel compiles slowly, runs out of registers, or has too many parameters.
 constexpr size_t kMostLinks = 24, kMostViews = 12, kMostOperands = 64, kMostAxes = 6;
+// A compiled function's chains are large and recur, and one that is cut needs memory for all that is alive.
+constexpr size_t kRoomForCompiledChains = 2;
 // A broadcast repeats the arithmetic of its source, which pays only where a launch costs more.
 constexpr size_t kMostRepeatedLinks = 4;
 constexpr int64_t kMostRepeatedPlaces = 1 << 22;
@@ -108,8 +111,9 @@ bool Group::writes(const Storage* storage) const {
 }
 
 bool Group::has_room_for(const Group& other, const lang::Target& target) const {
-  if (other.has_tail() || links_.size() + other.links_.size() > kMostLinks ||
-      uses_.size() + other.uses_.size() > kMostViews)
+  const size_t room = lazy_memory::is_on && !other.product_ ? kRoomForCompiledChains : 1;
+  if (other.has_tail() || links_.size() + other.links_.size() > room * kMostLinks ||
+      uses_.size() + other.uses_.size() > room * kMostViews)
     return false;
   size_t operands = reduction_ ? reduction_->element.operands.size() : rows_ ? rows_->operands.size() : 0;
   SmallVector<const View*, kMostViews * 2> views;
@@ -122,8 +126,8 @@ bool Group::has_room_for(const Group& other, const lang::Target& target) const {
     });
   }
   // A reduction's partial results take a buffer more, and a contraction's factors two.
-  return operands <= kMostOperands &&
-         views.size() <= std::min<size_t>(kMostViews, target.max_buffers - (other.product_ ? 2 : 1));
+  return operands <= room * kMostOperands &&
+         views.size() <= std::min<size_t>(room * kMostViews, target.max_buffers - (other.product_ ? 2 : 1));
 }
 
 SmallVector<std::pair<const View*, const View*>, 6> Group::shared_views(const Group& other) const {

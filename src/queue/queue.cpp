@@ -1,5 +1,6 @@
 #include "queue/queue.h"
 
+#include "queue/lazy_memory.h"
 #include "queue/rehearsal.h"
 
 namespace anygpu::queue {
@@ -50,6 +51,12 @@ void Queue::flush() {
 void Queue::make_way(std::span<const Use> uses) {
   fusion_.make_way(uses, !is_bystander());
   raise_failure_of(uses);
+  try {
+    lazy_memory::back(allocator_, uses);
+  } catch (const OutOfMemory&) {
+    if (fusion_.running() != nullptr) ++lazy_memory::shortages;
+    throw;
+  }
 }
 
 void Queue::raise_failure_of(std::span<const Use> uses) {
@@ -204,6 +211,9 @@ Counts Queue::counts() {
 
 Block* Queue::allocate(uint64_t bytes) {
   const Lock lock(mutex_);
+  // Captures and recordings lay out their memory as it is allocated, and Fusion must know if scratch fits.
+  if (lazy_memory::is_on && !capture_ && !recorder_ && fusion_.running() == nullptr)
+    return new Block{{this, 0}, nullptr, bytes};
   Block* block = allocator_.allocate(bytes, Placement::Device, is_capturing() ? capture_->pool() : nullptr);
   if (recorder_) is_recording() ? recorder_->allocated(*block) : recorder_->allocated_elsewhere(*block);
   return block;
@@ -212,7 +222,7 @@ Block* Queue::allocate(uint64_t bytes) {
 void Queue::free(Block* block) {
   const Lock lock(mutex_);
   if (recorder_) recorder_->freed(*block);
-  allocator_.write_off(*block, Placement::Device);
+  if (!lazy_memory::is_unbacked(*block)) allocator_.write_off(*block, Placement::Device);
   fusion_.free(block);
 }
 

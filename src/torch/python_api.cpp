@@ -1,3 +1,6 @@
+#include <c10/util/ScopeExit.h>
+
+#include "queue/lazy_memory.h"
 #include "queue/settings.h"
 #include "torch/recall.h"
 
@@ -58,6 +61,26 @@ bool finish() {
   return false;
 }
 
+// Launches what Fusion holds back, as any event does. The host does not wait.
+void flush(int64_t device) {
+  queue::Event unused;
+  vulkan::open(resolve(device)).record(unused, false);
+}
+
+// Its result is for end_lazy_memory.
+int64_t begin_lazy_memory() {
+  queue::lazy_memory::is_on = true;
+  return static_cast<int64_t>(queue::lazy_memory::shortages.load());
+}
+
+// Every tensor that was written meanwhile then has its memory, or this raises.
+void end_lazy_memory(int64_t device, int64_t shortages) {
+  const auto end = c10::make_scope_exit([] { queue::lazy_memory::is_on = false; });
+  flush(device);
+  if (std::cmp_not_equal(queue::lazy_memory::shortages.load(), shortages))
+    with_torch_errors([&] { vulkan::open(resolve(device)).raise_unheard(); });
+}
+
 TORCH_LIBRARY(anygpu, library) {
   library.def("device_count", [] { return int64_t{vulkan::device_count()}; });
   library.def("preferred_device_count", [] {
@@ -89,6 +112,9 @@ TORCH_LIBRARY(anygpu, library) {
   library.def("stats", &stats);
   library.def("start_profile", [](int64_t device) { vulkan::open(resolve(device)).start_profile(); });
   library.def("stop_profile", &stop_profile);
+  library.def("flush", &flush);
+  library.def("begin_lazy_memory", &begin_lazy_memory);
+  library.def("end_lazy_memory", &end_lazy_memory);
   library.def("finish", &finish);
   library.def("forget_history", [] {
     for (queue::Queue* queue : vulkan::open_queues()) queue->forget_history();

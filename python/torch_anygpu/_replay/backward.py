@@ -130,7 +130,7 @@ class Call:
         """What this run computes is thrown away, so it must change no input and no generator."""
         saved = deque(self._saved)
         device = self._inputs[self._learning[0]].device
-        with _outside_vmap(), self._modes.applied(), torch.random.fork_rng([device], device_type=device.type):
+        with outside_vmap(), self._modes.applied(), torch.random.fork_rng([device], device_type=device.type):
             inputs = [self._stand_in(i, x) for i, x in enumerate(self._inputs)]
             with torch.autograd.graph.saved_tensors_hooks(lambda _: saved.popleft(), _unpack):
                 result = self._function(*inputs)[self._taught]
@@ -176,7 +176,7 @@ class _Replayed(torch.autograd.Function):
 
 
 @contextmanager
-def _outside_vmap() -> Iterator[None]:
+def outside_vmap() -> Iterator[None]:
     """A backward pass may be batched, in either of PyTorch's two ways, though its forward pass was not."""
     older_vmap = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
     with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):

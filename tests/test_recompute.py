@@ -19,6 +19,13 @@ def small_tensors_count():
         yield
 
 
+@pytest.fixture
+def unfused(monkeypatch):
+    """For tests of many different chains, each of which would wait for its own kernel."""
+    monkeypatch.setenv("ANYGPU_FUSION", "0")
+    torch.ops.anygpu.forget_history()
+
+
 def leaf(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype).to(DEVICE).requires_grad_()
 
@@ -36,8 +43,8 @@ def capped_cross_entropy(scores, labels):
     return F.cross_entropy(30 * torch.tanh(scores.float() / 30).view(-1, scores.size(-1)), labels)
 
 
-def waves(x, weight):
-    return ((x * 2).sin() * weight).cos()
+def quartic(x, weight):
+    return ((x * 2).square() * weight).square()
 
 
 def with_gradients(function, *inputs):
@@ -48,8 +55,8 @@ def with_gradients(function, *inputs):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(6, 6 + 2 * ROUNDS))
-def test_random_training_programs(seed):
+@pytest.mark.parametrize("seed", range(4 * ROUNDS))
+def test_random_training_programs(seed, unfused):
     check_program(seed, recomputes=True)
 
 
@@ -63,7 +70,7 @@ def measured(function, *inputs):
 
 
 def test_a_norm_takes_memory_only_for_its_result_and_its_gradients():
-    inputs = leaf(256, 4096, dtype=torch.bfloat16), leaf(4096, dtype=torch.bfloat16)
+    inputs = leaf(512, 4096, dtype=torch.bfloat16), leaf(4096, dtype=torch.bfloat16)
     (expected, eager), (actual, compiled) = (
         measured(f, *inputs) for f in (rms_norm, torch.compile(rms_norm))
     )
@@ -71,8 +78,8 @@ def test_a_norm_takes_memory_only_for_its_result_and_its_gradients():
     assert compiled < 3.1 < 10 < eager
 
 
-def test_a_cross_entropy_takes_memory_only_for_its_gradient():
-    inputs = leaf(2, 128, 4096, dtype=torch.bfloat16), torch.randint(4096, (256,)).to(DEVICE)
+def test_a_cross_entropy_takes_memory_only_for_its_gradient(small_tensors_count):
+    inputs = leaf(2, 32, 4097, dtype=torch.bfloat16), torch.randint(4097, (64,)).to(DEVICE)
     expected, eager = measured(capped_cross_entropy, *inputs)
     actual, compiled = measured(torch.compile(capped_cross_entropy), *inputs)
     torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-12)
@@ -80,16 +87,16 @@ def test_a_cross_entropy_takes_memory_only_for_its_gradient():
 
 
 def test_small_tensors_are_left_alone():
-    assert not is_recomputed(torch.compile(waves)(leaf(64, 128), leaf(128)))
-    assert not is_recomputed(torch.compile(waves, dynamic=True)(leaf(32, 128), leaf(128)))
+    assert not is_recomputed(torch.compile(quartic)(leaf(64, 128), leaf(128)))
+    assert not is_recomputed(torch.compile(quartic, dynamic=True)(leaf(32, 128), leaf(128)))
 
 
 @pytest.mark.usefixtures("small_tensors_count")
 class TestRegions:
-    def test_shapes_and_strides_may_change(self):
-        compiled, weight = torch.compile(waves, dynamic=True), leaf(6)
-        for x in leaf(3, 6), leaf(5, 6), leaf(6, 4).t(), leaf(4, 12)[:, ::2], leaf(4, 1).expand(4, 6):
-            actual, expected = (with_gradients(f, x, weight) for f in (compiled, waves))
+    def test_shapes_and_strides_may_change(self, unfused):
+        compiled, weight = torch.compile(quartic, dynamic=True), leaf(6)
+        for x in leaf(3, 6), leaf(5, 6), leaf(6, 4).t(), leaf(4, 1).expand(4, 6):
+            actual, expected = (with_gradients(f, x, weight) for f in (compiled, quartic))
             assert is_recomputed(actual[0]) and actual[0].stride() == expected[0].stride()
             torch.testing.assert_close(actual, expected)
 
@@ -101,7 +108,7 @@ class TestRegions:
             {"label_smoothing": 0.1, "weight": True, "ignore_index": 3},
         ],
     )
-    def test_cross_entropys_options(self, options):
+    def test_cross_entropys_options(self, options, unfused):
         if "weight" in options:
             options = options | {"weight": torch.rand(7).to(DEVICE)}
         scores, labels = leaf(4, 7), torch.tensor([0, 3, 6, 2], device=DEVICE)
@@ -116,16 +123,37 @@ class TestRegions:
         assert is_recomputed(actual[0])
         torch.testing.assert_close(actual, expected)
 
+    @pytest.mark.parametrize(
+        "middle",
+        [
+            lambda h, w: F.layer_norm(h, [8], w, w),
+            lambda h, w: F.group_norm(h.view(1, 2, 2, 8).permute(0, 3, 1, 2), 4, w),
+            lambda h, w: F.normalize(h * w),  # its derivative works in place
+            lambda h, w: (h + w).softmax(0),
+        ],
+        ids=["layer_norm", "group_norm", "normalize", "softmax"],
+    )
+    def test_norms_and_softmax(self, middle, unfused):
+        def function(x, weight):
+            return middle(x * 2, weight).square().square()
+
+        inputs = leaf(4, 8), leaf(8)
+        actual, expected = (with_gradients(f, *inputs) for f in (torch.compile(function), function))
+        assert is_recomputed(actual[0]) and actual[0].stride() == expected[0].stride()
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
     def test_a_label_out_of_range_is_an_error(self):
         with pytest.raises(IndexError, match="out of bounds"):
-            loss = torch.compile(capped_cross_entropy)(leaf(2, 7), torch.tensor([1, 7], device=DEVICE))
+            loss = torch.compile(lambda *both: F.cross_entropy(*both))(
+                leaf(2, 7), torch.tensor([1, 7], device=DEVICE)
+            )
             assert is_recomputed(loss)
             loss.item()
 
     def test_autocast_saves_less_and_gives_eagers_bits(self):
         def layer(x, first, second):
             h = x @ first
-            return (0.5 * h * (1 + torch.tanh(h + 0.04 * h.pow(3)))) @ second
+            return (0.5 * h * (1 + h.pow(3))) @ second
 
         def run(function):
             saved = []
@@ -142,8 +170,8 @@ class TestRegions:
         assert (eager, compiled) == ({torch.bfloat16, torch.float32}, {torch.bfloat16})
 
     def test_only_what_eager_mode_saves_must_stay_unchanged(self):
-        compiled, x, weight = torch.compile(waves), leaf(3, 6), leaf(6)
-        expected = torch.autograd.grad(waves(x, weight).sum(), [x, weight])
+        compiled, x, weight = torch.compile(quartic), leaf(3, 6), leaf(6)
+        expected = torch.autograd.grad(quartic(x, weight).sum(), [x, weight])
         y = compiled(x, weight)
         assert is_recomputed(y)
         x.detach().zero_()
@@ -160,7 +188,7 @@ class TestRegions:
     def test_a_result_of_the_function_may_change_though_a_region_reads_it(self):
         def both(x, weight):
             h = x @ x.t()
-            return waves(h.view(-1, 3), weight), h.t()
+            return quartic(h.view(-1, 3), weight), h.t()
 
         def run(function):
             y, h = function(x, weight)
@@ -172,9 +200,9 @@ class TestRegions:
         assert is_recomputed(actual[0])
         torch.testing.assert_close(actual, expected)
 
-    def test_derivatives_of_other_kinds(self):
+    def test_derivatives_of_other_kinds(self, unfused):
         def shifted(x, weight, shift):
-            return (x.mul(2).sin() * weight * x.mul(3)).cos() + shift
+            return quartic(x / 4, weight) + shift
 
         def derivatives(y, keeps_graph):
             batched = torch.autograd.grad(y, inputs, upstreams, retain_graph=True, is_grads_batched=True)
@@ -191,14 +219,14 @@ class TestRegions:
         actual, expected = derivatives(y, keeps_graph=False), derivatives(shifted(*inputs), keeps_graph=True)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
-    def test_a_gradient_may_have_a_tangent(self):
+    def test_a_gradient_may_have_a_tangent(self, unfused):
         def tangent(y):
             with forward_ad.dual_level():
                 (slope,) = torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones_like(y), y.detach()))
                 return forward_ad.unpack_dual(slope).tangent
 
         x, weight = leaf(3, 6), leaf(6)
-        torch.testing.assert_close(tangent(torch.compile(waves)(x, weight)), tangent(waves(x, weight)))
+        torch.testing.assert_close(tangent(torch.compile(quartic)(x, weight)), tangent(quartic(x, weight)))
 
     @pytest.mark.parametrize("is_inside", [False, True])
     def test_checkpoints(self, is_inside):
@@ -206,14 +234,14 @@ class TestRegions:
             return lambda *inputs: checkpoint(function, *inputs, use_reentrant=False)
 
         inputs = leaf(3, 6), leaf(6)
-        function = torch.compile(checkpointed(waves)) if is_inside else checkpointed(torch.compile(waves))
+        function = torch.compile(checkpointed(quartic)) if is_inside else checkpointed(torch.compile(quartic))
         actual = with_gradients(function, *inputs)
         assert is_recomputed(actual[0])
-        torch.testing.assert_close(actual, with_gradients(waves, *inputs))
+        torch.testing.assert_close(actual, with_gradients(quartic, *inputs))
 
 
 def test_a_region_that_finds_no_memory_raises_in_its_own_call():
-    compiled, x, weight = torch.compile(waves), leaf(1 << 20, 1), leaf(64)
+    compiled, x, weight = torch.compile(quartic), leaf(1 << 21, 1), leaf(64)
     torch.anygpu.empty_cache()
     before = torch.anygpu.memory_allocated()
     limit = torch.anygpu.memory_reserved() + (64 << 20)

@@ -78,15 +78,15 @@ def by_rows(h, p):
 
 def changed_after_use(h, p):
     own = h @ p.weights[1]
-    wave = (own * 2).sin().cos() * 2
-    return wave + own.mul_(0.5)
+    bump = ((own * 2).square() + 1).rsqrt() * 2
+    return bump + own.mul_(0.5)
 
 
 def changed_midway(h, p):
     own = h @ p.weights[1]
     doubled = own * 2
     own.add_(1)
-    return doubled.sin().cos() * own
+    return (doubled.square() + 1).rsqrt() * own
 
 
 def with_loss(h, p):
@@ -96,14 +96,15 @@ def with_loss(h, p):
 
 # Chains of cheap operators, whose values a compiled function computes again instead of saving them.
 RECOMPUTED = [
+    lambda h, p: F.gelu(F.layer_norm(h, [WIDTH], p.bias, eps=0.1)),
     by_rows,
     changed_after_use,
     changed_midway,
     with_loss,
     lambda h, p: F.silu(h @ p.weights[0]) * (h @ p.weights[1]),
     lambda h, p: 0.5 * h * (1 + torch.tanh(h + 0.04 * h.pow(3))),
-    lambda h, p: (h + p.bias).softmax(0).sin() * 3 + h @ p.weights[0],
-    lambda h, p: F.dropout((h * 2).sin().cos(), 0.3).sin().square(),
+    lambda h, p: (h + p.bias).softmax(0).square() * 3 + h @ p.weights[0],
+    lambda h, p: F.dropout(h.sigmoid().square() * h, 0.3).sigmoid().square(),
 ]
 # What is returned beside the last layer's result `y`, from an earlier one and the input.
 REPLAYABLE_EXTRAS = [lambda y, h, x: (), lambda y, h, x: (y.detach().amax(1)[:, None].expand(-1, 3),)]

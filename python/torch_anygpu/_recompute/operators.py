@@ -23,7 +23,7 @@ _NAMES = {
         "log log2 log1p sin cos sinh cosh atan erf erfc clamp clip clamp_min clamp_max maximum minimum where "
         "masked_fill eq ne lt le gt ge and_ or_ invert logical_and logical_or logical_not clone lerp "
         "gelu softplus softsign log_sigmoid sum mean var cross_entropy nll_loss rms_norm normalize "
-        "relu6 leaky_relu elu selu celu silu mish hardtanh hardswish hardsigmoid"
+        "relu6 leaky_relu elu selu celu silu mish hardtanh hardswish hardsigmoid layer_norm group_norm"
     ),
     Kind.CHEAP_BY_RESULT: (
         "exp exp2 expm1 sqrt rsqrt reciprocal tanh sigmoid relu softmax log_softmax amax amin "
@@ -35,7 +35,7 @@ _NAMES = {
     ),
     Kind.PRODUCT: "linear matmul mm bmm addmm baddbmm conv1d conv2d conv3d",
     Kind.FRESH: (
-        "layer_norm group_norm scaled_dot_product_attention cat stack pad arange zeros ones full zeros_like "
+        "scaled_dot_product_attention cat stack pad arange zeros ones full zeros_like "
         "ones_like floordiv mod size dim numel"
     ),
     Kind.ALIAS: "getitem chunk split unbind narrow select t detach dropout einsum",

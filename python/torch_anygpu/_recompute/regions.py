@@ -13,7 +13,7 @@ from torch.fx import Node
 from .operators import Kind, kind_of
 
 # With fewer elements the host is the limit, and a region costs it more than eager mode's operators.
-FEWEST_ELEMENTS = 1 << 20
+FEWEST_ELEMENTS = 1 << 21
 # Each reduction in a region computes all that leads to it again.
 _MOST_MEMBERS = 32
 _CHEAP = Kind.CHEAP, Kind.CHEAP_BY_RESULT, Kind.CONVERSION, Kind.RESHAPE

@@ -6,6 +6,7 @@ that lead to it.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,26 @@ from torch.utils._pytree import tree_map_only
 from .values import Value, sources
 
 Code = Callable[..., list[Tensor]]
+
+# These take their operator's arguments, and cost the host half as much as a call through `torch.ops`.
+_METHODS = {
+    *(
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "pow",
+        "neg",
+        "exp",
+        "log",
+        "tanh",
+        "sigmoid",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+    ),
+    *("eq", "ne", "clamp", "gather", "masked_fill", "sum", "mean", "amax", "reshape", "expand", "unsqueeze"),
+}
 
 
 def schedule(inputs: Sequence[Value], results: Sequence[Value], is_inlined: Callable[[Value], bool]) -> Code:
@@ -37,13 +58,27 @@ def schedule(inputs: Sequence[Value], results: Sequence[Value], is_inlined: Call
             return stored[value]
         if value not in inlined:
             args, kwargs = tree_map_only(Value, lambda x: emit(x, inlined), (value.args, value.kwargs))
-            inlined[value] = graph.call_function(value.operator, args, kwargs)
+            inlined[value] = _call(graph, value, args, kwargs)
         return inlined[value]
 
     for result in results:
         store(result.base)
     graph.output([emit(result, {}) for result in results])
     return torch.fx.GraphModule({}, graph).forward
+
+
+def _call(
+    graph: torch.fx.Graph, value: Value, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> torch.fx.Node:
+    name = getattr(value.operator, "_opname", None)
+    # The methods take `alpha` only by name.
+    is_scaled = name in ("add", "sub") and len(args) > 2
+    if name in _METHODS and isinstance(args[0], torch.fx.Node) and not is_scaled:
+        return graph.call_method(name, args, kwargs)
+    if name == "_to_copy":
+        options = {"copy": True, "memory_format": kwargs.get("memory_format") or torch.preserve_format}
+        return graph.call_method("to", (args[0], value.example.dtype), options)
+    return graph.call_function(value.operator, args, kwargs)
 
 
 @contextmanager

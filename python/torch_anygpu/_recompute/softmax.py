@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .primitives import cast, contiguous, reshape, wide
 from .values import Value, aten
 
 _MEAN = 1  # ATen's number for that reduction
@@ -18,16 +19,16 @@ _MEAN = 1  # ATen's number for that reduction
 _Step = tuple[Any, tuple[Any, ...]]
 
 
-class Decompositions:
-    """They run on the fake tensors of one trace, and give `NotImplemented` to leave an operator whole."""
+class Softmax:
+    """The decompositions for one trace, whose values they look into."""
 
     def __init__(self, value_of: Callable[[Tensor], Value]) -> None:
         self._value_of = value_of
         # For a gradient that is zero but at each row's label: what it is there.
         self._slopes: dict[Value, Tensor] = {}
 
-    def of(self, operator: Any) -> Callable[..., Any] | None:
-        table: dict[Any, Callable[..., Any]] = {
+    def decompositions(self) -> dict[Any, Callable[..., Any]]:
+        return {
             aten._softmax.default: self._softmax,
             aten._log_softmax.default: self._log_softmax,
             aten._softmax_backward_data.default: self._softmax_backward,
@@ -35,28 +36,27 @@ class Decompositions:
             aten.nll_loss_forward.default: self._nll_loss,
             aten.nll_loss_backward.default: self._nll_loss_backward,
         }
-        return table.get(operator)
 
     def _softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
         powers = aten.exp.default(self._below_peak(x, dim))
         scale = aten.reciprocal.default(_sum(powers, dim))
-        return _dense(aten.mul.Tensor(powers, scale), torch.float32 if widens else x.dtype)
+        return contiguous(aten.mul.Tensor(powers, scale), torch.float32 if widens else x.dtype)
 
     def _log_softmax(self, x: Tensor, dim: int, widens: bool) -> Tensor:
         shifted = self._below_peak(x, dim)
         log_sum = aten.log.default(_sum(aten.exp.default(shifted), dim))
-        return _dense(aten.sub.Tensor(shifted, log_sum), torch.float32 if widens else x.dtype)
+        return contiguous(aten.sub.Tensor(shifted, log_sum), torch.float32 if widens else x.dtype)
 
     def _softmax_backward(self, grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        grad, result = _wide(grad), _wide(result)
+        grad, result = wide(grad), wide(result)
         expected = _sum(aten.mul.Tensor(result, grad), dim)
-        return _dense(aten.mul.Tensor(result, aten.sub.Tensor(grad, expected)), dtype)
+        return contiguous(aten.mul.Tensor(result, aten.sub.Tensor(grad, expected)), dtype)
 
     def _log_softmax_backward(self, grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
         slopes = self._slopes_of(self._value_of(grad)) if dim in (1, -1) else None
-        total = _sum(_wide(grad), dim) if slopes is None else _wide(slopes)
-        spread = aten.mul.Tensor(aten.exp.default(_wide(result)), total)
-        return _dense(aten.sub.Tensor(_wide(grad), spread), dtype)
+        total = _sum(wide(grad), dim) if slopes is None else wide(slopes)
+        spread = aten.mul.Tensor(aten.exp.default(wide(result)), total)
+        return contiguous(aten.sub.Tensor(wide(grad), spread), dtype)
 
     def _nll_loss(self, scores: Tensor, target: Tensor, *options: Any) -> Any:
         """The operator itself still checks, weighs and sums, but on rows that repeat their label's score."""
@@ -84,21 +84,21 @@ class Decompositions:
         if weight is not None:
             weights = aten.gather.default(aten.expand.default(weight, scores.shape), 1, labels)
             slopes = aten.mul.Tensor(weights, slopes)
-        counts = aten.ne.Scalar(aten.unsqueeze.default(_cast(target, torch.int64), 1), ignored)
+        counts = aten.ne.Scalar(aten.unsqueeze.default(cast(target, torch.int64), 1), ignored)
         slopes = aten.where.self(counts, slopes, zero)
         classes = aten.arange.default(scores.size(1), dtype=torch.int32, device=scores.device)
-        result = aten.where.self(aten.eq.Tensor(classes, _cast(labels, torch.int32)), slopes, zero)
+        result = aten.where.self(aten.eq.Tensor(classes, cast(labels, torch.int32)), slopes, zero)
         self._slopes[self._value_of(result)] = slopes
         return result
 
     def _slopes_of(self, value: Value) -> Tensor | None:
         if value.operator is aten._to_copy.default:
             slopes = self._slopes_of(value.operands[0])
-            return None if slopes is None else _cast(slopes, value.example.dtype)
+            return None if slopes is None else cast(slopes, value.example.dtype)
         return self._slopes.get(value)
 
-    def _below_peak(self, x: Tensor, dim: int) -> Tensor:
-        return aten.sub.Tensor(_wide(x), _wide(_peak(self._value_of(x), dim)))  # type: ignore[no-any-return]
+    def _below_peak(self, x: Tensor, dim: int) -> Any:
+        return aten.sub.Tensor(wide(x), wide(_peak(self._value_of(x), dim)))
 
 
 def _peak(value: Value, dim: int) -> Any:
@@ -139,37 +139,16 @@ def _gather(matrix: Value, columns: Tensor) -> Any:
         if x.shape == columns.shape and all(operator is aten.expand.default for operator, _ in steps):
             return x
         for operator, options in steps:
-            x = _reshape(x, *options) if operator is aten.reshape.default else operator(x, *options)
+            x = reshape(x, *options) if operator is aten.reshape.default else operator(x, *options)
         return aten.gather.default(x, 1, columns)
 
     return elements(matrix, ())
 
 
-def _reshape(x: Tensor, shape: Any) -> Any:
-    try:
-        return aten.view.default(x, shape)
-    except (RuntimeError, ValueError):
-        return aten.view.default(_dense(x, x.dtype), shape)
-
-
 def _labels(target: Tensor, scores: Tensor) -> Any:
     """A column that can be read at, whatever is ignored or out of range."""
-    return aten.unsqueeze.default(aten.clamp.default(_cast(target, torch.int64), 0, scores.size(1) - 1), 1)
+    return aten.unsqueeze.default(aten.clamp.default(cast(target, torch.int64), 0, scores.size(1) - 1), 1)
 
 
 def _sum(x: Tensor, dim: int) -> Any:
     return aten.sum.dim_IntList(x, [dim], True)
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Any:
-    return x if x.dtype == dtype else aten._to_copy.default(x, dtype=dtype)
-
-
-def _wide(x: Tensor) -> Any:
-    return x if x.dtype == torch.float64 else _cast(x, torch.float32)
-
-
-def _dense(x: Tensor, dtype: torch.dtype) -> Any:
-    if x.is_contiguous():
-        return _cast(x, dtype)
-    return aten._to_copy.default(x, dtype=dtype, memory_format=torch.contiguous_format)

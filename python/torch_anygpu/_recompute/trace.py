@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from .softmax import Decompositions
+from . import norms
+from .softmax import Softmax
 from .values import VIEWS, Value, aten
 
 _RESHAPES = aten.view.default, aten._unsafe_view.default
@@ -60,17 +62,17 @@ def _like(x: Tensor) -> Tensor:
     )
 
 
-def _place(x: Tensor) -> tuple[int, Hashable]:
-    """Autograd hands back other tensor objects than it was given."""
-    return x.untyped_storage()._cdata, (x.shape, x.stride(), x.storage_offset(), x.dtype)
+def _place(x: Tensor) -> tuple[StorageWeakRef, Hashable]:
+    """Autograd hands back other tensor objects than it was given, but they lie at the same place."""
+    return StorageWeakRef(x.untyped_storage()), (x.shape, x.stride(), x.storage_offset(), x.dtype)
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.values: list[Value] = []
-        self._views: dict[int, dict[Hashable, Value]] = {}  # of each storage
-        self._decompositions = Decompositions(self.value_of)
+        self._views: dict[StorageWeakRef, dict[Hashable, Value]] = {}
+        self._decompositions = Softmax(self.value_of).decompositions() | norms.DECOMPOSITIONS
 
     def value_of(self, x: Tensor) -> Value:
         storage, view = _place(x)
@@ -85,7 +87,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return self._out_of_place(func, args, kwargs)
-        if decompose := self._decompositions.of(func):
+        if decompose := self._decompositions.get(func):
+            func(*args, **kwargs)  # for its checks of the arguments
             with self:
                 if (result := decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -123,7 +126,7 @@ class _Recorder(TorchDispatchMode):
     def _add(self, value: Value) -> Value:
         self.values.append(value)
         if isinstance(value.example, Tensor):
-            if value.example.is_complex() or value.example.device.type != "anygpu":
+            if value.example.is_complex() or value.example.device != self.values[0].example.device:
                 raise Untraceable(value.operator)
             storage, view = _place(value.example)
             self._views.setdefault(storage, {}).setdefault(view, value)

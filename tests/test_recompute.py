@@ -1,6 +1,7 @@
 """Compiled functions compute cheap values again instead of saving them, and still do what eager mode does."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -86,6 +87,17 @@ def test_a_cross_entropy_takes_memory_only_for_its_gradient(small_tensors_count)
     assert compiled < 1.1 < 6 < eager
 
 
+def test_the_gradient_of_scores_takes_their_memory(small_tensors_count):
+    def loss(weight, h):
+        return F.cross_entropy(F.linear(h, weight), labels)
+
+    inputs, labels = (leaf(1024, 4), leaf(256, 4)), torch.randint(1024, (256,)).to(DEVICE)
+    (expected, eager), (actual, compiled) = (measured(f, *inputs) for f in (loss, torch.compile(loss)))
+    torch.testing.assert_close(actual, expected)
+    scores = 256 / 4
+    assert compiled < 1.5 * scores < 3 * scores <= eager
+
+
 def test_small_tensors_are_left_alone():
     assert not is_recomputed(torch.compile(quartic)(leaf(64, 128), leaf(128)))
     assert not is_recomputed(torch.compile(quartic, dynamic=True)(leaf(32, 128), leaf(128)))
@@ -99,6 +111,18 @@ class TestRegions:
             actual, expected = (with_gradients(f, x, weight) for f in (compiled, quartic))
             assert is_recomputed(actual[0]) and actual[0].stride() == expected[0].stride()
             torch.testing.assert_close(actual, expected)
+
+    def test_a_number_may_change(self):
+        def scaled(x, weight, factor):
+            return quartic(x * factor, weight)
+
+        compiled, inputs = torch.compile(scaled, dynamic=True), (leaf(3, 6), leaf(6))
+        for factor in 0.5, 0.25:
+            actual, expected = (
+                with_gradients(partial(f, factor=factor), *inputs) for f in (compiled, scaled)
+            )
+            assert is_recomputed(actual[0])
+            torch.testing.assert_close(actual, expected, **EXACT)
 
     @pytest.mark.parametrize(
         "options",

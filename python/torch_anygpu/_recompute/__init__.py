@@ -16,7 +16,7 @@ def recompute_regions(module: torch.fx.GraphModule) -> None:
     expose_casts(module.graph)
     # Earlier regions' results are later ones' inputs, so all are taken out before any is replaced.
     regions = find_regions(module.graph)
-    calls = [Recomputed(region.extract(), region.exposed) for region in regions]
+    calls = [Recomputed(region) for region in regions]
     replaced: dict[torch.fx.Node, torch.fx.Node] = {}
     for number, (region, call) in enumerate(zip(regions, calls, strict=True)):
         setattr(module, name := f"recomputed_{number}", call)

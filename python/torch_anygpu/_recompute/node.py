@@ -1,8 +1,8 @@
 """The call that stands for a region in a graph, and the node that stands for it in autograd."""
 
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch_anygpu._replay.backward import outside_vmap
 from torch_anygpu._replay.tensors import Layout
 
 from .plan import Plan, plan_for
-from .regions import is_large
+from .regions import Region, is_large
 from .schedule import running_code
 from .trace import trace
 
@@ -28,14 +28,14 @@ class _Plans:
         self._known: dict[Hashable, Plan | None] = {}
 
     def find(self, inputs: Sequence[Any]) -> Plan | None:
+        if not all(type(x) in (Tensor, torch.nn.Parameter, int, float) for x in inputs):
+            return None
         kind = _autocast(), torch.get_default_dtype(), *map(_kind_of, inputs)
         if kind not in self._known and len(self._known) < _MOST_KINDS:
             self._known[kind] = self._make(inputs)
         return self._known.get(kind)
 
     def _make(self, inputs: Sequence[Any]) -> Plan | None:
-        if not all(type(x) in (Tensor, torch.nn.Parameter, int) for x in inputs):
-            return None
         try:
             traced = trace(self.function, inputs)
         except Exception:  # the plain call raises what is the caller's
@@ -47,9 +47,10 @@ _plans_by_code: weakref.WeakValueDictionary[str, _Plans] = weakref.WeakValueDict
 
 
 class Recomputed:
-    def __init__(self, module: torch.fx.GraphModule, exposed: frozenset[int]) -> None:
+    def __init__(self, region: Region) -> None:
+        module = region.extract()
         self._plans = _plans_by_code.setdefault(module.code, _Plans(module))
-        self._exposed = exposed
+        self._exposed, self._exclusive = region.exposed, region.exclusive
 
     def run(self, *inputs: Any) -> Any:
         may_pay = torch.is_grad_enabled() and any(map(is_large, inputs)) and _is_autograd_plain()
@@ -58,15 +59,22 @@ class Recomputed:
             return self._plans.function(*inputs)
         copied = self._exposed.intersection(plan.unprotected)
         protected = [x.clone() if i in copied else x for i, x in enumerate(inputs)]
-        return _Recomputation.apply((self._plans.function, plan, copied, inputs), *protected)
+        last = plan.learning[-1]
+        owns_spare = last in copied or (last in self._exclusive and last in plan.needed)
+        return _Recomputation.apply(_Call(self._plans.function, plan, inputs, owns_spare), *protected)
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Tensor]
+    plan: Plan
+    inputs: Sequence[Any]
+    owns_spare: bool  # the last gradient may be written over what is saved of its input
 
 
 class _Recomputation(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, call: tuple[Any, Plan, frozenset[int], Sequence[Any]], *protected: Any
-    ) -> Tensor:
-        context.function, plan, copied, inputs = call
+    def forward(context: Any, call: _Call, *protected: Any) -> Tensor:
+        context.function, plan, inputs, owns_spare = call
         # The inputs themselves, since a copy may have other strides, and the result's follow from them.
         tensors = [inputs[i] for i in plan.tensors]
         with running_code(tensors[0].get_device()):
@@ -76,7 +84,7 @@ class _Recomputation(torch.autograd.Function):
         context.plan, context.autocast = plan, _autocast()
         context.layouts = [Layout.of(x) if isinstance(x, Tensor) else x for x in inputs]
         has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        context.owns_spare = plan.learning[-1] in copied and not has_hooks
+        context.owns_spare = owns_spare and not has_hooks
         return result
 
     @staticmethod
@@ -101,7 +109,7 @@ def _by_plan(context: Any, upstream: Tensor, saved: Sequence[Tensor]) -> Sequenc
         spare = saved[plan.needed.index(plan.learning[-1])].data
     with running_code(upstream.get_device()):
         gradients = plan.backward(upstream, *saved)
-        # The last kernel is still held back. It writes over the copy that it reads, and needs no memory.
+        # The last kernel is still held back. It writes over the input that it reads, and needs no memory.
         if spare is not None and spare.stride() == gradients[-1].stride():
             gradients[-1] = spare.copy_(gradients[-1])
     return gradients
@@ -120,7 +128,7 @@ def _by_autograd(context: Any, upstream: Tensor, saved: Sequence[Tensor]) -> Seq
     return torch.autograd.grad(result, learning, upstream, create_graph=torch.is_grad_enabled())
 
 
-def _stand_in(x: Tensor | Layout | int, learns: bool) -> Any:
+def _stand_in(x: Tensor | Layout | float, learns: bool) -> Any:
     """No derivative depends on an input that was not saved. A view keeps this pass from calling hooks."""
     if isinstance(x, Layout):
         return x.empty().fill_(1).requires_grad_(learns)
@@ -143,7 +151,5 @@ def _autocast() -> tuple[bool, torch.dtype]:
 
 def _kind_of(x: Any) -> Hashable:
     return (
-        (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
-        if isinstance(x, Tensor)
-        else (type(x), x)
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else (type(x), x)
     )

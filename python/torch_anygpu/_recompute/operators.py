@@ -36,7 +36,7 @@ _NAMES = {
     Kind.PRODUCT: "linear matmul mm bmm addmm baddbmm conv1d conv2d conv3d",
     Kind.FRESH: (
         "scaled_dot_product_attention cat stack pad arange zeros ones full zeros_like "
-        "ones_like floordiv mod size dim numel"
+        "ones_like floordiv mod size dim numel item"
     ),
     Kind.ALIAS: "getitem chunk split unbind narrow select t detach dropout einsum",
 }

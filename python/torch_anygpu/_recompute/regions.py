@@ -17,6 +17,7 @@ FEWEST_ELEMENTS = 1 << 21
 # Each reduction in a region computes all that leads to it again.
 _MOST_MEMBERS = 32
 _CHEAP = Kind.CHEAP, Kind.CHEAP_BY_RESULT, Kind.CONVERSION, Kind.RESHAPE
+_Number = int | float | torch.SymInt | torch.SymFloat
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Region:
     inputs: list[Node]
     # The numbers of the inputs that other code could change before the backward pass.
     exposed: frozenset[int]
+    # The numbers of those that nothing else reads or saves.
+    exclusive: frozenset[int]
 
     @property
     def root(self) -> Node:
@@ -56,7 +59,8 @@ def find_regions(graph: torch.fx.Graph) -> list[Region]:
         inputs = list(dict.fromkeys(read))
         if _may_pay(members, inputs):
             exposed = frozenset(number for number, x in enumerate(inputs) if not _is_private(x))
-            regions.append(Region(members, inputs, exposed))
+            exclusive = frozenset(number for number, x in enumerate(inputs) if _is_only_for(members, x))
+            regions.append(Region(members, inputs, exposed, exclusive))
     return regions
 
 
@@ -86,7 +90,7 @@ def may_be_member(node: Node) -> bool:
     return (
         kind_of(node) in _CHEAP
         and _is_plain(example_of(node))
-        and all(_is_plain(x) or isinstance(x, int | torch.SymInt) for x in inputs)
+        and all(_is_plain(x) or isinstance(x, _Number) for x in inputs)
     )
 
 
@@ -111,6 +115,11 @@ def _may_pay(members: list[Node], inputs: list[Node]) -> bool:
     )
 
 
+def _is_only_for(members: list[Node], node: Node) -> bool:
+    """Other operators may save their results."""
+    return kind_of(node) is Kind.PRODUCT and all(user in members for user in node.users)
+
+
 def _is_private(node: Node) -> bool:
     """Whether its memory is made in this graph, and reaches only operators that leave it alone."""
     sources = [x for x in node.all_input_nodes if _may_alias(node, x)]
@@ -125,7 +134,7 @@ def _stays_inside(node: Node) -> bool:
 
 
 def _may_alias(user: Node, source: Node) -> bool:
-    if isinstance(example_of(source), int | torch.SymInt):
+    if isinstance(example_of(source), _Number):
         return False
     if kind_of(user) is Kind.CONVERSION and _is_plain(example_of(user)) and _is_plain(example_of(source)):
         return bool(example_of(user).dtype == example_of(source).dtype)

@@ -34,11 +34,11 @@ find_path(VULKAN_INCLUDE vulkan/vulkan_core.h HINTS ${header_folders} REQUIRED)
 find_path(SPIRV_INCLUDE spirv/unified1/spirv.hpp HINTS ${header_folders} REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/lang/*.cpp src/math/*.cpp src/kernels/*.cpp src/ops/*.cpp src/triton/*.cpp src/vulkan/*.cpp src/queue/*.cpp)
 add_library(anygpu_core STATIC ${core_sources})
 # Each of these folders is compiled as one file, which halves its time and lets a launch's many small calls be inlined.
 set_target_properties(anygpu_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder lang math queue vulkan)
+foreach(folder lang math triton queue vulkan)
   file(GLOB_RECURSE sources src/${folder}/*.cpp)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
 endforeach()

@@ -68,6 +68,7 @@ def _register() -> None:
         _torch_tools,
         _traced_strides,
     )
+    from torch_anygpu._triton import routing
 
     backend_registration.rename_privateuse1_backend("anygpu")
     torch._register_device_module("anygpu", _device_module)
@@ -84,6 +85,7 @@ def _register() -> None:
     _old_sparse_files.install()
     _scaled_mm.install()
     _attention.install()
+    routing.install()
     if _integrations.are_on():
         _integrations.install()
 

@@ -5,13 +5,6 @@
 namespace anygpu::lang {
 namespace {
 
-Value shuffle_xor(Value x, Value distance) {
-  if (x.type() == Type::Bool) return shuffle_xor(convert(x, Type::U32), distance) != 0;
-  if (is_complex(x.type())) return complex(shuffle_xor(real(x), distance), shuffle_xor(imag(x), distance));
-  if (is_wide(x.type())) return join(x.type(), shuffle_xor(low(x), distance), shuffle_xor(high(x), distance));
-  return {x.type(), emit(Op::Shuffle, x.type(), x.node(), distance.node())};
-}
-
 // Passes the values through shared memory, as many at a time as fit in a quarter of it.
 Values exchange(Values values, Value partner) {
   const uint32_t threads = program().group_size;
@@ -100,7 +93,29 @@ void Shared::add(Value index, Value x) const {
         .literal = first_});
 }
 
+Value Shared::load_component(Value index, Value component) const {
+  return {Type::U32, emit({.op = Op::SharedLoad,
+                           .type = Type::U32,
+                           .args = {index.node(), kNoNode, component.node()},
+                           .literal = first_})};
+}
+
+void Shared::add_to_component(Value index, Value component, Value x) const {
+  emit({.op = Op::SharedAdd,
+        .type = Type::U32,
+        .args = {index.node(), typed(x, Type::U32).node(), component.node()},
+        .literal = first_});
+}
+
 void barrier() { emit(Op::Barrier, Type::Void); }
+void buffer_barrier(Among threads) { emit({.op = Op::Barrier, .literal = static_cast<uint64_t>(threads)}); }
+
+Value shuffle_xor(Value x, Value distance) {
+  if (x.type() == Type::Bool) return shuffle_xor(convert(x, Type::U32), distance) != 0;
+  if (is_complex(x.type())) return complex(shuffle_xor(real(x), distance), shuffle_xor(imag(x), distance));
+  if (is_wide(x.type())) return join(x.type(), shuffle_xor(low(x), distance), shuffle_xor(high(x), distance));
+  return {x.type(), emit(Op::Shuffle, x.type(), x.node(), distance.node())};
+}
 
 void butterfly(Variables& state, Value first, Value end,
                const std::function<void(Value, const Values&)>& step) {

@@ -18,6 +18,9 @@ class Shared {
   void store_component(Value index, Value component, Value x) const;
   // An atomic addition, for single words.
   void add(Value index, Value x) const;
+  // For vectors of words, and not for the web.
+  Value load_component(Value index, Value component) const;
+  void add_to_component(Value index, Value component, Value x) const;
   uint32_t array() const { return first_; }
 
  private:
@@ -30,6 +33,12 @@ class Shared {
 };
 
 void barrier();
+// A barrier that also orders accesses to buffers, as these threads see them. It is not for the web.
+enum class Among : uint8_t { Group = 1, Device };
+void buffer_barrier(Among threads);
+
+// The `x` of thread `thread_id() ^ distance`, which must be in the same subgroup.
+Value shuffle_xor(Value x, Value distance);
 
 // Calls `step(distance, theirs)` for distance = first, 2 * first, ... below `end`, where `theirs` is the
 // `state` of thread `thread_id() ^ distance`. Reductions and scans are both such butterflies.

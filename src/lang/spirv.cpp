@@ -1,5 +1,6 @@
 #include <spirv/unified1/GLSL.std.450.h>
 
+#include "lang/group.h"
 #include "lang/printers.h"
 #include "lang/spirv_module.h"
 
@@ -17,10 +18,16 @@ Instruction by_kind(Type type, Instruction floating, Instruction with_sign, Inst
 
 class Printer {
  public:
-  Printer(const Program& program, const Target& target) : program_(program), target_(target) {}
+  Printer(const Program& program, const Target& target)
+      : program_(program),
+        target_(target),
+        shares_buffers_(std::ranges::any_of(program.nodes, [](const Node& node) {
+          return node.op == lang::Op::Barrier && node.literal != 0;
+        })) {}
 
   Words print() {
     module_.execution_mode(ExecutionModeLocalSize, {program_.group_size, 1, 1});
+    if (program_.matrices != 0) module_.require(CapabilityVulkanMemoryModel);
     begin_block(module_.fresh());
     declare_storage();
     number_threads();
@@ -139,7 +146,10 @@ class Printer {
   // SPIRV-Cross makes valid Metal of a block's member, but not of a bare pointer.
   Id element_pointer(const Node& node, Id type) {
     Id& block = blocks_[type];
-    if (block == 0) block = module_.block({type});
+    if (block == 0) {
+      block = module_.block({type});
+      if (shares_buffers_ && program_.matrices == 0) module_.decorate_member(block, 0, DecorationCoherent);
+    }
     const Id low = parameter(node.literal), high = parameter(node.literal + 1);
     const Id cell = address(low, high, arg(node, 0), node.bytes, block);
     return module_.value(OpAccessChain, module_.pointer(StorageClassPhysicalStorageBuffer, type),
@@ -154,13 +164,14 @@ class Printer {
       module_.extension("SPV_EXT_shader_atomic_float_add");
       module_.require(CapabilityAtomicFloat32AddEXT);
     }
+    const uint32_t access = MemoryAccessAlignedMask | (shares_buffers_ ? shared_access() : 0);
     if (node.op == lang::Op::Load) {
-      const Id loaded = module_.value(OpLoad, type, {pointer, MemoryAccessAlignedMask, node.bytes});
+      const Id loaded = module_.value(OpLoad, type, {pointer, access, node.bytes});
       return node.bytes < 4 ? module_.value(OpUConvert, word_type(), {loaded}) : loaded;
     }
     if (node.op == lang::Op::Store) {
       const Id stored = node.bytes < 4 ? module_.value(OpUConvert, type, {arg(node, 1)}) : arg(node, 1);
-      return statement(OpStore, {pointer, stored, MemoryAccessAlignedMask, node.bytes});
+      return statement(OpStore, {pointer, stored, access, node.bytes});
     }
     if (program_.matrices != 0) module_.require(CapabilityVulkanMemoryModelDeviceScope);
     if (node.op != lang::Op::CompareExchange)
@@ -170,7 +181,7 @@ class Printer {
 
   Id shared_entry(const Node& node) {
     const SharedArray& array = program_.shared[node.literal];
-    const bool component = node.op == lang::Op::SharedStore && node.args[2] != kNoNode;
+    const bool component = node.op <= lang::Op::SharedAdd && node.args[2] != kNoNode;
     Words chain = {shared_[node.literal], arg(node, 0)};
     if (component) chain.push_back(arg(node, 2));
     const Id entry = module_.type(array.type, component ? 1 : array.width);
@@ -188,6 +199,14 @@ class Printer {
            (program_.matrices != 0 ? explicit_flow : 0);
   }
 
+  Id control_barrier(const Node& node) {
+    const bool is_wide = node.literal == static_cast<uint64_t>(Among::Device);
+    if (is_wide && program_.matrices != 0) module_.require(CapabilityVulkanMemoryModelDeviceScope);
+    const uint32_t buffers = node.literal != 0 ? uint32_t{MemorySemanticsUniformMemoryMask} : 0;
+    return statement(OpControlBarrier, {word(ScopeWorkgroup), word(is_wide ? ScopeDevice : ScopeWorkgroup),
+                                        word(barrier_semantics() | buffers)});
+  }
+
   Id matrix_element() {
     if (program_.matrices == kHalfMatrices) return half_type();
     module_.require(khr::kBfloatMatrix);
@@ -198,7 +217,6 @@ class Printer {
     if (!is_matrix(type)) return module_.type(type, width);
     module_.extension("SPV_KHR_cooperative_matrix");
     module_.require(khr::kMatrix);
-    module_.require(CapabilityVulkanMemoryModel);
     const uint32_t rows = type == Type::RightMatrix ? target_.matrix_depth : target_.matrix_rows;
     const uint32_t columns = type == Type::LeftMatrix ? target_.matrix_depth : target_.matrix_columns;
     const uint32_t use = static_cast<uint32_t>(type) - static_cast<uint32_t>(Type::LeftMatrix);
@@ -393,9 +411,7 @@ class Printer {
       case MatrixMultiplyAdd: return plain(khr::kMatrixMultiplyAdd);
       case Read: return module_.value(OpLoad, type, {variables_[node.literal]});
       case Write: return statement(OpStore, {variables_[node.literal], arg(node, 0)});
-      case Barrier:
-        return statement(OpControlBarrier,
-                         {word(ScopeWorkgroup), word(ScopeWorkgroup), word(barrier_semantics())});
+      case Barrier: return control_barrier(node);
       case SubgroupBarrier:
         // Lavapipe takes a subgroup's barrier for the whole group's. Its subgroups run in step, and need
         // none.
@@ -416,6 +432,7 @@ class Printer {
 
   const Program& program_;
   const Target& target_;
+  bool shares_buffers_;  // whether a thread may read what another has written
   SpirvModule module_;
   std::map<Id, Id> blocks_;  // by the type of their one member
   Id parameters_ = 0, thread_ = 0, subgroup_size_ = 0;

@@ -33,6 +33,10 @@ void SpirvModule::decorate(Id id, spv::Decoration decoration, const Words& opera
   append(decorations_, spv::OpDecorate, Words{id, word(decoration)} + operands);
 }
 
+void SpirvModule::decorate_member(Id block, uint32_t member, spv::Decoration decoration) {
+  append(decorations_, spv::OpMemberDecorate, {block, member, word(decoration)});
+}
+
 Id SpirvModule::type(spv::Op op, const Words& operands) {
   Id& id = declared_[Words{word(op)} + operands];
   if (id == 0) append(declarations_, op, Words{id = fresh()} + operands);

@@ -27,6 +27,7 @@ class SpirvModule {
   void extension(const char* name) { extensions_.insert(name); }
   void execution_mode(spv::ExecutionMode mode, const Words& operands) { modes_.insert({mode, operands}); }
   void decorate(Id id, spv::Decoration decoration, const Words& operands = {});
+  void decorate_member(Id block, uint32_t member, spv::Decoration decoration);
 
   Id type(spv::Op op, const Words& operands = {});
   Id type(Type scalar, uint32_t width = 1);

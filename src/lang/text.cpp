@@ -117,6 +117,9 @@ std::string plain_pattern(const Node& node) {
     return node.op == Xor ? "$0 != $1" : "!$0";
   if (node.op == Vector && node.width == 2) return "$t($0, $1)";
   if (node.op == SharedStore && node.args[2] != kNoNode) return "s$l[$0][$2] = $1;";
+  if (node.op == SharedLoad && node.args[2] != kNoNode) return "s$l[$0][$2]";
+  if (node.op == SharedAdd && node.args[2] != kNoNode) return "atomicAdd(&s$l[$0][$2], $1)";
+  if (node.op == Barrier && node.literal != 0) return "storageBarrier();";
   return kPatterns.at(node.op);
 }
 

@@ -99,7 +99,6 @@ def install() -> None:
     refused += [f"{part}.{name}" for part in _REFUSED_MODULES for name in _callables(vars(torch.cuda)[part])]
     for name in (*refused, *_REFUSED_UNLISTED):
         _refuse_scripts(name)
-    around("triton.runtime.jit", "JITFunction.run")(lambda *arguments, **options: _refuse("A Triton kernel"))
     around("torch.utils.cpp_extension", "_join_cuda_home")(lambda *arguments: _refuse("A CUDA extension"))
 
 

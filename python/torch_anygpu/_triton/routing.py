@@ -1,0 +1,103 @@
+"""Sends each launch to the backend of its tensors.
+
+Triton has one active driver for the process. Where that is another GPU's, ours stands in for it, in one
+thread, while a kernel runs on anygpu's tensors.
+"""
+
+import copy
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torch_anygpu._patching import Function, around, replace
+
+
+class _Visit(threading.local):
+    driver: Any = None
+
+
+_visit = _Visit()
+
+
+def install() -> None:
+    replace("triton.runtime.driver", "DriverConfig.active")(_unless_visiting)
+    around("triton.runtime.jit", "JITFunction.run")(_run)
+    around("triton.runtime.autotuner", "Autotuner.run")(_tune)
+
+
+def _unless_visiting(active: property) -> property:
+    return property(lambda config: _visit.driver or active.__get__(config))
+
+
+def _run(original: Function, kernel: Any, *arguments: Any, **options: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # without CUDA, Dynamo would trace Triton's own launcher
+        return torch.compiler.disable(_run)(original, kernel, *arguments, **options)
+    if not _is_guest(arguments, options):
+        return original(kernel, *arguments, **options)
+    _visit.driver = _guest_driver()
+    try:
+        return original(kernel, *arguments, **options)
+    finally:
+        _visit.driver = None
+
+
+def _tune(original: Function, tuner: Any, *arguments: Any, **options: Any) -> Any:
+    """A tuner keeps its timer and its choices whatever the device, so a guest gets a copy of its own."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_tune)(original, tuner, *arguments, **options)
+    if not _is_guest(arguments, options):
+        return original(tuner, *arguments, **options)
+    if "_for_anygpu" not in vars(tuner):
+        tuner._for_anygpu = copy.copy(tuner)
+        tuner._for_anygpu.cache = {}
+        vars(tuner._for_anygpu).pop("do_bench", None)
+    result = _run(original, tuner._for_anygpu, *arguments, **options)
+    tuner.best_config = tuner._for_anygpu.best_config
+    return result
+
+
+def _is_guest(arguments: Iterable[Any], options: dict[str, Any]) -> bool:
+    if _visit.driver is not None or _is_at_home():
+        return False
+    tensor = _first_tensor(arguments)
+    tensor = _first_tensor(options.values()) if tensor is None else tensor
+    return tensor is not None and bool(tensor.is_anygpu)
+
+
+def _first_tensor(values: Iterable[Any]) -> Any:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return value
+        inner = _first_tensor(value) if isinstance(value, tuple) else getattr(value, "base", None)
+        if isinstance(inner, torch.Tensor):
+            return inner
+    return None
+
+
+@functools.cache
+def _drivers() -> Any:
+    from triton.runtime import driver
+
+    return driver
+
+
+def _is_at_home() -> bool:
+    try:
+        return type(_drivers().active).__module__ == "torch_anygpu._triton.driver"
+    except RuntimeError:  # no driver is active
+        return False
+
+
+@functools.cache
+def _guest_driver() -> Any:
+    from torch_anygpu._triton.driver import Driver
+
+    class Guest(Driver):
+        def get_current_device(self) -> Any:
+            """Triton keeps compiled kernels by this, and a number would be the other driver's too."""
+            return self.get_active_torch_device()
+
+    return Guest()

@@ -1,0 +1,210 @@
+"""Triton's launches among the device's own, and what goes wrong with them."""
+
+import inspect
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime.errors import OutOfResources
+
+
+@triton.jit
+def add_one(x, out, shift, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + shift + i, tl.load(x + i) + 1)
+
+
+def place_of(kernel, words):
+    lines, first = inspect.getsourcelines(kernel.fn)
+    return f"test_runtime.py:{first + next(i for i, line in enumerate(lines) if words in line)}: "
+
+
+def assert_usable():
+    x = torch.zeros(64, device="anygpu")
+    add_one[(1,)](x, x, 0, 64)
+    assert x.tolist() == [1] * 64
+
+
+def test_launches_keep_their_order_among_fused_operators():
+    x = torch.arange(64.0, device="anygpu")
+    y = x * 2
+    for _ in range(3):
+        add_one[(2,)](y, x, 0, 32)
+        y = x * 2
+    add_one[(0,)](y, y, 0, 32)
+    assert y.tolist() == [16 * i + 14 for i in range(64)]
+
+
+def test_a_graph_replays_it():
+    x, graph = torch.zeros(64, device="anygpu"), torch.anygpu.Graph()
+    with torch.anygpu.graph(graph):
+        add_one[(1,)](x, x, 0, 64)
+        x *= 2
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [6] * 64
+
+
+def test_the_profiler_names_it():
+    with torch.profiler.profile() as profile:
+        assert_usable()
+    assert any("add_one" in event.name for event in profile.events())
+
+
+def test_torch_compile_calls_it():
+    def twice_the_next(x):
+        out = torch.empty_like(x)
+        add_one[(1,)](x, out, 0, 64)
+        return out * 2
+
+    x = torch.arange(64.0, device="anygpu")
+    compiled = torch.compile(twice_the_next)
+    for _ in range(3):
+        assert compiled(x).tolist() == [2 * i + 2 for i in range(64)]
+
+
+@pytest.mark.parametrize("shift", [32, -32, 2**30, 2**40, -(2**40)])
+def test_a_stray_store_is_skipped_and_reported(shift):
+    x, out, after = (torch.zeros(64, device="anygpu") for _ in range(3))
+    add_one[(1,)](x, out, shift, 64)
+    with pytest.raises(RuntimeError, match=place_of(add_one, "tl.store") + ".*`add_one`.*outside"):
+        torch.anygpu.synchronize()
+    assert x.tolist() == after.tolist() == [0] * 64
+    assert out.tolist() == [float(0 <= i - shift < 64) for i in range(64)]
+    assert_usable()
+
+
+@pytest.mark.parametrize("size", [0, 7, 16])
+def test_a_stray_load_gives_zero(size):
+    x, out = torch.ones(size, device="anygpu"), torch.full((1024,), 5.0, device="anygpu")
+    add_one[(1,)](x, out, 0, 1024)
+    assert out.tolist() == [2] * size + [1] * (1024 - size)
+
+
+@triton.jit
+def uncovered(x, WHICH: tl.constexpr):
+    value = tl.load(x)
+    if WHICH == "tt.elementwise_inline_asm":
+        value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int64, True, 1)
+    elif WHICH == "tt.print":
+        tl.device_print("value", value)
+    elif WHICH == "tt.int_to_ptr":
+        value = tl.load(value.to(tl.pointer_type(tl.int64)))
+    elif WHICH == "__nv_brevll":
+        value = libdevice.brev(value)
+    else:
+        value = tl.atomic_max(x, value)
+    tl.store(x, value)
+
+
+@pytest.mark.parametrize(
+    ("operation", "words"),
+    [
+        ("tt.elementwise_inline_asm", "mov.b32"),
+        ("tt.print", "device_print"),
+        ("tt.int_to_ptr", "pointer_type"),
+        ("__nv_brevll", "libdevice.brev"),
+        ("tt.atomic_rmw", "atomic_max"),
+    ],
+)
+def test_what_is_not_covered_is_named_with_its_line(operation, words):
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=f"{place_of(uncovered, words)}.*`{operation}`"):
+            uncovered[(1,)](torch.zeros(1, dtype=torch.int64, device="anygpu"), operation)
+    assert_usable()
+
+
+def test_a_tile_that_does_not_fit_is_named_with_its_line():
+    x = torch.zeros(2**20, device="anygpu")
+    with pytest.raises(OutOfResources, match=r"test_runtime.py:\d+: .*does not fit.*1048576 elements"):
+        add_one[(1,)](x, x, 0, 2**20)
+    assert_usable()
+
+
+def test_a_tensor_on_the_cpu_is_refused():
+    with pytest.raises(RuntimeError, match="given a tensor on cpu"):
+        add_one[(1,)](torch.zeros(64, device="anygpu"), torch.zeros(64), 0, 64)
+
+
+@triton.jit(debug=True)
+def checked(x):
+    tl.device_assert(tl.load(x + tl.arange(0, 64)) >= 0, 'a "negative" number')
+
+
+def test_assertions():
+    x = torch.zeros(64, device="anygpu")
+    checked[(1,)](x)
+    torch.anygpu.synchronize()
+    x[50] = -1
+    checked[(1,)](x)
+    with pytest.raises(RuntimeError, match=place_of(checked, "tl.device_assert") + '.*a "negative" number'):
+        torch.anygpu.synchronize()
+
+
+@triton.jit
+def count(x, trips):
+    total = tl.load(x)
+    for i in range(trips):
+        total = total * 3 % 1009 + i % 2
+    tl.store(x, total)
+
+
+def test_a_long_loop_is_right_or_reported():
+    x, expected = torch.ones(1, dtype=torch.int32, device="anygpu"), 1
+    for i in range(70_000):
+        expected = expected * 3 % 1009 + i % 2
+    count[(1,)](x, 70_000)
+    try:
+        assert x.item() == expected
+    except RuntimeError as error:
+        assert "lavapipe cut short" in str(error)
+
+
+def tuned_add_one():
+    configs = [triton.Config({"BLOCK": block}) for block in (2**20, 32, 64)]
+    return triton.autotune(configs, key=[], restore_value=["out"])(add_one)
+
+
+def test_autotuning_skips_what_does_not_fit():
+    x, tuned = torch.zeros(64, device="anygpu"), tuned_add_one()
+    tuned[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](x, x, 0)
+    assert x.tolist() == [1] * 64 and tuned.best_config.kwargs["BLOCK"] in (32, 64)
+
+
+def test_another_gpus_driver_keeps_its_own_tensors(monkeypatch):
+    class Other:
+        def get_current_device(self):
+            raise LookupError("the other driver was asked")
+
+    x, tuned = torch.zeros(64, device="anygpu"), tuned_add_one()
+    monkeypatch.setattr(triton.runtime.driver, "_active", other := Other())
+    kernel = triton.jit(add_one.fn)
+    kernel[(1,)](x=x, out=x, shift=0, BLOCK=64)
+    tuned[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](x, x, 0)
+    assert x.tolist() == [2] * 64
+    assert triton.runtime.driver.active is other and 0 not in kernel.device_caches and not tuned.cache
+    with pytest.raises(LookupError, match="the other driver"):
+        kernel[(1,)](x.cpu(), x.cpu(), 0, 64)
+
+
+def test_triton_is_not_imported_unasked(run_python):
+    code = "import sys, torch; torch.ones(2, device='anygpu').sum().item(); print('triton' in sys.modules)"
+    assert run_python("-c", code).stdout == "False\n"
+
+
+def test_triton_imports_no_pytorch_for_our_sake(run_python):
+    code = "import sys, triton; print('anygpu' in triton.backends.backends, 'torch' in sys.modules)"
+    assert run_python("-c", code).stdout == "True False\n"
+
+
+def test_inductor_is_not_told_that_it_can_write_triton():
+    from torch.utils._triton import has_triton, has_triton_package
+
+    assert triton.runtime.driver.active.get_active_torch_device() == torch.device("anygpu", 0)
+    assert has_triton_package() and has_triton() == torch.cuda.is_available()
+
+
+def test_the_example(run_python):
+    assert "anygpu" in run_python("examples/triton_softmax.py", "anygpu").stdout

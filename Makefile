@@ -35,7 +35,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-gptq test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-gptq test-triton test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -90,15 +90,25 @@ build/libraries/requirements.txt: tests/libraries/requirements.txt $(ENVIRONMENT
 test-libraries: build build/libraries/requirements.txt
 	build/libraries/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/libraries $(ARGS)
 
+define layer_on_libraries
+build/libraries/bin/python -m venv --clear --system-site-packages $(@D)
+echo "import site; site.addsitedir('$(call site_packages,build/libraries)')" > "$(call site_packages,$(@D))/libraries.pth"
+$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+cp $< $@
+endef
+
 # A layer on top of those, since peft imports GPTQModel wherever it is installed, which would change the other tests.
 build/gptq/requirements.txt: tests/libraries/gptq-requirements.txt build/libraries/requirements.txt
-	build/libraries/bin/python -m venv --clear --system-site-packages $(@D)
-	echo "import site; site.addsitedir('$(call site_packages,build/libraries)')" > "$(call site_packages,$(@D))/libraries.pth"
-	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
-	cp $< $@
+	$(layer_on_libraries)
 
 test-gptq: build build/gptq/requirements.txt
 	build/gptq/bin/python -m pytest -q tests/libraries/test_gptq.py $(ARGS)
+
+build/triton/requirements.txt: tests/triton/requirements.txt build/libraries/requirements.txt
+	$(layer_on_libraries)
+
+test-triton: build build/triton/requirements.txt
+	build/triton/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/triton $(ARGS)
 
 # With conda-forge's CPU build of that PyTorch, on whichever Python it exists for, or else with PyPI's.
 build/torch-%/environment.yml: environment.yml

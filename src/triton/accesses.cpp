@@ -5,25 +5,34 @@
 namespace anygpu::triton {
 namespace {
 
-// The layout of an access, and how it falls into vectors.
+using Slots = std::vector<uint32_t>;
+
+// A thread loads at most this many elements again rather than get them from other threads.
+constexpr uint32_t kMostReloaded = 16;
+
+// That of `held` if it is coalesced, since no elements then have to move.
+Layout layout_for_access(const Lowering& lowering, const Operation& op, const Ids& held) {
+  Layout layout = lowering.layout_of(held);
+  const std::optional<Vectors> vectors = lowering.analysis.vectors(op);
+  if (!vectors) return layout;
+  const TileType& type = lowering.type(op.operands[0]);
+  const uint32_t first = type.first_bit(vectors->axis);
+  const uint32_t run = std::countr_one(layout.mask(Layout::kRegister) >> first);
+  const bool is_coalesced = run < type.axes[vectors->axis] && run <= 4 && layout.sources[first + run] == 0;
+  return is_coalesced ? layout : lowering.usual_layout(type, vectors->axis);
+}
+
+// One thread's part of an access, and how it falls into vectors.
 struct Addresses {
-  // `held` are the operands whose layout it should keep if it can.
-  Addresses(Lowering& lowering, const Operation& op, const Ids& held) {
+  Addresses(Lowering& lowering, const Operation& op, Layout chosen) : layout(std::move(chosen)) {
     const Access access = access_of(op).value();
     const TileType& type = lowering.type(access.pointer);
-    const std::optional<Vectors> vectors = lowering.analysis.vectors(op);
     dtype = type.dtype;
     origins = lowering.analysis[access.pointer].origins;
-    layout = lowering.layout_of(held);
-    if (vectors) {
+    if (const auto vectors = lowering.analysis.vectors(op); vectors && lowering.memory.has_vectors(origins)) {
       first_bit = type.first_bit(vectors->axis);
-      const uint32_t length = type.axes[vectors->axis];
-      const uint32_t run =
-          std::min<uint32_t>(std::countr_one(layout.mask(Layout::kRegister) >> first_bit), length);
-      const bool is_coalesced = run < length && run <= 4 && layout.sources[first_bit + run] == 0;
-      if (!is_coalesced) layout = lowering.usual_layout(type, vectors->axis);
       const uint32_t in_registers = std::countr_one(layout.mask(Layout::kRegister) >> first_bit);
-      if (lowering.memory.has_vectors(origins)) width = 1U << std::min(vectors->bits, in_registers);
+      width = 1U << std::min(vectors->bits, in_registers);
     }
     pointers = lowering.values(access.pointer, layout);
     masks = access.mask ? lowering.values(*access.mask, layout)
@@ -31,8 +40,8 @@ struct Addresses {
   }
 
   // The registers of each vector.
-  std::vector<std::vector<uint32_t>> vectors() const {
-    std::vector<std::vector<uint32_t>> all;
+  std::vector<Slots> vectors() const {
+    std::vector<Slots> all;
     for (uint32_t slot = 0; slot < layout.registers(); ++slot) {
       const uint32_t index = layout.index_of(slot);
       if ((index >> first_bit) % width != 0) continue;
@@ -128,27 +137,12 @@ Value change_atomically(const Memory::Element& element, std::string_view kind, V
   return old;
 }
 
-bool is_used(const Region& body, Id value) {
-  bool found = false;
-  walk(body, [&](const Operation& op) {
-    found |= std::ranges::count(op.operands, value) != 0;
-    for (const Region& region : op.regions) found |= std::ranges::count(region.results, value) != 0;
-  });
-  return found;
-}
-
-}  // namespace
-
 // Every thread loads something, from the storage's start if need be, so that no branch keeps loads apart.
-void lower_load(Lowering& lowering, const Operation& op) {
-  const Addresses at(lowering, op, {op.operands[0]});
-  const Values others = op.operands.size() > 2 ? lowering.values(op.operands[2], at.layout)
+Values load_in(Lowering& lowering, const Operation& op, const Layout& layout) {
+  const Addresses at(lowering, op, layout);
+  const Values others = op.operands.size() > 2 ? lowering.values(op.operands[2], layout)
                                                : Values(at.pointers.size(), constant_of(at.dtype, {}));
-  const bool is_volatile = op.attribute("isVolatile").starts_with("true");
-  if (is_volatile) lowering.memory.wait(Among::Device);
-  lowering.memory.order(at.origins, false);
-
-  const auto load = [&](Value pointer, const std::vector<uint32_t>& slots) {
+  const auto load = [&](Value pointer, const Slots& slots) {
     Values elements;
     for (const uint32_t slot : slots) elements.push_back(others[slot]);
     Values words = packed(at.dtype, elements);
@@ -160,32 +154,60 @@ void lower_load(Lowering& lowering, const Operation& op) {
     return elements;
   };
   const bool checks_first = lowering.analysis[op.operands[0]].first_may_differ && at.width > 1;
-  const auto start_of = [&](const std::vector<uint32_t>& slots) {
+  const auto start_of = [&](const Slots& slots) {
     return checks_first ? at.pointers[slots[1]] - size_of(at.dtype) : at.pointers[slots[0]];
   };
-  Share share = {at.layout, Values(at.pointers.size())};
-  for (const std::vector<uint32_t>& slots : at.vectors()) {
+  Values values(at.pointers.size());
+  for (const Slots& slots : at.vectors()) {
     const Values elements = load(start_of(slots), slots);
-    for (size_t i = 0; i < slots.size(); ++i) share.values[slots[i]] = elements[i];
+    for (size_t i = 0; i < slots.size(); ++i) values[slots[i]] = elements[i];
   }
-  for (const std::vector<uint32_t>& slots : checks_first ? at.vectors() : decltype(at.vectors())()) {
-    Value& first = share.values[slots[0]];
+  if (!checks_first) return values;
+  for (const Slots& slots : at.vectors()) {
+    Value& first = values[slots[0]];
     const Value pointer = at.pointers[slots[0]];
     first = choose(
         pointer == start_of(slots), [&] { return first; }, [&] { return load(pointer, {slots[0]})[0]; });
   }
-  // Threads must agree on what they branch by.
-  if (is_volatile) share.values = lowering.threads.from_owners(share);
-  lowering.tile_of[op.results[0]] = lowering.tiles.held(std::move(share));
+  return values;
+}
+
+// What is broadcast from memory that nothing writes comes sooner from the cache than from other threads.
+Tile reloadable(Lowering& lowering, const Operation& op, const Tile& loaded) {
+  const auto compute = [&lowering, &op, loaded](const Layout& to) {
+    const bool is_near = to == loaded->layout || !lowering.threads.has_copies(to);
+    return is_near || to.registers() > kMostReloaded ? lowering.tiles.values(loaded, to)
+                                                     : load_in(lowering, op, to);
+  };
+  return std::make_shared<TileValue>(TileValue{compute, loaded->layout});
+}
+
+}  // namespace
+
+void lower_load(Lowering& lowering, const Operation& op) {
+  const Origins& origins = lowering.analysis[op.operands[0]].origins;
+  const bool is_volatile = op.attribute("isVolatile").starts_with("true");
+  const bool is_constant = !is_volatile && lowering.memory.is_constant(origins);
+  if (is_volatile) lowering.memory.wait(Among::Device);
+  lowering.memory.order(origins, false);
+  Share share = {layout_for_access(lowering, op, {op.operands[0]})};
+  share.values = load_in(lowering, op, share.layout);
+  // Threads must agree on what they branch by, also while other programs change it.
+  const bool may_change = is_volatile || (!is_constant && lowering.analysis.has("tt.atomic"));
+  if (may_change) share.values = lowering.threads.from_owners(share);
+  const Tile loaded = lowering.tiles.held(std::move(share));
+  const auto is_held = [&](Id operand) { return lowering.tile_of[operand]->layout.has_value(); };
+  lowering.tile_of[op.results[0]] =
+      is_constant && std::ranges::none_of(op.operands, is_held) ? reloadable(lowering, op, loaded) : loaded;
 }
 
 void lower_store(Lowering& lowering, const Operation& op) {
-  const Addresses at(lowering, op, {op.operands[1], op.operands[0]});
+  const Addresses at(lowering, op, layout_for_access(lowering, op, {op.operands[1], op.operands[0]}));
   const Values values = lowering.values(op.operands[1], at.layout);
   lowering.memory.order(at.origins, true);
   const Value is_owner = lowering.threads.is_owner(at.layout);
   Value is_stray = constant(Type::Bool, 0);
-  for (const std::vector<uint32_t>& slots : at.vectors()) {
+  for (const Slots& slots : at.vectors()) {
     Values elements;
     for (const uint32_t slot : slots) elements.push_back(values[slot]);
     const auto store = [&, words = packed(at.dtype, elements)](const Memory::Element& element) {
@@ -197,18 +219,18 @@ void lower_store(Lowering& lowering, const Operation& op) {
 }
 
 void lower_atomic(Lowering& lowering, const Operation& op) {
-  const bool swaps = op.name == "tt.atomic_cas", has_result = is_used(lowering.module.body, op.results[0]);
+  const bool swaps = op.name == "tt.atomic_cas", has_result = lowering.analysis.is_used(op.results[0]);
   const Id operand = op.operands[swaps ? 2 : 1];
-  const Addresses at(lowering, op, {operand, op.operands[0]});
+  const Addresses at(lowering, op, layout_for_access(lowering, op, {operand, op.operands[0]}));
   if (size_of(at.dtype) == 8 && (op.keyword() != "add" || has_result))
     throw Unsupported("a 64-bit atomic operation other than an integer addition whose result is unused");
   const Values values = lowering.values(operand, at.layout);
   const Values expected = swaps ? lowering.values(op.operands[1], at.layout) : Values(values.size());
 
-  // Another program can learn of this one only through an atomic result, or by loading what is written.
+  // A kernel that only sums into memory has nothing to release.
   const auto says = [&](const char* word) { return op.text.find(word) != std::string::npos; };
   const Touched all = lowering.analysis.touched(lowering.module.body);
-  const bool guards_data = (all.written & ~at.origins).any() || (all.written & all.read).any() || has_result;
+  const bool guards_data = lowering.analysis.has("tt.store") || (all.written & all.read).any() || has_result;
   if (guards_data && (says("acq_rel,") || says("release,"))) lowering.memory.wait(Among::Device);
   lowering.memory.order(at.origins, true);
 
@@ -224,9 +246,8 @@ void lower_atomic(Lowering& lowering, const Operation& op) {
   lowering.inputs.reports.fail_if(op, is_stray);
   if (!has_result) return;
   if (says("acq_rel,") || says("acquire,")) lowering.memory.wait(Among::Device);
-  const bool has_copies = std::cmp_less(std::popcount(at.layout.thread_mask()), lowering.threads.bits());
-  lowering.tile_of[op.results[0]] = lowering.tiles.held(
-      {at.layout, has_copies ? lowering.threads.from_owners({at.layout, old}) : Values(old)});
+  lowering.tile_of[op.results[0]] =
+      lowering.tiles.held({at.layout, lowering.threads.from_owners({at.layout, old})});
 }
 
 }  // namespace anygpu::triton

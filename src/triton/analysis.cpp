@@ -76,6 +76,21 @@ Analysis::Analysis(const Module& module)
   study(module.body);
 }
 
+bool Analysis::has(std::string_view name) const {
+  bool found = false;
+  walk(module_.body, [&](const Operation& op) { found |= op.name.starts_with(name); });
+  return found;
+}
+
+bool Analysis::is_used(Id value) const {
+  bool found = false;
+  walk(module_.body, [&](const Operation& op) {
+    found |= std::ranges::count(op.operands, value) != 0;
+    for (const Region& region : op.regions) found |= std::ranges::count(region.results, value) != 0;
+  });
+  return found;
+}
+
 bool Analysis::is_zero(Id value) const {
   const Operation* op = definition(value);
   return op != nullptr && op->name == "arith.constant" && literal_of(*op).is_zero();

@@ -59,6 +59,9 @@ class Analysis {
   const Facts& operator[](Id value) const { return facts_[value]; }
   // Null for a region's argument.
   const Operation* definition(Id value) const { return definitions_[value]; }
+  // Whether the name of any operation starts so.
+  bool has(std::string_view name) const;
+  bool is_used(Id value) const;
   bool is_zero(Id value) const;
   // Whether a tile is one number throughout.
   bool is_uniform(Id value) const;

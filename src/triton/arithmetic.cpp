@@ -11,8 +11,23 @@ using Binary = Value (*)(Value, Value);
 bool is_narrow_float(DType dtype) { return is_floating(dtype) && size_of(dtype) < 4; }
 uint32_t low_mask(DType dtype) { return dtype == DType::Bool ? 1 : (1U << 8 * size_of(dtype)) - 1; }
 
-// Metal's compiler may assume that there is no NaN and no infinity.
-bool has_quick_floats(Value x) { return x.type() == Type::F32 && !target().tuning.through_metal; }
+// Otherwise a compiler may assume that there is no NaN and no infinity.
+bool has_quick_floats(Value x) {
+  return x.type() == Type::F32 && (target().floats.keeps_specials & 32) != 0 && !target().tuning.through_metal;
+}
+
+Value is_less(Value a, Value b) { return has_quick_floats(a) ? a < b : math::less(a, b); }
+Value is_no_number(Value x) { return has_quick_floats(x) ? !(x <= std::numeric_limits<double>::infinity()) : math::is_nan(x); }
+
+// Each step of bfloat16 arithmetic is rounded, which would cost more than its memory does. Half a unit is
+// added as a float, which leaves a NaN one. Subnormals are cut off, where the step has not flushed them.
+Value round_result(DType dtype, Value x) {
+  if (dtype != DType::BF16 || !has_quick_floats(x) || !target().has(kFma) || target().has(kBfloat16))
+    return to_register(dtype, x);
+  const Value power = bitcast(bitcast(x, Type::U32) & 0xff800000U, Type::F32);
+  const Value raised = bitcast(fma(power, 0x1p-8, x), Type::U32), is_tie = (raised & 0xffff) == 0;
+  return (raised & select(is_tie, u32(0xfffe0000U), 0xffff0000U)) >> 16;
+}
 
 Value shifted_out(Value x, Value count, Value shifted) {
   return select(bitcast(count, unsigned_type(count.type())) < 8 * size_of(x.type()), shifted, 0);
@@ -201,7 +216,7 @@ Formula formula_of(const Module& module, const Operation& op) {
   return [=](const Values& x) {
     Values numbers;
     for (size_t i = 0; i < x.size(); ++i) numbers.push_back(number_in(dtypes[i], x[i]));
-    return to_register(to, function(numbers));
+    return round_result(to, function(numbers));
   };
 }
 
@@ -215,12 +230,7 @@ Value quick_exp(Value x) { return has_quick_floats(x) ? quick_exp2(x * std::numb
 
 Value quick_divide(Value a, Value b) { return has_quick_floats(a) ? a / b : math::divide(a, b); }
 
-Value max_number(Value a, Value b) {
-  return select((has_quick_floats(a) ? a < b : math::less(a, b)) || math::is_nan(a), b, a);
-}
-
-Value min_number(Value a, Value b) {
-  return select((has_quick_floats(a) ? b < a : math::less(b, a)) || math::is_nan(a), b, a);
-}
+Value max_number(Value a, Value b) { return select(is_less(a, b) || is_no_number(a), b, a); }
+Value min_number(Value a, Value b) { return select(is_less(b, a) || is_no_number(a), b, a); }
 
 }  // namespace anygpu::triton

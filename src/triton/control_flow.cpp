@@ -78,7 +78,7 @@ bool trace_loop(Lowering& lowering, const Operation& op, bool may_adapt) {
   std::deque<LoopVariable> variables;
   for (size_t i = 0; i < names.size(); ++i)
     variables.emplace_back(lowering, names[i], op.operands[i + (counts ? 3 : 0)], body.results[i]);
-  Variable counter(counts ? lowering.scalar(op.operands[0]) : u32(0)), goes_on(constant(Type::Bool, 0));
+  Variable counter(counts ? lowering.scalar(op.operands[0]) : u32(0));
   const auto read_variables = [&](const Ids& into) {
     for (size_t i = 0; i < into.size(); ++i) lowering.tile_of[into[i]] = variables[i].read();
   };
@@ -105,8 +105,7 @@ bool trace_loop(Lowering& lowering, const Operation& op, bool may_adapt) {
         lowering.tile_of[body.arguments[i]] = lowering.tile_of[passed];
       }
     }
-    goes_on = counts ? is_below_end() : lowering.scalar(first.results[0]);
-    break_unless(goes_on);
+    break_unless(counts ? is_below_end() : lowering.scalar(first.results[0]));
     lowering.run(body);
     std::vector<Values> nexts;
     for (const LoopVariable& variable : variables) nexts.push_back(variable.next());
@@ -115,8 +114,6 @@ bool trace_loop(Lowering& lowering, const Operation& op, bool may_adapt) {
   };
   repeat([&] { lowering.tiles.scoped(take_trip); });
   lowering.memory.unordered = unordered;
-  if (lowering.inputs.reports.codes.contains(&op))
-    lowering.inputs.reports.fail_if(op, counts ? is_below_end() : Value(goes_on));
 
   if (counts) read_variables(op.results);
   for (size_t i = 0; i < results.size(); ++i)

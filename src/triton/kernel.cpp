@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "kernels/operand.h"
+#include "lang/opaque.h"
 #include "lang/trace.h"
-#include "math/bits.h"
 #include "triton/lowering.h"
 
 namespace anygpu::triton {
@@ -18,7 +18,8 @@ struct Kernel {
   size_t pointers = 0, integers = 0, floats = 0;
   const Operation* largest = nullptr;  // the first operation that gives the largest tile
   std::vector<const Operation*> products;
-  // What operations may report. Loops do only on lavapipe.
+  const Operation* first_loop = nullptr;
+  // What operations may report. The loop does only on lavapipe.
   std::vector<std::pair<const Operation*, std::string>> faults;
 };
 
@@ -33,14 +34,20 @@ constexpr uint32_t kFewestLanes = 4;
 
 Module covered(Module module) { return check_coverage(module), module; }
 
-bool is_loop(const Operation& op) { return op.name == "scf.for" || op.name == "scf.while"; }
+// Once a thread has used up its trips, each loop ends after its first.
+Value has_lost_trips() {
+  Variable trips(u32(0));
+  loop(opaque(u32(2)), [&](Value) { trips = trips + 1; });
+  return trips != 2;
+}
 
 Schedule choose_schedule(const Target& target, const Kernel& kernel, int64_t warps) {
   const Module& module = kernel.module;
   const uint32_t elements = kernel.largest != nullptr ? 1U << module.type_of(*kernel.largest).bits() : 1;
   const auto product = std::ranges::find_if(
       kernel.products, [&](const Operation* op) { return suits_matrices(target, module, *op); });
-  const bool multiplies = product != kernel.products.end();
+  const bool has_subgroups = target.has(kSubgroups),
+             multiplies = has_subgroups && product != kernel.products.end();
   const uint64_t with_matrices = uint64_t{target.max_subgroups} * target.subgroup_size;
 
   uint64_t wanted =
@@ -57,10 +64,10 @@ Schedule choose_schedule(const Target& target, const Kernel& kernel, int64_t war
   Schedule schedule = {.thread_bits = static_cast<uint32_t>(std::countr_zero(threads)), .lane_bits = 0};
   if (multiplies) {
     schedule.matrices = module.types[(*product)->operands[0]].dtype;
-  } else if (has_matrices(target, DType::F16) && threads <= with_matrices) {
+  } else if (has_subgroups && has_matrices(target, DType::F16) && threads <= with_matrices) {
     schedule.matrices = DType::F16;  // only so that shuffles reach a whole subgroup
   }
-  if (target.has(kSubgroups) && threads >= target.largest_subgroup)
+  if (schedule.matrices || (has_subgroups && threads >= target.largest_subgroup))
     schedule.lane_bits = std::countr_zero(
         schedule.matrices ? target.subgroup_size : std::min(kFewestLanes, target.largest_subgroup));
   return schedule;
@@ -136,7 +143,9 @@ Kernel::Kernel(std::string_view text)
     if (const auto access = access_of(op); access && access->writes)
       may_report(" tried to write outside its tensor's storage");
     if (op.name == "tt.assert") may_report(" failed an assertion: " + op.quoted());
-    if (is_loop(op)) may_report(" has a loop that lavapipe cut short, as it does after 65,535 trips");
+    if (first_loop != nullptr || (op.name != "scf.for" && op.name != "scf.while")) return;
+    first_loop = &op;
+    may_report(" has loops that lavapipe cut short, as it does after 65,535 trips in all");
   });
 }
 
@@ -188,7 +197,7 @@ void launch(kernels::Launcher& launcher, const Kernel& kernel, const Call& call)
   const kernels::Divisor columns = launch.divisor(call.grid[0]), rows = launch.divisor(call.grid[1]);
   const kernels::Param layers = launch.param(call.grid[2]);
   for (const auto& [op, message] : kernel.faults) {
-    if (is_loop(*op) && !gpu.is_lavapipe) continue;
+    if (op == kernel.first_loop && !gpu.is_lavapipe) continue;
     const kernels::Operand fault = launcher.fault(message, false);
     if (inputs.reports.codes.empty()) inputs.reports.status = launch.bind(fault.view, true);
     inputs.reports.codes[op] = launch.param(fault.words[0]);
@@ -208,6 +217,8 @@ void launch(kernels::Launcher& launcher, const Kernel& kernel, const Call& call)
                                                  : read_scalar(type.dtype, arguments[i]));
     }
     Lowering(module, kernel.analysis, schedule, inputs).run(module.body);
+    if (inputs.reports.codes.contains(kernel.first_loop))
+      inputs.reports.fail_if(*kernel.first_loop, has_lost_trips());
   });
 }
 

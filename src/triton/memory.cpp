@@ -36,11 +36,16 @@ bool Memory::has_vectors(const Origins& origins) const {
   return true;
 }
 
-void Memory::order(const Origins& origins, bool writes) {
-  Origins reached;
+Origins Memory::aliases_of(const Origins& origins) const {
+  Origins aliases;
   for (size_t i = 0; i < windows_.size(); ++i) {
-    if (origins[i]) reached |= windows_[i].aliases;
+    if (origins[i]) aliases |= windows_[i].aliases;
   }
+  return aliases;
+}
+
+void Memory::order(const Origins& origins, bool writes) {
+  const Origins reached = aliases_of(origins);
   if ((reached & (writes ? unordered.written | unordered.read : unordered.written)).any()) wait(Among::Group);
   (writes ? unordered.written : unordered.read) |= origins;
 }

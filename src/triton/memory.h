@@ -11,7 +11,7 @@ namespace anygpu::triton {
 struct Window {
   uint32_t binding;
   kernels::Param begin, size;  // in bytes
-  Origins aliases;             // the arguments that share it
+  Origins aliases;             // the arguments that share it, if any of them writes
   bool has_vectors;            // whether it is a whole number of the widest vectors
 };
 
@@ -39,6 +39,8 @@ class Memory {
   // One for each window that `pointer` may lead into. At most one is inside, and only if `wanted` holds.
   std::vector<Element> locate(Value pointer, const Origins& origins, DType dtype, Value wanted) const;
   bool has_vectors(const Origins& origins) const;
+  // Whether the kernel leaves their storages alone.
+  bool is_constant(const Origins& origins) const { return aliases_of(origins).none(); }
 
   // Other threads than the one that wrote an element may read it, so a barrier goes in before an access that
   // could conflict with one since the last.
@@ -48,6 +50,8 @@ class Memory {
   Touched unordered;
 
  private:
+  Origins aliases_of(const Origins& origins) const;
+
   const std::vector<Window>& windows_;
 };
 

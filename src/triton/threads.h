@@ -36,13 +36,16 @@ class Threads {
 
   uint32_t bits() const { return bits_; }
   uint32_t lane_bits() const { return lane_bits_; }
+  bool has_copies(const Layout& layout) const { return layout.thread_mask() != (1U << bits_) - 1; }
   // Of the threads that hold copies, one.
   Value is_owner(const Layout& layout) const;
 
   // The same tile in another layout.
   Values move(const Share& share, const Layout& to);
   // The owners' values, in all the threads that should hold copies.
-  Values from_owners(const Share& share) { return exchange(share, share.layout); }
+  Values from_owners(const Share& share) {
+    return has_copies(share.layout) ? exchange(share, share.layout) : share.values;
+  }
 
   uint32_t capacity() const;  // in words
   const Shared& memory() const { return memory_; }

@@ -1,4 +1,4 @@
-"""Draws small Triton kernels. As a script, it runs a file of them on the CPU, for Triton's interpreter.
+"""Draws small Triton kernels. As a script, it runs a file of them on a device, and saves the outputs.
 
 All numbers are small and whole, so every order of summation gives the same bits.
 """
@@ -8,6 +8,8 @@ import runpy
 import sys
 
 import torch
+
+import torch_anygpu
 
 DTYPES = [torch.float32, torch.float16, torch.int8, torch.int16, torch.int32, torch.int64]
 LENGTHS = [1, 2, 4, 8, 16, 16, 32, 32, 64]
@@ -139,7 +141,8 @@ class Drawing:
 
 def source_of(seeds):
     kernels = (
-        f"@triton.jit\ndef kernel_{seed}(x0, x1, out, odd, even):\n{Drawing(seed).kernel()}\n" for seed in seeds
+        f"@triton.jit\ndef kernel_{seed}(x0, x1, out, odd, even):\n{Drawing(seed).kernel()}\n"
+        for seed in seeds
     )
     return "import triton\nimport triton.language as tl\n\n" + "\n".join(kernels)
 
@@ -161,4 +164,6 @@ def kernels_in(path):
 
 
 if __name__ == "__main__":
-    torch.save({seed: run(kernel, seed, "cpu") for seed, kernel in kernels_in(sys.argv[1]).items()}, sys.argv[2])
+    source, device, answers = sys.argv[1:]
+    torch_anygpu.enable()
+    torch.save({seed: run(kernel, seed, device) for seed, kernel in kernels_in(source).items()}, answers)

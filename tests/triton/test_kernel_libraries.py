@@ -9,6 +9,8 @@ from liger_kernel.ops.rope import LigerRopeFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from triton.runtime.autotuner import Autotuner
 
+from torch_anygpu._triton import launcher
+
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 # Of the error's norm to the answer's.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -41,6 +43,49 @@ def test_rms_norm(dtype, shape):
         torch.randn(shape),
         torch.randn(shape[-1]),
     )
+
+
+def test_rms_norm_of_many_short_rows():
+    check(
+        lambda x, weight: LigerRMSNormFunction.apply(x, weight, 1e-6),
+        lambda x, weight: F.rms_norm(x, (16,), weight, 1e-6),
+        torch.float32,
+        torch.randn(32771, 16),
+        torch.randn(16),
+    )
+
+
+def test_rms_norm_gets_more_than_one_program_for_its_gradients(monkeypatch):
+    grids, launch = [], launcher._launch
+    monkeypatch.setattr(launcher, "_launch", lambda *given: (grids.append(given[0][2]), launch(*given)))
+    x, weight = (torch.ones(shape, device="anygpu", requires_grad=True) for shape in [(37, 1008), 1008])
+    LigerRMSNormFunction.apply(x, weight, 1e-6).sum().backward()
+    assert len(grids) == 2 and grids[1] > 1
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_llama_with_ligers_layers(compiles, monkeypatch):
+    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
+    from transformers.models.llama import modeling_llama as llama
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "vocab_size": 50}
+    config, tokens = llama.LlamaConfig(num_hidden_layers=1, **sizes), torch.randint(50, (2, 9))
+
+    def gradients(model, tokens):
+        model(tokens, labels=tokens).loss.backward()
+        return [weight.grad.cpu() for weight in model.parameters()]
+
+    plain = llama.LlamaForCausalLM(config)
+    expected = gradients(plain, tokens)
+    monkeypatch.setattr(llama, "LlamaRMSNorm", LigerRMSNorm)
+    monkeypatch.setattr(llama, "LlamaMLP", LigerSwiGLUMLP)
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", liger_rotary_pos_emb)
+    model = llama.LlamaForCausalLM(config).to("anygpu")
+    model.load_state_dict(plain.state_dict())
+    if compiles:
+        model.model.layers[0].post_attention_layernorm.compile()
+        model.model.layers[0].mlp.compile()
+    torch.testing.assert_close(gradients(model, tokens.to("anygpu")), expected)
 
 
 @DTYPES

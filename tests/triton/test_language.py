@@ -75,6 +75,21 @@ def test_float_functions():
 
 
 @triton.jit
+def narrow_arithmetic(x, y, out):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    a, b = tl.load(x + i), tl.load(y + i)
+    tl.store(out + i, (a * b - a) + b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_each_step_of_narrow_floats_rounds_to_even(dtype):
+    specials = torch.tensor([*SPECIALS, torch.finfo(dtype).max, 1 - torch.finfo(dtype).eps / 2])
+    pairs = torch.cartesian_prod(specials, specials)
+    a, b = torch.cat([pairs, torch.randn(8192 - len(pairs), 2)]).to(dtype).T.contiguous()
+    assert_equal(launch(narrow_arithmetic, (8,), a, b, torch.empty_like(a))[2], (a * b - a) + b)
+
+
+@triton.jit
 def integer_functions(x, y, out, N: tl.constexpr):
     i = tl.arange(0, N)
     a, b = tl.load(x + i), tl.load(y + i)
@@ -98,7 +113,9 @@ def product(a, b, out, m, n, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexp
     rows, columns = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N)
     depth = tl.arange(0, K)
     a += (rows % m)[:, None] * k + depth[None, :]
-    b += depth[:, None] + (columns % n)[None, :] * k if TURNED else depth[:, None] * n + (columns % n)[None, :]
+    b += (
+        depth[:, None] + (columns % n)[None, :] * k if TURNED else depth[:, None] * n + (columns % n)[None, :]
+    )
     sums = tl.zeros((M, N), out.dtype.element_ty)
     for done in range(0, k, K):
         left = tl.load(a, mask=depth[None, :] < k - done, other=0)
@@ -138,6 +155,45 @@ def batched_product(a, b, out):
 def test_batched_products():
     a, b, c = torch.randn(3, 2, 16, 16)
     assert_close(launch(batched_product, (1,), a, b, c)[2], a @ b.mT + c)
+
+
+@triton.jit
+def large_tiles(x, scales, turned, sums, products, N: tl.constexpr):
+    i, j = tl.arange(0, N)[:, None], tl.arange(0, N)[None, :]
+    tile = tl.load(x + i * N + j) * tl.load(scales + i) + tl.load(scales + j)
+    tl.store(turned + i * N + j, tile.T)
+    tl.store(sums + j, tl.sum(tile, 0, keep_dims=True))
+    narrow = tl.reshape(tile, (N // 4, 4 * N)).to(tl.float16)
+    k = tl.arange(0, N // 4)
+    tl.store(products + k[:, None] * (N // 4) + k[None, :], tl.dot(narrow, narrow.T))
+
+
+def test_tiles_that_pass_through_shared_memory_in_pieces():
+    x, scales = torch.randint(-3, 4, (128, 128)).float(), torch.randint(-3, 4, (128,)).float()
+    outputs = torch.empty(128, 128), torch.empty(128), torch.empty(32, 32)
+    _, _, turned, sums, products = launch(large_tiles, (1,), x, scales, *outputs, 128)
+    tile = x * scales[:, None] + scales
+    assert_equal(turned, tile.T)
+    assert_equal(sums, tile.sum(0))
+    assert_equal(products, tile.view(32, 512) @ tile.view(32, 512).T)
+
+
+@triton.jit
+def narrowing(x, out, bits):
+    i = tl.arange(0, 64)
+    value = tl.load(x + i)
+    tl.store(out + i, value.to(tl.bfloat16, fp_downcast_rounding="rtz"))
+    words = value.to(tl.int32, bitcast=True)
+    tl.store(bits + i, libdevice.popc(words) + 100 * libdevice.clz(words))
+
+
+def test_cutting_off_and_counting_bits():
+    x = torch.randn(64)
+    _, out, bits = launch(narrowing, (1,), x, torch.empty(64), torch.empty(64, dtype=torch.int32))
+    words = x.view(torch.int32)
+    assert_equal(out, (words & -65536).view(torch.float32))
+    unsigned = [word % 2**32 for word in words.tolist()]
+    assert bits.tolist() == [word.bit_count() + 100 * (32 - word.bit_length()) for word in unsigned]
 
 
 @triton.jit
@@ -308,14 +364,21 @@ def philox(seed, counter):
     words, key, mask = [counter, 0, 0, 0], [seed & 0xFFFFFFFF, seed >> 32], 0xFFFFFFFF
     for _ in range(10):
         first, second = 0xD2511F53 * words[0], 0xCD9E8D57 * words[2]
-        words = [second >> 32 ^ words[1] ^ key[0], second & mask, first >> 32 ^ words[3] ^ key[1], first & mask]
+        words = [
+            second >> 32 ^ words[1] ^ key[0],
+            second & mask,
+            first >> 32 ^ words[3] ^ key[1],
+            first & mask,
+        ]
         key = [key[0] + 0x9E3779B9 & mask, key[1] + 0xBB67AE85 & mask]
     return words[0]
 
 
 def test_random_numbers():
     seed = 2**63 + 12345
-    words, uniform, normal = launch(draw, (1,), torch.empty(4096, dtype=torch.int64), *torch.empty(2, 4096), seed)
+    words, uniform, normal = launch(
+        draw, (1,), torch.empty(4096, dtype=torch.int64), *torch.empty(2, 4096), seed
+    )
     assert (words & 0xFFFFFFFF).tolist() == [philox(seed, i) for i in range(4096)]
     assert uniform.min() >= 0 and uniform.max() < 1
     moments = torch.stack([uniform.mean(), normal.mean(), normal.std()])

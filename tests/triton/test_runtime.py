@@ -9,6 +9,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime.errors import OutOfResources
 
+import torch_anygpu
+
 
 @triton.jit
 def add_one(x, out, shift, BLOCK: tl.constexpr):
@@ -190,7 +192,8 @@ def test_another_gpus_driver_keeps_its_own_tensors(monkeypatch):
 
 
 def test_triton_is_not_imported_unasked(run_python):
-    code = "import sys, torch; torch.ones(2, device='anygpu').sum().item(); print('triton' in sys.modules)"
+    work = "torch_anygpu.enable(); torch.ones(2, device='anygpu').sum().item()"
+    code = f"import sys, torch, torch_anygpu; {work}; print('triton' in sys.modules)"
     assert run_python("-c", code).stdout == "False\n"
 
 
@@ -207,4 +210,16 @@ def test_inductor_is_not_told_that_it_can_write_triton():
 
 
 def test_the_example(run_python):
-    assert "anygpu" in run_python("examples/triton_softmax.py", "anygpu").stdout
+    assert "on anygpu" in run_python("examples/triton_softmax.py", "anygpu").stdout
+    assert "on cuda" in run_python("-m", "torch_anygpu", "run", "examples/triton_softmax.py").stdout
+
+
+def test_an_export_is_refused(tmp_path):
+    def step(x):
+        out = torch.empty_like(x)
+        add_one[(1,)](x, out, 0, 64)
+        return out
+
+    with pytest.raises(NotImplementedError, match="`add_one` cannot be exported"):
+        torch_anygpu.export_web(step, (torch.zeros(64, device="anygpu"),), tmp_path / "page")
+    assert_usable()

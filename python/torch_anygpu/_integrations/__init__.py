@@ -37,6 +37,7 @@ def install() -> None:
     for library in (*FILE_OF_LIBRARY, *ASKING_FOR_CUDA):
         after_import(library, _integrate)
     after_import("comfy.cli_args", lambda _: importlib.import_module(f"{__name__}.comfyui"))
+    after_import("liger_kernel", lambda _: importlib.import_module(f"{__name__}.liger"))
 
 
 def is_before(library: str, *release: int) -> bool:

@@ -6,6 +6,7 @@ thread, while a kernel runs on anygpu's tensors.
 
 import copy
 import functools
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -60,11 +61,11 @@ def _tune(original: Function, tuner: Any, *arguments: Any, **options: Any) -> An
 
 
 def _is_guest(arguments: Iterable[Any], options: dict[str, Any]) -> bool:
-    if _visit.driver is not None or _is_at_home():
+    if _visit.driver is not None:
         return False
     tensor = _first_tensor(arguments)
     tensor = _first_tensor(options.values()) if tensor is None else tensor
-    return tensor is not None and bool(tensor.is_anygpu)
+    return tensor is not None and tensor.is_anygpu and not _is_at_home()
 
 
 def _first_tensor(values: Iterable[Any]) -> Any:
@@ -77,18 +78,17 @@ def _first_tensor(values: Iterable[Any]) -> Any:
     return None
 
 
-@functools.cache
-def _drivers() -> Any:
-    from triton.runtime import driver
-
-    return driver
-
-
 def _is_at_home() -> bool:
-    try:
-        return type(_drivers().active).__module__ == "torch_anygpu._triton.driver"
-    except RuntimeError:  # no driver is active
-        return False
+    """Asking Triton for its active driver would start another GPU's, which takes a C compiler."""
+    active = sys.modules["triton.runtime.driver"].driver._active
+    if active is None:
+        return _is_default()
+    return type(active).__module__ == "torch_anygpu._triton.driver"
+
+
+@functools.cache
+def _is_default() -> bool:
+    return bool(_guest_driver().is_active())
 
 
 @functools.cache

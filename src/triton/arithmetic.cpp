@@ -13,11 +13,14 @@ uint32_t low_mask(DType dtype) { return dtype == DType::Bool ? 1 : (1U << 8 * si
 
 // Otherwise a compiler may assume that there is no NaN and no infinity.
 bool has_quick_floats(Value x) {
-  return x.type() == Type::F32 && (target().floats.keeps_specials & 32) != 0 && !target().tuning.through_metal;
+  return x.type() == Type::F32 && (target().floats.keeps_specials & 32) != 0 &&
+         !target().tuning.through_metal;
 }
 
 Value is_less(Value a, Value b) { return has_quick_floats(a) ? a < b : math::less(a, b); }
-Value is_no_number(Value x) { return has_quick_floats(x) ? !(x <= std::numeric_limits<double>::infinity()) : math::is_nan(x); }
+Value is_no_number(Value x) {
+  return has_quick_floats(x) ? !(x <= std::numeric_limits<double>::infinity()) : math::is_nan(x);
+}
 
 // Each step of bfloat16 arithmetic is rounded, which would cost more than its memory does. Half a unit is
 // added as a float, which leaves a NaN one. Subnormals are cut off, where the step has not flushed them.

@@ -122,7 +122,7 @@ class Drawing:
 
     def loop(self, rows, columns, depth):
         name = self.name(self.tile(rows, columns, depth - 1))
-        self.change_within("for _ in range(tl.program_id(0), 3, 2):", name, (rows, columns), depth)
+        self.change_within(f"for _ in range({self.random.randrange(4)}, 5, 2):", name, (rows, columns), depth)
         return name
 
     def branch(self, rows, columns, depth):

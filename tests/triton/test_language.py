@@ -288,7 +288,7 @@ def by_blocks(x, out, m, n):
 
 @triton.jit
 def by_descriptors(source, outputs):
-    out, (m, n) = outputs
+    out, m, n = outputs[0], outputs[1][0], outputs[1][1]
     result = tl.make_tensor_descriptor(out, [n, m], [m, 1], [32, 16])
     for row in range(0, m, 16):
         result.store([0, row], source.load([row, 0]).T)

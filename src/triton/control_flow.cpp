@@ -21,9 +21,10 @@ class LoopVariable {
         type.dtype != DType::Bool && analysis.is_uniform(change->operands[1])) {
       step_ = change;
       start = Share{{}, {constant(register_type(type), 0)}};
-    } else if (changes_by("tt.dot", 2) && (start = zero_matrices(lowering, *change))) {
-      is_matrices_ = first_->matrices || analysis.is_zero(first);
-      start = is_matrices_ ? std::optional(first_->matrices.value_or(*start)) : std::nullopt;
+    } else if (changes_by("tt.dot", 2)) {
+      const std::optional<Share> zeros = zero_matrices(lowering, *change);
+      is_matrices_ = zeros && (first_->matrices || analysis.is_zero(first));
+      if (is_matrices_) start = first_->matrices ? first_->matrices : zeros;
     }
     if (!start) {
       const Layout layout =

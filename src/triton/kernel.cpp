@@ -173,8 +173,9 @@ void launch(kernels::Launcher& launcher, const Kernel& kernel, const Call& call)
   if (gpu.is_web) throw Unsupported(module.describe({}) + " cannot be exported for the web");
   int64_t programs = 1;
   for (const int64_t size : call.grid) {
-    if (size < 0 || size > INT32_MAX || (programs *= size) > INT32_MAX)
+    if (size < 0 || size > INT32_MAX || programs * size > INT32_MAX)
       throw std::runtime_error(module.describe({}) + " needs a grid of 0 to 2^31 - 1 programs");
+    programs *= size;
   }
   const Schedule schedule = choose_schedule(gpu, kernel, call.warps);
 

@@ -87,9 +87,11 @@ std::string unquoted(Text text) {
   std::string plain;
   for (size_t i = text.find('"') + 1; i > 0 && i < text.size() && text[i] != '"'; ++i) {
     unsigned char code = text[i];
-    if (code == '\\' && i + 2 < text.size() && text[++i] != '\\') {
-      std::from_chars(text.data() + i, text.data() + i + 2, code, 16);
+    if (text.substr(i).starts_with("\\\\")) {
       ++i;
+    } else if (code == '\\' && i + 2 < text.size()) {
+      std::from_chars(text.data() + i + 1, text.data() + i + 3, code, 16);
+      i += 2;
     }
     plain += static_cast<char>(code);
   }

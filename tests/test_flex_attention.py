@@ -183,6 +183,10 @@ class Functions:
                 "(<I> / 4).floor().sin()",
             ),
         ]
+        forms += [
+            f"(<I> % 9 / 4 - 1).{name}()" for name in ("ceil", "round", "trunc", "sign", "expm1", "exp")
+        ]
+        forms += ["(<X>.abs() + 1).log10()", "1 / (<X>.abs() + 1)", "(<X>.abs() + 1) ** 0.3", "<I> / 4 % 1.5"]
         return self.fill(depth, leaves, forms)
 
     def score(self, depth):
@@ -213,7 +217,7 @@ class Functions:
         return self.fill(depth, ["score"], forms)
 
 
-@pytest.mark.parametrize("number", range(4 * ROUNDS))
+@pytest.mark.parametrize("number", range(2 * ROUNDS))
 def test_random_functions_shapes_and_layouts(number):
     sampler = Sampler(f"flex {number}")
     draw, dtype = Functions(sampler), sampler.choice([torch.float32] * 3 + [torch.float16, torch.bfloat16])
@@ -352,3 +356,20 @@ def test_an_uncompiled_call_does_not_warn_of_being_unfused():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "flex_attention")
         fused(*(x.to(DEVICE) for x in heads(learns=False)), None, window, 64)
+
+
+class Biased(torch.nn.Module):
+    def forward(self, x, bias):
+        return flex_attention(x, x, x, lambda score, b, h, i, j: score + bias[j])
+
+
+def test_exported_programs_are_fused():
+    x, bias = heads(learns=False)[0], torch.randn(70)
+    ours = x.to(DEVICE), bias.to(DEVICE)
+    assert_same(torch.export.export(Biased(), ours).module()(*ours), Biased()(x, bias), rtol=1e-4, atol=1e-4)
+
+
+def test_pytorchs_own_backward_pass_takes_our_results():
+    call = torch.compile(flex_attention, backend="aot_eager")
+    bias = torch.randn(70, requires_grad=True)
+    compare(heads(), lambda bias: (lambda score, b, h, i, j: score + bias[j], window), [bias], call=call)

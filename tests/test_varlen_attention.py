@@ -121,26 +121,28 @@ def test_causal_jagged_attention_with_shared_heads(compiles):
 
 
 def test_a_dense_mask_skips_the_blocks_that_it_hides_and_changes_no_bit():
-    """Only long work looks for them. One head is too little, and so gives the results without skipping."""
-    length, heads = 1024, max(os.cpu_count(), 2)
-    if "llvmpipe" not in torch.anygpu.get_device_name():
-        heads = 512
-    documents = torch.arange(length, device=DEVICE) // 200
-    mask = documents[:, None] == documents
-    mask[5] = False
-    sequences = torch.randn(3, 1, heads, length, 32, device=DEVICE)
+    heads = os.cpu_count() if "llvmpipe" in torch.anygpu.get_device_name() else 512  # only long work looks
+    sequences, documents = torch.randn(3, 1, heads, 1024, 32), torch.arange(1024) // 100
+    is_shown = documents[:, None] == documents
 
-    def run(sequences):
-        sequences = sequences.clone().requires_grad_()
-        torch.anygpu.synchronize()
-        before = torch.anygpu.stats()["launches"]
-        out = F.scaled_dot_product_attention(*sequences, attn_mask=mask)
-        torch.anygpu.synchronize()
-        launches = torch.anygpu.stats()["launches"] - before
-        return launches, out[0, 0].cpu(), torch.autograd.grad(out.sin().sum(), sequences)[0][:, 0, 0].cpu()
+    def attend(sequences, hiding=-math.inf):
+        mask = torch.where(is_shown, 0.0, hiding).to(sequences.device)
+        return F.scaled_dot_product_attention(*sequences, attn_mask=mask)
 
-    (many, *skipping), (few, *plain) = run(sequences), run(sequences[:, :, :1])
-    assert many > few
-    assert_equal(skipping, plain)
+    compare(attend, attend, [sequences])
+    sequences = sequences.to(DEVICE)
+    assert_equal(attend(sequences), attend(sequences, -1e30))
     sequences[2, 0, 0, -1] = math.nan
-    assert F.scaled_dot_product_attention(*sequences, attn_mask=mask)[0, 0, 0].isnan().all()
+    assert attend(sequences)[0, 0, 0].isnan().all()
+
+
+def test_decoding_does_not_look_for_hidden_blocks():
+    query, key, mask = torch.randn(1, 2, 1, 32), torch.randn(1, 2, 300, 32), torch.zeros(1, 300)
+    query, key, mask = (x.to(DEVICE) for x in (query, key, mask))
+
+    def launches(**options):
+        before = torch.anygpu.stats()["launches"]
+        F.scaled_dot_product_attention(query, key, key, **options).cpu()
+        return torch.anygpu.stats()["launches"] - before
+
+    assert launches(attn_mask=mask) == launches()

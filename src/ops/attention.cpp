@@ -127,7 +127,7 @@ void attend_backward_with(AttentionFunctions functions, const AttentionGradients
     each.map({dots},
              [dot = each.element(dots), more = each.element(upstream.log_sums)] { return dot - more; });
   }
-  problem.skip_hidden_blocks(inputs.bias, {inputs.query, inputs.key, inputs.value, dots});
+  problem.skip_hidden_blocks(inputs.bias, {inputs.query, inputs.key, inputs.value, grad, dots});
   const Array queries = room_for(gradients.of_query, problem.features),
               keys = room_for(gradients.of_key, problem.features),
               values = room_for(gradients.of_value, problem.features);

@@ -71,11 +71,12 @@ struct Listing {
   std::array<Input, 4> index_strides;
 };
 
-Array is_any_not_finite(const Array& array) {
+// Products of smaller numbers cannot overflow. NaN counts as huge.
+Array is_any_huge(const Array& array) {
   Array answer = empty(array.launcher(), {}, DType::Bool);
   Domain all(array);
-  all.reduce((AxisSet{1} << array.rank()) - 1, {answer}, [x = all.element(array)] { return !is_finite(x); },
-             {Fold::Sum, Type::Bool});
+  all.reduce((AxisSet{1} << array.rank()) - 1, {answer},
+             [x = all.element(array)] { return !magnitude_below(x, 48); }, {Fold::Sum, Type::Bool});
   return answer;
 }
 
@@ -125,8 +126,8 @@ BlockTable::BlockTable(const Dims& shape, const Array& bias, Arrays factors) : b
   Dims columns = shown.shape;
   columns.push_back(kSideOfBiasBlock);
   Domain each(bias.launcher(), columns);
-  Few<Input, 4> doubts;
-  for (const Array& factor : factors) doubts.push_back(each.element(is_any_not_finite(factor)));
+  Few<Input, 5> doubts;
+  for (const Array& factor : factors) doubts.push_back(each.element(is_any_huge(factor)));
   // A thread goes down one column of a block, so a bias that hides nothing is mostly left unread.
   constexpr uint32_t kAtOnce = 8;
   const auto is_shown = [doubts, table = each.operands.table(view),

@@ -23,8 +23,8 @@ class BlockTable {
  public:
   // `shape` is that of the scores.
   BlockTable(const Dims& shape, const BlockLists& lists);
-  // Hides the blocks in which a bias is minus infinity throughout. It hides none unless all of `factors` are
-  // finite, since zero times any other is NaN.
+  // Hides the blocks in which a bias is minus infinity throughout. It hides none if any of `factors` is huge,
+  // since a hidden infinity still makes a NaN.
   BlockTable(const Dims& shape, const Array& bias, Arrays factors);
 
   // Sets `block_mask` and `key_range`, which are valid while the table lives.

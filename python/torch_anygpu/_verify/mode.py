@@ -32,8 +32,6 @@ def _is_plain(x: Tensor) -> bool:
 
 
 class _Verifier(TorchDispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self, collect: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._collect, self._thread = collect, threading.get_ident()
@@ -43,9 +41,6 @@ class _Verifier(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
-            self.unchecked.add(func.name())
-            return func(*args, **kwargs)
         names = (argument.name for argument in func._schema.arguments)
         call = Call(func, dict(zip(names, args, strict=False)) | kwargs)
         device = _device_of(call)

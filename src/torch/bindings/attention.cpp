@@ -1,8 +1,7 @@
+#include "torch/bindings/attention.h"
+
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
-
-#include "ops/attention.h"
-#include "torch/registry.h"
 
 namespace anygpu::backend::attention {
 namespace {
@@ -54,21 +53,6 @@ Tensor result_like(T model) {
                         model.stride(3) == 1 ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
 }
 
-// Each is one number, on the host or on a device: a hook for saved tensors may have moved it. The options
-// borrow the result.
-Tensor seed_dropout(ops::AttentionOptions& options, c10::Device device, T seed, T offset) {
-  if (seed.is_cpu() && offset.is_cpu()) {
-    options.seed = seed.item<int64_t>();
-    options.offset = offset.item<int64_t>();
-    return {};
-  }
-  Tensor generator = empty({2}, at::device(device).dtype(at::kLong));
-  generator[0].fill_(seed);
-  generator[1].fill_(offset);
-  options.generator = bits_of(generator, false).view();
-  return generator;
-}
-
 // Keeps the tensors that its inputs borrow.
 struct Problem {
   Problem(T query, T key, T value, T mask, double dropout, bool causal, std::optional<double> scale)
@@ -88,18 +72,6 @@ struct Problem {
   Tensor bias, generator;
   ops::DotProductAttention inputs = {};
 };
-
-// The seed and the offset. In a graph they are known only when it is replayed.
-std::pair<Tensor, Tensor> draw(T query, bool drops) {
-  const auto on_host = [](uint64_t word) { return at::scalar_tensor(static_cast<int64_t>(word), at::kLong); };
-  const c10::DeviceIndex device = query.device().index();
-  if (drops && queue_of(query).is_capturing()) {
-    const auto [state, skipped] = next_captured_draw(default_generator(device), device);
-    return {state[0].clone(), state[1].add(static_cast<int64_t>(skipped))};
-  }
-  const auto [seed, offset] = drops ? next_stream({}, device) : std::pair<uint64_t, uint64_t>();
-  return {on_host(seed), on_host(offset)};
-}
 
 // Attention from plain operators, with a key and a value for each of the query's heads.
 struct Composed {
@@ -192,17 +164,41 @@ Gradients differentiable_backward(T grad, T query, T key, T value, T bias, std::
   return composed_gradients(grad, {query, key, value, bias, causal, scale}, kept);
 }
 
-// The operators below are for flex_attention, varlen_attn and jagged tensors.
+ANYGPU_OPERATORS {
+  implement_stub(native::_fused_sdp_choice_stub, choose_backend);
+  implement("_fused_sdp_choice", choose_backend);
+  implement("_scaled_dot_product_fused_attention_overrideable", forward);
+  implement("_scaled_dot_product_fused_attention_overrideable_backward", backward);
+}
 
-// The CPU has none of them, so Python hears of a call that has no kernel.
-template <class Action>
-auto or_not_implemented(const char* name, const Action& action) {
-  const queue::OperatorScope scope(name);
-  try {
-    return with_torch_errors(action);
-  } catch (const lang::Unsupported& why) {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, why.what());
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_scaled_dot_product_fused_attention_overrideable_backward", differentiable_backward);
+}
+
+}  // namespace
+
+std::pair<Tensor, Tensor> draw(T query, bool drops) {
+  const auto on_host = [](uint64_t word) { return at::scalar_tensor(static_cast<int64_t>(word), at::kLong); };
+  const c10::DeviceIndex device = query.device().index();
+  if (drops && queue_of(query).is_capturing()) {
+    const auto [state, skipped] = next_captured_draw(default_generator(device), device);
+    return {state[0].clone(), state[1].add(static_cast<int64_t>(skipped))};
   }
+  const auto [seed, offset] = drops ? next_stream({}, device) : std::pair<uint64_t, uint64_t>();
+  return {on_host(seed), on_host(offset)};
+}
+
+Tensor seed_dropout(ops::AttentionOptions& options, c10::Device device, T seed, T offset) {
+  if (seed.is_cpu() && offset.is_cpu()) {
+    options.seed = seed.item<int64_t>();
+    options.offset = offset.item<int64_t>();
+    return {};
+  }
+  Tensor generator = empty({2}, at::device(device).dtype(at::kLong));
+  generator[0].fill_(seed);
+  generator[1].fill_(offset);
+  options.generator = bits_of(generator, false).view();
+  return generator;
 }
 
 ops::DotProductAttention checked_inputs(T query, T key, T value, double scale) {
@@ -230,195 +226,4 @@ ops::AttentionResults checked_results(T out, T log_sums, const ops::DotProductAt
   return {out, log_sums};
 }
 
-// Dense, with adjacent features, and its other axes in the order of the model's.
-Tensor heads_like(T model, int64_t features) {
-  std::array<int64_t, 4> order = {0, 1, 2, 3};
-  std::stable_sort(order.begin(), order.end() - 1,
-                   [&](int64_t a, int64_t b) { return model.stride(a) > model.stride(b); });
-  return at::empty_permuted({model.size(0), model.size(1), model.size(2), features}, order, model.options());
-}
-
-ops::BlockList checked_list(T counts, T indices, int64_t rows) {
-  TORCH_CHECK(is_index(counts) && is_index(indices) && indices.dim() == 4 && counts.numel() > 0 &&
-                  counts.sizes() == indices.sizes().slice(0, 3) && counts.size(2) >= rows,
-              "a BlockMask needs integer counts of (batch, head, at least ", rows,
-              " blocks of queries), and indices with one more axis, but has ", counts.sizes(), " and ",
-              indices.sizes());
-  return {counts, indices};
-}
-
-using Numbers = at::ArrayRef<Scalar>;
-
-// `lists` has the counts and indices of a BlockMask's partial blocks and of its full ones, as far as there
-// are any.
-ops::FlexAttention flex_inputs(T query, T key, T value, double scale, std::string_view program,
-                               Numbers numbers, at::TensorList tables, at::TensorList lists,
-                               IntArrayRef block) {
-  ops::FlexAttention inputs = {checked_inputs(query, key, value, scale), {program}};
-  for (S number : numbers)
-    inputs.program.numbers.push_back(number.isFloatingPoint() ? ops::Number(number.toDouble())
-                                                              : ops::Number(number.toLong()));
-  for (T table : tables)
-    inputs.program.tables.push_back(raw_array(table, to_array(table, false).dtype, false));
-  if (lists.empty()) return inputs;
-  TORCH_CHECK(lists.size() % 2 == 0 && block.size() == 2 && std::ranges::min(block) > 0 &&
-                  std::ranges::max(block) <= 1 << 30,
-              "a BlockMask's blocks must have from 1 to 2^30 queries and keys");
-  const int64_t rows = ceil_div(query.size(2), block[0]);
-  inputs.blocks = {checked_list(lists[0], lists[1], rows),
-                   lists.size() > 2 ? checked_list(lists[2], lists[3], rows) : ops::BlockList(), block[0],
-                   block[1]};
-  return inputs;
-}
-
-using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
-
-FourTensors flex_forward(T query, T key, T value, double scale, std::string_view program, Numbers numbers,
-                         at::TensorList tables, at::TensorList lists, IntArrayRef block, bool wants_maxima) {
-  return or_not_implemented("anygpu::flex_attention", [&] {
-    const ops::FlexAttention inputs =
-        flex_inputs(query, key, value, scale, program, numbers, tables, lists, block);
-    const auto for_each_query = [&] {
-      return empty(query.sizes().slice(0, 3), query.options().dtype(at::kFloat));
-    };
-    const Tensor out = heads_like(query, value.size(3)), log_sums = for_each_query(),
-                 log2_sums = for_each_query(), maxima = for_each_query();
-    ops::flex_attention({Output(out), Output(log_sums)}, log2_sums, wants_maxima ? Output(maxima) : Output(),
-                        inputs);
-    return FourTensors(out, log2_sums, maxima, log_sums);
-  });
-}
-
-// The gradients of the query, the key and the value, and then of the tables numbered in `learned`.
-std::vector<Tensor> flex_backward(T query, T key, T value, double scale, std::string_view program,
-                                  Numbers numbers, at::TensorList tables, at::TensorList lists,
-                                  IntArrayRef block, IntArrayRef learned, T out, T log_sums, T grad,
-                                  Optional of_log2_sums) {
-  return or_not_implemented("anygpu::flex_attention_backward", [&] {
-    const ops::FlexAttention inputs =
-        flex_inputs(query, key, value, scale, program, numbers, tables, lists, block);
-    std::vector<Tensor> all;
-    for (T input : {query, key, value}) all.push_back(heads_like(input, input.size(3)));
-    std::vector<Output> of_tables(tables.size());
-    for (const int64_t table : learned)
-      of_tables.at(table) = all.emplace_back(empty(tables.at(table).sizes(), tables.at(table).options()));
-    ops::flex_attention_backward({all[0], all[1], all[2]}, of_tables,
-                                 checked_results(grad, given(of_log2_sums), inputs),
-                                 checked_results(out, log_sums, inputs), inputs);
-    return all;
-  });
-}
-
-// From (token, head, feature).
-Tensor as_one_batch(T tokens) {
-  TORCH_CHECK(tokens.dim() == 3, "sequences that lie end to end must be (token, head, feature), not ",
-              tokens.sizes());
-  return tokens.transpose(0, 1).unsqueeze(0);
-}
-
-// Keeps the tensors that its inputs borrow.
-struct VarlenProblem {
-  VarlenProblem(T query, T key, T value, T query_offsets, T key_offsets, T key_counts, IntArrayRef window,
-                bool aligns_ends, double scale, double dropout) {
-    TORCH_CHECK(dropout >= 0 && dropout <= 1, "dropout probability has to be between 0 and 1, but got ",
-                dropout);
-    const int64_t sequences = query_offsets.numel() - 1;
-    TORCH_CHECK(sequences > 0 && window.size() == 2,
-                "attention needs at least one sequence, and a window of two sides");
-    const auto integers = [&](T vector, int64_t count) -> Array {
-      TORCH_CHECK(is_index(vector) && vector.dim() == 1 && vector.numel() == count, "for ", sequences,
-                  " sequences, expected a vector of ", count, " integers, but got ", vector.dtype(),
-                  vector.sizes());
-      return held.emplace_back(vector.to(query.device()).contiguous());
-    };
-    inputs = {checked_inputs(as_one_batch(query), as_one_batch(key), as_one_batch(value), scale),
-              integers(query_offsets, sequences + 1),
-              integers(key_offsets, sequences + 1),
-              key_counts.defined() ? integers(key_counts, sequences) : Array(),
-              window[0],
-              window[1],
-              aligns_ends};
-    inputs.dropout = static_cast<float>(dropout);
-  }
-
-  void draw_from(T query, T seed, T offset) {
-    if (inputs.dropout > 0) held.push_back(seed_dropout(inputs, query.device(), seed, offset));
-  }
-
-  std::vector<Tensor> held;
-  ops::VarlenAttention inputs = {};
-};
-
-FourTensors varlen_forward(T query, T key, T value, T query_offsets, T key_offsets, Optional key_counts,
-                           IntArrayRef window, bool aligns_ends, double scale, double dropout) {
-  return or_not_implemented("anygpu::varlen_attention", [&] {
-    const Tensor out = empty({query.size(0), query.size(1), value.size(2)}, query.options()),
-                 log_sums = empty({query.size(1), query.size(0)}, query.options().dtype(at::kFloat));
-    const auto [seed, offset] = draw(query, dropout > 0);
-    if (query.size(0) == 0 || key.size(0) == 0)
-      return FourTensors(out.zero_(), log_sums.fill_(INFINITY), seed, offset);
-    VarlenProblem problem(query, key, value, query_offsets, key_offsets, given(key_counts), window,
-                          aligns_ends, scale, dropout);
-    problem.draw_from(query, seed, offset);
-    ops::varlen_attention({Output(as_one_batch(out)), Output(log_sums.unsqueeze(0))}, problem.inputs);
-    return FourTensors(out, log_sums, seed, offset);
-  });
-}
-
-std::vector<Tensor> varlen_backward(T query, T key, T value, T query_offsets, T key_offsets,
-                                    Optional key_counts, IntArrayRef window, bool aligns_ends, double scale,
-                                    double dropout, T out, T log_sums, T seed, T offset, T grad) {
-  return or_not_implemented("anygpu::varlen_attention_backward", [&] {
-    std::vector<Tensor> all;
-    for (T input : {query, key, value}) all.push_back(empty(input.sizes(), input.options()));
-    if (query.size(0) == 0 || key.size(0) == 0)
-      return std::vector{all[0].zero_(), all[1].zero_(), all[2].zero_()};
-    VarlenProblem problem(query, key, value, query_offsets, key_offsets, given(key_counts), window,
-                          aligns_ends, scale, dropout);
-    problem.draw_from(query, seed, offset);
-    ops::varlen_attention_backward({as_one_batch(all[0]), as_one_batch(all[1]), as_one_batch(all[2])},
-                                   checked_results(as_one_batch(grad), {}, problem.inputs).out,
-                                   checked_results(as_one_batch(out), log_sums.unsqueeze(0), problem.inputs),
-                                   problem.inputs);
-    return all;
-  });
-}
-
-TORCH_LIBRARY_FRAGMENT(anygpu, library) {
-  const auto define = [&](const std::string& name, const std::string& signature, auto kernel) {
-    library.def((name + signature).c_str());
-    library.impl(name.c_str(), c10::DispatchKey::PrivateUse1, kernel);
-  };
-  library.def("can_attend", [](int64_t device, int64_t features) {
-    return can_attend(vulkan::open(resolve(device)).target(), features);
-  });
-  const std::string flex =
-      "(Tensor query, Tensor key, Tensor value, float scale, str program, Scalar[] numbers, Tensor[] tables, "
-      "Tensor[] lists, int[] block, ";
-  define("flex_attention", flex + "bool wants_maxima) -> (Tensor, Tensor, Tensor, Tensor)", &flex_forward);
-  define("flex_attention_backward",
-         flex + "int[] learned, Tensor out, Tensor log_sums, Tensor grad, Tensor? of_log2_sums) -> Tensor[]",
-         &flex_backward);
-  const std::string varlen =
-      "(Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? "
-      "key_counts, "
-      "int[] window, bool aligns_ends, float scale, float dropout";
-  define("varlen_attention", varlen + ") -> (Tensor, Tensor, Tensor, Tensor)", &varlen_forward);
-  define("varlen_attention_backward",
-         varlen + ", Tensor out, Tensor log_sums, Tensor seed, Tensor offset, Tensor grad) -> Tensor[]",
-         &varlen_backward);
-}
-
-ANYGPU_OPERATORS {
-  implement_stub(native::_fused_sdp_choice_stub, choose_backend);
-  implement("_fused_sdp_choice", choose_backend);
-  implement("_scaled_dot_product_fused_attention_overrideable", forward);
-  implement("_scaled_dot_product_fused_attention_overrideable_backward", backward);
-}
-
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
-  library.impl("_scaled_dot_product_fused_attention_overrideable_backward", differentiable_backward);
-}
-
-}  // namespace
 }  // namespace anygpu::backend::attention

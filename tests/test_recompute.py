@@ -56,7 +56,7 @@ def with_gradients(function, *inputs):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(4 * ROUNDS))
+@pytest.mark.parametrize("seed", range(7, 7 + 4 * ROUNDS))
 def test_random_training_programs(seed, unfused):
     check_program(seed, recomputes=True)
 

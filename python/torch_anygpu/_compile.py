@@ -27,7 +27,7 @@ def _compile_graph(
     from torch_anygpu._recompute import recompute_regions
     from torch_anygpu._replay import Replaying
 
-    _with_eager_checkpoints(graph)
+    graph = _with_eager_checkpoints(graph)
     # What the CPU computes would not be computed again.
     replays = backend.config.get("triton.cudagraphs") and len(devices) == 1
     # It judges the operators while they are still in the graph.

@@ -104,11 +104,11 @@ build/gptq/requirements.txt: tests/libraries/gptq-requirements.txt build/librari
 test-gptq: build build/gptq/requirements.txt
 	build/gptq/bin/python -m pytest -q tests/libraries/test_gptq.py $(ARGS)
 
-build/triton/requirements.txt: tests/triton/requirements.txt build/libraries/requirements.txt
+build/triton/requirements.txt: tests/triton_backend/requirements.txt build/libraries/requirements.txt
 	$(layer_on_libraries)
 
 test-triton: build build/triton/requirements.txt
-	build/triton/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/triton $(ARGS)
+	build/triton/bin/python -m pytest -q --numprocesses 2 --dist worksteal tests/triton_backend $(ARGS)
 
 # With conda-forge's CPU build of that PyTorch, on whichever Python it exists for, or else with PyPI's.
 build/torch-%/environment.yml: environment.yml

@@ -1,4 +1,4 @@
-"""The most telling of tests/triton, which `make test-triton` runs whole."""
+"""The most telling of tests/triton_backend, which `make test-triton` runs whole."""
 
 import runpy
 from pathlib import Path
@@ -27,5 +27,5 @@ CHOSEN = {
 }
 
 for file, names in CHOSEN.items():
-    tests = runpy.run_path(str(Path(__file__).parents[1] / "triton" / file))
+    tests = runpy.run_path(str(Path(__file__).parents[1] / "triton_backend" / file))
     globals().update({name: tests[name] for name in names})

@@ -20,7 +20,7 @@ from torch_anygpu._patching import Function, around, extend
 _PUBLIC, _OPERATORS = "torch.nn.attention.flex_attention", "torch._higher_order_ops.flex_attention"
 _MOST_TRACES = 64  # of one score function; each new number that it captures takes one
 
-_traces: weakref.WeakKeyDictionary[GraphModule, dict[Any, Trace | str]] = weakref.WeakKeyDictionary()
+_traces: weakref.WeakKeyDictionary[Function, dict[Any, Trace | str]] = weakref.WeakKeyDictionary()
 _warnings_shown: list[set[str]] = []
 
 
@@ -44,7 +44,7 @@ def _accept_our_device(original: Function, query: Tensor, *others: Any) -> None:
 
 
 def _ignore_autocast(operator: Any) -> None:
-    operator.fallthrough(torch.DispatchKey.AutocastPrivateUse1)
+    operator.fallthrough(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 
 
 class _Call(NamedTuple):

@@ -78,7 +78,7 @@ class _Tracer(TorchDispatchMode):
     """A scalar is known by its address, which its views share. One that has no line is a constant."""
 
     def __init__(self, learns: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.program = Program()
         self.tables: list[int] = []
         self.elements: list[tuple[int, Tensor]] = []  # that need a gradient, each with its table

@@ -11,13 +11,6 @@ Value is_moderate(Value x) {
 
 Value is_regular(Value x) { return is_finite(x) && !is_zero(x); }
 
-Value divide_moderate(Value a, Value b) {
-  const Value estimate = 1 / b;
-  const Value inverse = fma(-product_minus(b, estimate, like(b, 1)), estimate, estimate);
-  const Value quotient = a * inverse;
-  return fma(-product_minus(quotient, b, a), inverse, quotient);
-}
-
 Value clamp_exponent(Value exponent, Type type) {
   const int limit = 2 * (Format(type).bias - 1);
   return max(min(exponent, limit), -limit);
@@ -53,6 +46,13 @@ Value signs_differ(Value rest, Value b) { return !is_zero(rest) && (sign_bit(res
 Value sqrt_moderate(Value x) {
   const Value inverse = native_rsqrt(x), root = x * inverse;
   return fma(-product_minus(root, root, x), inverse * 0.5, root);
+}
+
+Value divide_moderate(Value a, Value b) {
+  const Value estimate = 1 / b;
+  const Value inverse = fma(-product_minus(b, estimate, like(b, 1)), estimate, estimate);
+  const Value quotient = a * inverse;
+  return fma(-product_minus(quotient, b, a), inverse, quotient);
 }
 
 Value divide(Value a, Value b) {

@@ -7,6 +7,9 @@ namespace anygpu::math {
 
 // Rounded to the nearest float.
 Value divide(Value a, Value b);
+// For real floats so far from overflow and underflow that their products and those products' errors are
+// exact.
+Value divide_moderate(Value a, Value b);
 Value sqrt(Value x);
 inline Value reciprocal(Value x) { return divide(like(x, 1), x); }
 Value rsqrt(Value x);
@@ -33,6 +36,7 @@ Value gcd(Value a, Value b);
 Value exp(Value x);
 Value exp2(Value x);
 Value expm1(Value x);
+Value expm1_moderate(Value x);  // for a real magnitude from 2^-60 to 64
 // exp(x) * 2^exponent, which overflows only if the result does.
 Value scaled_exp(Value x, int exponent);
 // exp(x) * factor, which may be subnormal, for a factor from 2^-32 to 1.

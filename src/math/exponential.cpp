@@ -136,12 +136,18 @@ Value exp2(Value x) {
 
 Value expm1(Value x) {
   if (is_complex(x.type())) return complex_expm1(x);
+  const auto extreme = [&] {
+    const ExpReduction reduced(x);
+    const Value mantissa = 1 + expm1_reduced(rounded(reduced.rest));
+    return select(magnitude_below(x, 0), x, assemble_exp(x, mantissa, reduced.exponent) - 1);
+  };
+  return choose(magnitude_within(x, -60, 6), [&] { return expm1_moderate(x); }, extreme);
+}
+
+Value expm1_moderate(Value x) {
   const ExpReduction reduced(x);
-  const Value small = expm1_reduced(rounded(reduced.rest));
   const Value power = power_of_two(reduced.exponent, x.type());
-  return choose(
-      magnitude_within(x, -60, 6), [&] { return fma(power, small, power - 1); },
-      [&] { return select(magnitude_below(x, 0), x, assemble_exp(x, 1 + small, reduced.exponent) - 1); });
+  return fma(power, expm1_reduced(rounded(reduced.rest)), power - 1);
 }
 
 Value log(Value x) { return is_complex(x.type()) ? complex_log(x) : with_log_specials(x, log_of_regular(x)); }

@@ -31,8 +31,8 @@ Value cosh(Value x) {
 
 Value tanh(Value x) {
   if (is_complex(x.type())) return complex_tanh(x);
-  const Value grown = expm1(2 * min(abs(x), 13 + (Format(x).wide ? 7 : 0)));
-  return odd(x, divide(grown, grown + 2));
+  const Value grown = expm1_moderate(2 * min(abs(x), 13 + (Format(x).wide ? 7 : 0)));
+  return odd(x, divide_moderate(grown, grown + 2));
 }
 
 Value asinh(Value x) {

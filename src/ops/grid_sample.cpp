@@ -139,9 +139,9 @@ void grid_sample(const Output& out, const GridSampling& sampling) {
 
 void grid_sample_backward(const Output& of_images, const Output& of_grid, const Array& grad,
                           const GridSampling& sampling) {
-  const Sampler sampler(sampling, true);
+  const Sampler sampler(sampling, of_grid.exists());
   const Array upstream = flatten(grad, 2, -1);
-  for (int64_t axis = 0; axis < of_grid.size(-1); ++axis)
+  for (int64_t axis = 0; of_grid.exists() && axis < of_grid.size(-1); ++axis)
     sampler.sum(flatten(of_grid, 1, -2).select(2, axis), only_axis(1) | only_axis(3), axis + 1,
                 upstream.unsqueeze(3));
   if (of_images.exists()) sampler.scatter(flatten(of_images, 2, -1), upstream);

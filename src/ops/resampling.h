@@ -66,7 +66,7 @@ struct GridSampling {
   Units units = Units::Pixels;
 };
 
-// The outputs are contiguous, and `of_images` may be absent.
+// The outputs are contiguous, and either gradient may be absent.
 void grid_sample(const Output& out, const GridSampling& sampling);
 void grid_sample_backward(const Output& of_images, const Output& of_grid, const Array& grad,
                           const GridSampling& sampling);

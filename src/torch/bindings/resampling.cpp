@@ -220,7 +220,7 @@ ANYGPU_OPERATORS {
       const auto [sampling, sizes] = plan(input, grid, interpolation, padding, aligned);
       expect_valid(grad.sizes() == IntArrayRef(sizes) && grad.dtype() == input.dtype());
       const Tensor of_input = wanted[0] ? empty(input.sizes(), input.options()) : Tensor(),
-                   of_grid = empty(grid.sizes(), grid.options());
+                   of_grid = wanted[1] ? empty(grid.sizes(), grid.options()) : Tensor();
       ops::grid_sample_backward(of_input, of_grid, grad, sampling);
       return std::tuple(of_input, of_grid);
     });

@@ -86,21 +86,35 @@ void float_sums(uint32_t binding) {
   Buffer{binding, DType::F32}.add(in[0] % 61 + Probe::kInputs, convert(in[1] & 255, Type::F32));
 }
 
-// (a b + a b^T) with its rows scaled: it loads a matrix by rows, by columns and with no pitch, and stores.
+// Small whole numbers add up exactly in any order. So do float16's subnormals, which must not be flushed.
 template <DType dtype>
+void dots(uint32_t binding) {
+  const Values in = inputs(binding);
+  const auto digit = [](Value word) { return convert(word & 15, Type::F32) - 7; };
+  const auto pair = [&](Value word, double unit) {
+    return encode_pair(dtype, digit(word) * unit, digit(word >> 4) * unit);
+  };
+  const Value sum = add_dot(dtype, pair(in[0], 0x1p-24), pair(in[1], 0x1p10), digit(in[2]));
+  write(binding, {convert(sum * 0x1p14, Type::I32)});
+}
+
+// (a b + a b^T) with its rows scaled: it loads a matrix by rows, by columns and with no pitch, and stores.
+// The factors are small whole numbers, or so many of the smallest subnormal.
+template <DType dtype, Feature feature>
 void products(uint32_t binding) {
   constexpr uint32_t kSide = 16, kPitch = kSide / 2, kSecond = kSide * kPitch;  // in words
   const Target& gpu = target();
   const Buffer pairs = {0, dtype};
   const Shared factors(Type::U32, 2 * kSecond), scales(Type::F32, kThreads), sums(Type::F32, kThreads);
   const Value random = Buffer{binding, DType::U32}.load(thread_id());
+  constexpr double kUnit = feature == kMatrixSubnormals ? 0x1p-24 : 1;
   const auto digit = [&](uint32_t shift) { return convert((random >> shift) & 7, Type::F32) - 3; };
   const Value row = thread_id() / kSide % gpu.matrix_rows, column = thread_id() % gpu.matrix_columns;
-  factors.store(thread_id(), pairs.pack({digit(0), digit(3)})[0]);
-  scales.store(thread_id(), digit(6));
+  factors.store(thread_id(), pairs.pack({digit(0) * kUnit, digit(3) * kUnit})[0]);
+  scales.store(thread_id(), digit(6) * (1 / (kUnit * kUnit)));
   barrier();
   Variable result(constant(Type::F32, 0));
-  if (has_matrices(gpu, dtype)) {
+  if (gpu.has(feature)) {
     use_matrices(dtype);
     const Value left = load_matrix(Type::LeftMatrix, {factors, u32(0), kPitch});
     Value total = constant(Type::SumMatrix, 0);
@@ -182,8 +196,11 @@ constexpr std::array kProbes = {Probe{kInt64, integers},
                                 Probe{kFma, exact_products},
                                 Probe{kSubgroups, shuffles},
                                 Probe{kFloatAtomics, float_sums},
-                                Probe{kHalfMatrices, products<DType::F16>},
-                                Probe{kBfloatMatrices, products<DType::BF16>},
+                                Probe{kHalfDots, dots<DType::F16>},
+                                Probe{kBfloatDots, dots<DType::BF16>},
+                                Probe{kHalfMatrices, products<DType::F16, kHalfMatrices>},
+                                Probe{kBfloatMatrices, products<DType::BF16, kBfloatMatrices>},
+                                Probe{kMatrixSubnormals, products<DType::F16, kMatrixSubnormals>},
                                 Probe{kMatrixElements, matrix_elements},
                                 Probe{kMatrixLayout, matrix_layout<DType::F16>},
                                 Probe{kMatrixLayout, matrix_layout<DType::BF16>, kBfloatMatrices}};

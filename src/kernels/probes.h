@@ -8,7 +8,7 @@ namespace anygpu::kernels {
 // kInputs random words, and then kOutputs zeros to write over.
 struct Probe {
   static constexpr uint32_t kThreads = 256, kInputs = 1024, kOutputs = 1024;
-  static constexpr int kVersion = 2;  // raise it with any change to a probe, since verdicts are cached
+  static constexpr int kVersion = 3;  // raise it with any change to a probe, since verdicts are cached
 
   lang::Feature feature;
   void (*body)(uint32_t binding);

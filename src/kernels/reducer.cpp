@@ -98,7 +98,7 @@ Values Reducer::lift(const Values& element) const {
     case Kind::Product: return element;
     case Kind::Max:
     case Kind::Min: return {to_key(x, kind == Kind::Min)};
-    case Kind::MinMax: return {to_key(x, true), to_key(x, false)};
+    case Kind::MinMax: return {to_key(x, true), to_key(element.back(), false)};
     default:
       return {directed(convert(math::order_key(x), key_type(type)), x, kind == Kind::ArgMin), element.at(1),
               x};

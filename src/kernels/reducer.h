@@ -14,7 +14,7 @@ struct Reducer {
     LogSumExp,
     Max,
     Min,
-    MinMax,
+    MinMax,  // of one value, or the least of a first and the greatest of a second
     ArgMax,  // takes and gives (value, position); the lowest position wins a tie
     ArgMin,
   };

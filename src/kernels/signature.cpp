@@ -64,8 +64,8 @@ void Signature::take(const Bounds& bounds) {
 }
 
 void Signature::take(const Decoder& decoder) {
-  const auto& [element, rows, columns, run, interleaves_rows, rounds] = decoder;
-  add(element, rows, columns, run, interleaves_rows, rounds);
+  const auto& [element, rows, columns, run, side_by_side, rounds] = decoder;
+  add(element, rows, columns, run, side_by_side, rounds);
 }
 
 void Signature::take(const Factor& factor) {

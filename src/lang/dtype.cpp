@@ -127,6 +127,16 @@ Value encode_pair_roughly(DType dtype, Value first, Value second) {
   return (raised(first) >> 16) | (raised(second) & 0xffff0000U);
 }
 
+Value add_dot(DType dtype, Value left, Value right, Value sum) {
+  if (target().has(dots_of(dtype))) {
+    const Op op = dtype == DType::F16 ? Op::DotHalves : Op::DotBfloats;
+    return {Type::F32, emit(op, Type::F32, left.node(), right.node(), sum.node())};
+  }
+  for (const int shift : {0, 16})
+    sum = fma(decode(dtype, {left >> shift}), decode(dtype, {right >> shift}), sum);
+  return sum;
+}
+
 Values encode(DType dtype, Value x) {
   x = typed(x, value_type(dtype));
   if (narrows_natively(dtype)) return {encode_pair(dtype, x, 0)};

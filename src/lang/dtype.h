@@ -44,6 +44,10 @@ Value encode_pair(DType dtype, Value first, Value second);
 // Likewise, but a tie may round away from zero, which is a third of the work for bfloat16.
 Value encode_pair_roughly(DType dtype, Value first, Value second);
 
+// `sum` and the two products of such words' elements, added in an order of the GPU's choosing.
+Value add_dot(DType dtype, Value left, Value right, Value sum);
+constexpr Feature dots_of(DType dtype) { return dtype == DType::F16 ? kHalfDots : kBfloatDots; }
+
 // `x` as it would be after a trip through memory.
 Value round_to(DType dtype, Value x);
 

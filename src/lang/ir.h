@@ -34,6 +34,8 @@ enum class Op : uint8_t {
   Constant, Parameter, ThreadId, GroupId, SubgroupSize, SubgroupId,
   // Integer Div and Rem are unsigned. Shr is arithmetic on signed types.
   Add, Sub, Mul, MulHigh, Div, Rem, Fma, Min, Max, Floor, Trunc, RoundEven, InverseSqrt, Exp2,
+  // Of two words, each a pair of 16-bit floats, added to a float32.
+  DotHalves, DotBfloats,
   And, Or, Xor, Not, Shl, Shr, Equal, Less, LessEqual, Select,
   // Join, Low and High move between a 64-bit value and its words. FromHalf takes the low 16 bits of a word,
   // and the next two make a word of two floats.

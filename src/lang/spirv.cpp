@@ -248,6 +248,16 @@ class Printer {
     return module_.value(OpBitcast, word_type(), {module_.value(OpFConvert, halves, {floats})});
   }
 
+  Id dot(const Node& node) {
+    const bool is_half = node.op == lang::Op::DotHalves;
+    module_.extension("SPV_VALVE_mixed_float_dot_product");
+    module_.require(is_half ? valve::kHalfDot : valve::kBfloatDot);
+    const Id pair = module_.type(OpTypeVector, {is_half ? half_type() : bfloat_type(), 2});
+    return module_.value(valve::kDot, module_.type(Type::F32),
+                         {module_.value(OpBitcast, pair, {arg(node, 0)}),
+                          module_.value(OpBitcast, pair, {arg(node, 1)}), arg(node, 2)});
+  }
+
   Id insert(const Node& node, Id type) {
     const auto place = static_cast<uint32_t>(node.literal);
     if (node.type == Type::SumMatrix)
@@ -363,6 +373,8 @@ class Printer {
       case RoundEven: return standard(GLSLstd450RoundEven);
       case InverseSqrt: return standard(GLSLstd450InverseSqrt);
       case Exp2: return standard(GLSLstd450Exp2);
+      case DotHalves:
+      case DotBfloats: return dot(node);
       case And: return plain(logical ? OpLogicalAnd : OpBitwiseAnd);
       case Or: return plain(logical ? OpLogicalOr : OpBitwiseOr);
       case Xor: return plain(logical ? OpLogicalNotEqual : OpBitwiseXor);

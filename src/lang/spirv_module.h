@@ -15,6 +15,12 @@ constexpr auto kMatrixType = spv::Op(4456), kMatrixLoad = spv::Op(4457), kMatrix
 constexpr uint32_t kBfloatEncoding = 0;
 }  // namespace khr
 
+// From SPV_VALVE_mixed_float_dot_product.
+namespace valve {
+constexpr auto kHalfDot = spv::Capability(6912), kBfloatDot = spv::Capability(6914);
+constexpr auto kDot = spv::Op(6916);
+}  // namespace valve
+
 using Words = std::vector<uint32_t>;
 
 // The sections of a SPIR-V module with one compute entry point, each type and constant declared once.

@@ -17,6 +17,9 @@ std::map<std::string, uint32_t> features_by_name() {
           {"vectors", kVectors},
           {"matrix_elements", kMatrixElements},
           {"matrix_layout", kMatrixLayout},
+          {"matrix_subnormals", kMatrixSubnormals},
+          {"bfloat_matrices", kBfloatMatrices},
+          {"dots", kDots},
           {"matrices", kHalfMatrices | kBfloatMatrices}};
 }
 

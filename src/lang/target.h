@@ -17,17 +17,22 @@ enum Feature : uint32_t {
   kFloatAtomics = 1U << 8,
   kHalfMatrices = 1U << 9,  // cooperative matrices of float16, with float32 sums
   kBfloatMatrices = 1U << 10,
-  kBfloat16 = 1U << 11,        // conversions, as for kFloat16
-  kMatrixElements = 1U << 12,  // each thread can get at its share of a matrix of sums
-  kMatrixLayout = 1U << 13,    // that share lies as the thread's share of a left factor does
+  kBfloat16 = 1U << 11,          // conversions, as for kFloat16
+  kMatrixElements = 1U << 12,    // each thread can get at its share of a matrix of sums
+  kMatrixLayout = 1U << 13,      // that share lies as the thread's share of a left factor does
+  kMatrixSubnormals = 1U << 14,  // float16 matrices keep them, which gives bfloat16 a way onto those
+  kHalfDots = 1U << 15,          // the dot product of two pairs, added to a float32
+  kBfloatDots = 1U << 16,
 };
 
-constexpr uint32_t kAllOfMatrices = kHalfMatrices | kBfloatMatrices | kMatrixElements | kMatrixLayout;
+constexpr uint32_t kAllOfMatrices =
+    kHalfMatrices | kBfloatMatrices | kMatrixElements | kMatrixLayout | kMatrixSubnormals;
+constexpr uint32_t kDots = kHalfDots | kBfloatDots;
 
-// All but the cooperative matrices that a row of tuning turns off.
+// All but those that a row of tuning turns off. Only a variation that `tune` tries has dot products.
 constexpr uint32_t features_used_by(const Tuning& tuning) {
-  if (tuning.products.matrix_sums == 0) return ~kAllOfMatrices;
-  return tuning.attention.matrix_registers == 0 ? ~(kMatrixElements | kMatrixLayout) : ~0U;
+  if (tuning.products.matrix_sums == 0) return ~(kAllOfMatrices | kDots);
+  return tuning.attention.matrix_registers == 0 ? ~(kMatrixElements | kMatrixLayout | kDots) : ~kDots;
 }
 
 // The features in a comma-separated list of names. Throws std::invalid_argument on an unknown one.

@@ -97,6 +97,7 @@ std::string plain_pattern(const Node& node) {
       {MulHigh, "mul_high($0, $1)"}, {Fma, "fma($0, $1, $2)"}, {Min, "min($0, $1)"}, {Max, "max($0, $1)"},
       {Floor, "floor($0)"}, {Trunc, "trunc($0)"}, {RoundEven, "round($0)"},
       {InverseSqrt, "inverseSqrt($0)"}, {Exp2, "exp2($0)"},
+      {DotHalves, "dot_halves($0, $1, $2)"}, {DotBfloats, "dot_bfloats($0, $1, $2)"},
       {And, "$0 & $1"}, {Or, "$0 | $1"}, {Xor, "$0 ^ $1"}, {Not, "~$0"}, {Shl, "$0 << $1"}, {Shr, "$0 >> $1"},
       {Equal, "$0 == $1"}, {Less, "$0 < $1"}, {LessEqual, "$0 <= $1"}, {Select, "select($2, $1, $0)"},
       {Convert, "$t($0)"}, {Bitcast, "bitcast<$t>($0)"}, {FromHalf, "from_half($0)"},

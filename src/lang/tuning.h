@@ -41,8 +41,11 @@ struct ProductTuning {
   uint32_t most_threads = 256;  // of a tile
   uint32_t padding = 1;      // the entries after each run of a panel in shared memory, against bank conflicts
   bool keeps_pairs = false;  // whether register tiles widen 16-bit factors only when they use them
-  // A packed weight times at most this many rows is a reduction, with several rows in each thread.
-  uint32_t few_rows = 16, rows_at_once = 4;
+  // At most this many rows times a weight go by runs.
+  uint32_t few_rows = 32, few_rows_beside_matrices = 8;
+  uint32_t sums_of_runs = 32, threads_of_runs = 1024;  // of a thread, and of a core
+  // The least product for which bfloat16 goes onto float16 matrices.
+  int64_t fewest_lines_as_halves = 256, fewest_terms_as_halves = int64_t{1} << 30;
   // The most places, rows and taps of a convolution that a thread's strip has.
   uint32_t strip_places = 8, strip_rows = 4, strip_taps = 11;
 
@@ -58,30 +61,18 @@ struct ProductTuning {
 // A group's block of attention's scores, without cooperative matrices.
 struct AttentionTile {
   uint32_t rows, columns, threads;
-  // Few rows read their columns more often, so such a tile is only meant for shared memory of up to this
-  // size.
-  uint32_t most_shared_bytes = UINT32_MAX;
+  uint32_t threads_across;  // that share a row
+  uint32_t speed;           // the quickest has 100
 };
 
-inline constexpr AttentionTile kLowestTile = {
-    .rows = 16, .columns = 32, .threads = 64, .most_shared_bytes = 32768};
-
-// Of the tiles that are equally good for a head, the first is taken.
-inline constexpr std::array kForwardTiles = {
-    AttentionTile{.rows = 64, .columns = 64, .threads = 128},
-    AttentionTile{.rows = 64, .columns = 32, .threads = 128},
-    AttentionTile{.rows = 32, .columns = 32, .threads = 64},
-    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
-    kLowestTile,
-};
-
-// These fill a core's shared memory with few groups, so each needs many threads.
-inline constexpr std::array kBackwardTiles = {
-    AttentionTile{.rows = 64, .columns = 32, .threads = 128},
-    AttentionTile{.rows = 64, .columns = 32, .threads = 256},
-    AttentionTile{.rows = 32, .columns = 32, .threads = 128},
-    AttentionTile{.rows = 32, .columns = 64, .threads = 256},
-    kLowestTile,
+inline constexpr std::array kAttentionTiles = {
+    AttentionTile{.rows = 64, .columns = 64, .threads = 128, .threads_across = 8, .speed = 100},
+    AttentionTile{.rows = 64, .columns = 128, .threads = 256, .threads_across = 16, .speed = 94},
+    AttentionTile{.rows = 64, .columns = 32, .threads = 128, .threads_across = 8, .speed = 86},
+    AttentionTile{.rows = 64, .columns = 64, .threads = 256, .threads_across = 16, .speed = 84},
+    AttentionTile{.rows = 32, .columns = 32, .threads = 128, .threads_across = 8, .speed = 76},
+    AttentionTile{.rows = 32, .columns = 64, .threads = 256, .threads_across = 16, .speed = 66},
+    AttentionTile{.rows = 8, .columns = 64, .threads = 128, .threads_across = 16, .speed = 25},
 };
 
 // With cooperative matrices, each subgroup has one row of them. It takes a block's `columns` matrices `step`
@@ -108,18 +99,19 @@ inline constexpr std::array kMatrixAttentionTiles = {
 };
 
 struct AttentionTuning {
-  std::span<const AttentionTile> forward_tiles = kForwardTiles, backward_tiles = kBackwardTiles;
+  std::span<const AttentionTile> register_tiles = kAttentionTiles;
   std::span<const MatrixAttentionTile> matrix_tiles = kMatrixAttentionTiles;
   // The words that a thread may spend on scores and results, and with cooperative matrices on all matrices.
   // 0 turns those off.
-  uint32_t register_sums = 256, matrix_registers = 0;
-  uint32_t sums_of_a_result = 256;      // the most of the former that one result may take
+  uint32_t register_sums = 96, matrix_registers = 0;
+  uint32_t most_shared_bytes = 32768;   // of a register tile, so that a core has room for several groups
   uint32_t registers_of_gradients = 0;  // what their passes need more of the latter
   uint32_t small_head = 64;
   // A pass costs one for each launch, and more if the head goes through shared memory in slices.
   double cost_of_slices = 1.5, speed_of_matrices = 8;
-  // Few queries fill the GPU by splitting their keys.
-  uint32_t groups_per_core = 3, fewest_splits = 3, most_splits = 64, shortest_split = 128;
+  double threads_for_full_speed = 256;  // of a core
+  // Few queries fill the GPU by splitting their keys. With matrices, a split is at least twice as long.
+  uint32_t groups_per_core = 3, fewest_splits = 3, most_splits = 64, shortest_split = 64;
   uint32_t most_bytes_of_splits = 6 << 20;
 };
 

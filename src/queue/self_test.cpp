@@ -63,7 +63,7 @@ class Bench {
 }  // namespace
 
 uint32_t with_prerequisites(uint32_t features) {
-  if ((features & lang::kHalfMatrices) == 0) features &= ~lang::kMatrixElements;
+  if ((features & lang::kHalfMatrices) == 0) features &= ~(lang::kMatrixElements | lang::kMatrixSubnormals);
   if ((features & lang::kMatrixElements) == 0) features &= ~lang::kMatrixLayout;
   return (features & lang::kInt64) != 0 ? features : features & ~(lang::kStorage8 | lang::kStorage16);
 }

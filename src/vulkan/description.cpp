@@ -26,6 +26,7 @@ Description::Description(const Instance& instance, VkPhysicalDevice handle,
   chain(matrices, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
   chain(atomics, VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME);
   chain(bfloat, VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
+  chain(float_dots, VK_VALVE_SHADER_MIXED_FLOAT_DOT_PRODUCT_EXTENSION_NAME);
   instance.vk.GetPhysicalDeviceFeatures2(handle, &features);
 
   if (!matrices.cooperativeMatrix) return;

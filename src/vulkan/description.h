@@ -39,6 +39,8 @@ struct Description {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
   VkPhysicalDeviceShaderAtomicFloatFeaturesEXT atomics = {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_ATOMIC_FLOAT_FEATURES_EXT};
+  VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE float_dots = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_MIXED_FLOAT_DOT_PRODUCT_FEATURES_VALVE};
 
   std::vector<VkCooperativeMatrixPropertiesKHR> matrix_shapes;
 };

@@ -16,15 +16,8 @@ bool is_rdna3(Gpu gpu) {
 }
 
 constexpr lang::ProductTuning lean_products(uint32_t matrix_sums = 0, uint32_t register_sums = 32) {
-  return {.register_sums = register_sums, .matrix_sums = matrix_sums, .strip_places = 4};
+  return {.register_sums = register_sums, .matrix_sums = matrix_sums, .sums_of_runs = 16, .strip_places = 4};
 }
-
-constexpr std::array kLeanTiles = {
-    lang::AttentionTile{.rows = 64, .columns = 32, .threads = 256},
-    lang::AttentionTile{.rows = 32, .columns = 32, .threads = 128},
-    lang::kLowestTile,
-    lang::AttentionTile{.rows = 32, .columns = 64, .threads = 256},
-};
 
 constexpr std::array kLeanMatrixTiles = {
     lang::MatrixAttentionTile{.subgroups = 8, .columns = 1, .step = 1},
@@ -32,20 +25,17 @@ constexpr std::array kLeanMatrixTiles = {
 };
 
 constexpr lang::AttentionTuning lean_attention(uint32_t matrix_registers = 0) {
-  return {.forward_tiles = kLeanTiles,
-          .backward_tiles = kLeanTiles,
-          .matrix_tiles = kLeanMatrixTiles,
+  return {.matrix_tiles = kLeanMatrixTiles,
           .register_sums = 48,
           .matrix_registers = matrix_registers,
           .registers_of_gradients = 8,
           .speed_of_matrices = 2};
 }
 
-// The compiler for Intel's Xe spills with the last tile, and with 32 sums of one result.
+// Intel's compiler spills with more sums.
 constexpr lang::AttentionTuning leanest_attention(uint32_t matrix_registers = 0) {
   lang::AttentionTuning tuning = lean_attention(matrix_registers);
-  tuning.forward_tiles = tuning.backward_tiles = std::span(kLeanTiles).first(kLeanTiles.size() - 1);
-  tuning.sums_of_a_result = 24;
+  tuning.register_sums = 40;
   return tuning;
 }
 
@@ -70,18 +60,19 @@ constexpr std::array kFamilies = {
                       .products = lean_products(),
                       .attention = lean_attention(),
                       .has_spare_registers = false}},
-    Family{.has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
-           .tuning = {.family = "NVIDIA",
-                      .products = {.matrix_sums = 128},
-                      .attention = {.matrix_registers = 224}},
-           .rounds_unasked = true,
-           .has_one_layout = true},
+    Family{
+        .has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
+        .tuning = {.family = "NVIDIA",
+                   .products = {.matrix_sums = 128},
+                   .attention = {.register_sums = 192, .matrix_registers = 224, .most_shared_bytes = 49152}},
+        .rounds_unasked = true,
+        .has_one_layout = true},
     Family{.has = is_rdna3,
            .tuning = {.family = "RDNA 3",
                       .products = {.matrix_sums = 64},
-                      .attention = {.register_sums = 64, .matrix_registers = 150}}},
+                      .attention = {.matrix_registers = 150}}},
     // AMD's own drivers offer matrices before RDNA 3, and emulate them slowly.
-    Family{.has = is_rdna, .tuning = {.family = "RDNA", .attention = {.register_sums = 64}}},
+    Family{.has = is_rdna, .tuning = {.family = "RDNA"}},
     // With over 128 registers, a SIMD holds a single wave.
     Family{.has = [](Gpu gpu) { return is_by(gpu, kAmd); },
            .matrix_subgroup = 64,
@@ -93,7 +84,7 @@ constexpr std::array kFamilies = {
            .matrix_subgroup = 16,
            .tuning = {.family = "Xe2",
                       .products = lean_products(32),
-                      .attention = lean_attention(56),
+                      .attention = leanest_attention(56),
                       .has_spare_registers = false}},
     // Arc A's matrices are slower than plain tiles.
     Family{.has = [](Gpu gpu) { return is_by(gpu, kIntel); },
@@ -113,7 +104,7 @@ constexpr std::array kFamilies = {
         .matrix_subgroup = 8,
         .tuning = {.family = "software",
                    .products = {.matrix_sums = 128},
-                   .attention = {.matrix_tiles = kShortSteps, .register_sums = 96, .matrix_registers = 96}},
+                   .attention = {.matrix_tiles = kShortSteps, .register_sums = 64, .matrix_registers = 96}},
         .has_one_layout = true},
     Family{.has = [](Gpu) { return true; },
            .tuning = {.family = "other",

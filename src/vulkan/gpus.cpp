@@ -65,7 +65,7 @@ uint32_t sound_features(Device& device, const Adapter& gpu, uint32_t features) {
   if (verdict.empty()) disk.write(key, verdict = std::to_string(queue::faulty_features(device, features)));
   const uint32_t faulty = std::stoul(verdict);
   // Vulkan lets fma round twice and a conversion to bfloat16 cut off, so those are nobody's fault.
-  const uint32_t blameless = lang::kFma | lang::kBfloat16 | gpu.untried_features;
+  const uint32_t blameless = lang::kFma | lang::kBfloat16 | lang::kMatrixSubnormals | gpu.untried_features;
   for (const std::string& name : lang::feature_names(faulty & ~blameless)) {
     std::cerr << "anygpu: warning: the feature '" << name << "' failed its self-test on " << gpu.name << " ("
               << gpu.driver << "), so kernels do without it\n";

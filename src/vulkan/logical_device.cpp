@@ -8,7 +8,7 @@ VkDevice create(const Adapter& adapter) {
   VkPhysicalDeviceVulkan12Features features12 = {
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
       .storageBuffer8BitAccess = has(lang::kStorage8),
-      .shaderFloat16 = has(lang::kFloat16) | has(lang::kHalfMatrices),
+      .shaderFloat16 = has(lang::kFloat16) | has(lang::kHalfMatrices) | has(lang::kHalfDots),
       .timelineSemaphore = VK_TRUE,
       .bufferDeviceAddress = VK_TRUE,
       .vulkanMemoryModel = has(lang::kHalfMatrices),
@@ -54,6 +54,14 @@ VkDevice create(const Adapter& adapter) {
   if (has(lang::kBfloat16) || has(lang::kBfloatMatrices)) {
     bfloat.pNext = std::exchange(features11.pNext, &bfloat);
     extensions.push_back(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME);
+  }
+  VkPhysicalDeviceShaderMixedFloatDotProductFeaturesVALVE dots = {
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_MIXED_FLOAT_DOT_PRODUCT_FEATURES_VALVE,
+      .shaderMixedFloatDotProductFloat16AccFloat32 = has(lang::kHalfDots),
+      .shaderMixedFloatDotProductBFloat16Acc = has(lang::kBfloatDots)};
+  if (has(lang::kHalfDots) || has(lang::kBfloatDots)) {
+    dots.pNext = std::exchange(features11.pNext, &dots);
+    extensions.push_back(VK_VALVE_SHADER_MIXED_FLOAT_DOT_PRODUCT_EXTENSION_NAME);
   }
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

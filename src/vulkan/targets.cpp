@@ -60,7 +60,7 @@ void add_matrices(const Description& gpu, lang::Target& target) {
         rows * columns > 16 * target.subgroup_size)
       continue;
     std::tie(target.matrix_rows, target.matrix_columns, target.matrix_depth) = std::tie(rows, columns, depth);
-    target.features |= lang::kHalfMatrices;
+    target.features |= lang::kHalfMatrices | lang::kMatrixSubnormals;
     if (gpu.bfloat.shaderBFloat16CooperativeMatrix &&
         offers(VK_COMPONENT_TYPE_BFLOAT16_KHR, rows, columns, depth))
       target.features |= lang::kBfloatMatrices;
@@ -121,6 +121,10 @@ lang::Target widest_target(const Description& gpu) {
   offer(lang::kFloat16,
         target.floats.keeps_specials & target.floats.keeps_subnormals & target.floats.rounds_to_even & 16);
   offer(lang::kBfloat16, gpu.bfloat.shaderBFloat16Type);
+  offer(lang::kHalfDots, gpu.float_dots.shaderMixedFloatDotProductFloat16AccFloat32,
+        gpu.features12.shaderFloat16);
+  offer(lang::kBfloatDots, gpu.float_dots.shaderMixedFloatDotProductBFloat16Acc,
+        gpu.bfloat.shaderBFloat16Type);
   offer(lang::kSubgroups, gpu.properties11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
         gpu.properties11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT,
         gpu.subgroups.subgroupSizeControl, gpu.subgroups.computeFullSubgroups, target.largest_subgroup);

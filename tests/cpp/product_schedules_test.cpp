@@ -145,6 +145,15 @@ TEST_F(VariedSchedules, PairsAcrossTheDepth) {
   check(matrices(DType::F16, 132, 140, 52, false), {132 * 140, 140, 1, 0});
 }
 
+// Without the feature, they run as its stand-in.
+TEST_F(VariedSchedules, DotProducts) {
+  vary("GCN", "/pairs");
+  for (Target& target : targets_) target.features = (target.features | kDots) & ~kAllOfMatrices;
+  const auto with_dots = [](const ProductSchedule& schedule) { return std::get<ByTiles>(schedule).has_dots; };
+  check(matrices(DType::F16, 132, 140, 44, true), {132 * 140, 140, 1, 0}, with_dots);
+  check(matrices(DType::BF16, 131, 133, 53, false), {131 * 133, 133, 1, 0}, with_dots);
+}
+
 TEST_F(VariedSchedules, Padding) {
   vary("GCN", "padding");
   check(matrices(DType::F32, 132, 140, 44, true), {132 * 140, 140, 1, 0});
@@ -157,6 +166,41 @@ TEST_F(VariedSchedules, MatricesWithPaddingAndInWideGroups) {
   }
 }
 
+// Each row of the left factor has a size of its own, and each sum is exact.
+TEST_F(ProductSchedules, BfloatsOnHalfMatricesLoseNothing) {
+  Target target = gpu().target();
+  if (!target.has(kMatrixSubnormals)) GTEST_SKIP() << "this GPU has no such schedule";
+  target.features &= ~kBfloatMatrices;
+  target.tuning.has_spare_registers = !compiles_slowly();
+  target.tuning.products.fewest_lines_as_halves = target.tuning.products.fewest_terms_as_halves = 1;
+  constexpr int64_t kRows = 40, kColumns = 48, kDepth = 72;
+  // The first two spans fit float16. In the others some rows would lose bits, or overflow.
+  for (const auto& [least, most] : {std::pair(-30, -30), {-5, 27}, {-6, 27}, {-90, 0}, {50, 60}}) {
+    Floats left = drawn(bits_, kRows * kDepth, 128, 255, 1 / 128.0);
+    const Floats right = drawn(bits_, kColumns * kDepth, -8, 8, 0x1p-20);
+    Floats expected(kRows * kColumns);
+    for (int64_t i = 0; i < kRows * kDepth; ++i) {
+      left[i] = std::ldexp(i % 7 == 0 ? 0 : left[i], i / kDepth % 2 == 0 ? least : most);
+      for (int64_t j = 0; j < kColumns; ++j)
+        expected[i / kDepth * kColumns + j] += left[i] * right[j * kDepth + i % kDepth];
+    }
+    const Array a = array({kRows, 1, kDepth}, left, DType::BF16),
+                b = array({1, kColumns, kDepth}, right, DType::BF16),
+                out = zeros(gpu(), {kRows, kColumns, 1}, DType::F32);
+    const Contraction product = {.shape = {kRows, kColumns, kDepth},
+                                 .rows = only_axis(0),
+                                 .columns = only_axis(1),
+                                 .depth = only_axis(2),
+                                 .left = {a.view()},
+                                 .right = {b.view()},
+                                 .output = out.view()};
+    const ProductSchedule schedule = choose(target, product);
+    ASSERT_TRUE(std::get<ByTiles>(schedule).as_halves);
+    contract(gpu(), product, schedule);
+    EXPECT_TRUE(read(out) == expected) << least << " to " << most;
+  }
+}
+
 TEST_F(ProductSchedules, TheTileThatTheManualAdds) {
   constexpr std::array kTiles = {
       ProductTile{.rows = 32, .columns = 64, .depth = 16, .threads = 128, .speed = 55}};
@@ -166,6 +210,14 @@ TEST_F(ProductSchedules, TheTileThatTheManualAdds) {
 }
 
 TEST_F(ProductSchedules, OneRow) { check(matrices(DType::F32, 1, 37, 301, true), {37, 0, 1, 0}); }
+
+TEST_F(ProductSchedules, RunsOfFewRowsOrColumns) {
+  const auto by_runs = [](const ProductSchedule& schedule) {
+    return std::holds_alternative<ByRuns>(schedule);
+  };
+  check(matrices(DType::F16, 3, 37, 1032, true), {3 * 37, 37, 1, 0}, by_runs);
+  check(matrices(DType::F32, 70, 13, 260, true), {70 * 13, 13, 1, 0}, by_runs);
+}
 
 // Over (channel out, channel in, batch, place, tap), with a padding of 2.
 TEST_F(ProductSchedules, StripsOfAConvolutionAndOfItsWeightsGradient) {

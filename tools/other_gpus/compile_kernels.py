@@ -28,6 +28,7 @@ PRODUCTS = {
     "tall": (1, 1 << 16, 64, 512),
     "medium": (1024, 64, 64, 256),
     "small": (1024, 32, 32, 64),
+    "few rows": (1, 16, 4096, 4096),
     "deep": (1, 128, 128, 1 << 15),
     "odd large": (1, 4095, 4095, 1023),
     "odd wide": (1, 63, 65535, 511),
@@ -138,10 +139,11 @@ def workloads() -> Iterator[tuple[str, Callable[[], object]]]:
             (32, 64, 96, 128, 256, 512), ("plain", "causal", "mask", "mask, dropout")
         ):
             yield f"attention {kind} {features}: {form}", partial(attend, dtype, features, form)
-        for name, rows in product(("GGUF_Q4_K", "GGUF_Q6_K", "CODES", "INT4"), (1, 4, 4096)):
+        for name, rows in product(("GGUF_Q4_K", "GGUF_Q6_K", "CODES", "INT4"), (1, 4, 16, 4096)):
             yield f"packed {kind}: {name}, {rows} rows", partial(decode, dtype, name, rows)
         yield f"product {kind} epilogue: residual", partial(finish, dtype)
-        for variation in "pairs", "wide", "wide pairs", "padding 0", "padding 2":
+        dots = ["dots"] if "dots" in torch.ops.anygpu.features(0) and dtype == torch.float16 else []
+        for variation in "pairs", "wide", "wide pairs", "padding 0", "padding 2", *dots:
             yield f"tuned {kind}: {variation}", partial(vary, dtype, variation)
     for length, dim in product((400, 1024, 2048), (0, 1)):
         yield f"fourier {length}: along {dim}", partial(transform, length, dim)

@@ -67,9 +67,10 @@ struct AttentionSchedule {
   enum class Home : uint8_t { Registers, SharedMemory, Slices };
 
   uint16_t rows, columns, threads;
-  uint16_t step;    // the columns whose scores are in registers at once
-  uint16_t slice;   // the features that are in shared memory at once, with padding
-  uint16_t held;    // the features of a result that one launch gives
+  uint16_t threads_across;  // that share a row, without matrices
+  uint16_t step;            // the columns whose scores are in registers at once
+  uint16_t slice;           // the features that are in shared memory at once, with padding
+  uint16_t held;            // the features of a result that one launch gives
   uint16_t splits;  // of the keys among groups; a launch parameter, where all the rest is in the kernel's key
   Home home;
   bool has_matrices;   // cooperative ones

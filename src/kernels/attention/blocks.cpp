@@ -5,9 +5,25 @@ namespace {
 
 using Home = AttentionSchedule::Home;
 
-DType dtype_in_blocks(const AttentionSchedule& schedule, DType stored) {
-  return schedule.has_matrices ? stored : DType::F32;
-}
+// The blocks of a schedule. Those of a register tile take two shapes in turn.
+struct Shapes {
+  Shapes(const AttentionSchedule& schedule, DType stored) {
+    const DType dtype = schedule.has_matrices ? stored : DType::F32;
+    const uint32_t band = schedule.has_matrices ? 1 : 4;
+    exchange = kept = {dtype, schedule.rows, schedule.slice, band};
+    panel = streamed = {dtype, schedule.columns, schedule.slice, band};
+    if (schedule.has_matrices) return;
+    exchange.columns = 4 * schedule.threads_across;
+    panel.columns = schedule.held;
+    panel.rows =
+        std::clamp(std::bit_floor(streamed.rows * streamed.columns / panel.columns), 8U, exchange.columns);
+  }
+
+  uint32_t kept_entries() const { return std::max(kept.entries(), exchange.entries()); }
+  uint32_t streamed_entries() const { return std::max(streamed.entries(), panel.entries()); }
+
+  SharedBlock::Shape kept, streamed, exchange, panel;
+};
 
 uint32_t count_kept(const AttentionSchedule& schedule, AttentionPass pass) {
   return schedule.home == Home::Registers ? 0 : schedule.home == Home::Slices ? 1 : count_products(pass);
@@ -18,19 +34,19 @@ uint32_t count_streamed(const AttentionSchedule& schedule) { return schedule.hom
 }  // namespace
 
 uint32_t Blocks::bytes(const AttentionSchedule& schedule, DType dtype, AttentionPass pass) {
-  const uint32_t rows =
-      count_kept(schedule, pass) * schedule.rows + count_streamed(schedule) * schedule.columns;
-  return SharedBlock::bytes(dtype_in_blocks(schedule, dtype), rows, schedule.slice);
+  const Shapes shapes(schedule, dtype);
+  return 16 * (count_kept(schedule, pass) * shapes.kept_entries() +
+               count_streamed(schedule) * shapes.streamed_entries());
 }
 
 Blocks::Blocks(const BoundPass& pass, const BoundPass::Place& place)
     : pass_(pass), place_(place), is_sliced_(pass.schedule.home == Home::Slices) {
   const AttentionSchedule& schedule = pass.schedule;
-  const DType dtype = dtype_in_blocks(schedule, pass.streamed[kKeySide].bound.buffer.dtype);
+  const Shapes shapes(schedule, pass.streamed[kKeySide].bound.buffer.dtype);
   while (kept_.size() < count_kept(schedule, pass.kind))
-    kept_.emplace_back(dtype, schedule.rows, schedule.slice);
+    kept_.emplace_back(shapes.kept, Shared(Type::U32, shapes.kept_entries(), 4));
   while (streamed_.size() < count_streamed(schedule))
-    streamed_.emplace_back(dtype, schedule.columns, schedule.slice);
+    streamed_.emplace_back(shapes.streamed, Shared(Type::U32, shapes.streamed_entries(), 4));
   for (uint8_t side = 0; side < kept_.size() && !is_sliced_; ++side)
     load(kept_[side], kept_source(Side{side}, u32(0), u32(0)));
 }
@@ -82,9 +98,17 @@ void Blocks::for_slices(Side side,
   if (!is_sliced_) return multiply(kept_.empty() ? streamed_[side] : kept_[side], streamed_[side]);
   loop(pass_.slices, [&](Value slice) {
     const Value feature = slice * pass_.schedule.slice;
-    barrier();
-    load(kept_[0], kept_source(side, u32(0), feature));
-    load(streamed_[0], streamed_source(side, head_, first_column_, feature));
+    const SharedBlock::Source rows = kept_source(side, u32(0), feature),
+                              columns = streamed_source(side, head_, first_column_, feature);
+    if (pass_.schedule.unrolls) {
+      // The loads are on their way while the slower threads finish.
+      const Values of_rows = kept_[0].fetch(rows), of_columns = streamed_[0].fetch(columns);
+      barrier();
+      kept_[0].fill(rows, of_rows), streamed_[0].fill(columns, of_columns);
+    } else {
+      barrier();
+      load(kept_[0], rows), load(streamed_[0], columns);
+    }
     barrier();
     multiply(kept_[0], streamed_[0]);
   });
@@ -100,6 +124,24 @@ void Blocks::for_held_slices(Side side,
     barrier();
     multiply(i, streamed_[0]);
   }
+}
+
+SharedBlock Blocks::exchange() const {
+  return kept_[0].reshaped(Shapes(pass_.schedule, DType::F32).exchange);
+}
+
+void Blocks::for_panels(Side side, uint32_t first,
+                        const std::function<void(Value, const SharedBlock&)>& multiply) const {
+  const Shapes shapes(pass_.schedule, DType::F32);
+  const SharedBlock panel = streamed_[0].reshaped(shapes.panel);
+  const Value feature = pass_.schedule.held < pass_.features ? pass_.first_feature : u32(0);
+  loop(shapes.exchange.columns / panel.rows(), [&](Value number) {
+    const Value passed = number * panel.rows();
+    load(panel, streamed_source(side, head_, first_column_ + first + passed, feature));
+    barrier();
+    multiply(passed, panel);
+    barrier();
+  });
 }
 
 const std::vector<SharedBlock>& Blocks::show_kept(Value row) const {

@@ -26,6 +26,15 @@ class Blocks {
   // block.
   void for_held_slices(Side side, const std::function<void(uint32_t, const SharedBlock&)>& multiply) const;
 
+  // For register tiles, whose heads are always in slices. The kept block's memory, with an entry for each
+  // row and thread across. It is free between products, after a barrier.
+  SharedBlock exchange() const;
+  // As many streamed columns from `first` on as that has, with the features of which the launch gives
+  // results. `multiply` gets a panel of them at a time, and how many have passed. The caller's barrier comes
+  // first.
+  void for_panels(Side side, uint32_t first,
+                  const std::function<void(Value passed, const SharedBlock&)>& multiply) const;
+
   // For kept rows that go on to registers. Shows as many from `row` on as the streamed blocks have room for.
   const std::vector<SharedBlock>& show_kept(Value row) const;
 

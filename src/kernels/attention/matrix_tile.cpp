@@ -24,7 +24,7 @@ class MatrixTile final : public Tile {
         top_(place.first_row + own_),
         lane_(thread_id() % target().subgroup_size),
         interleaves_(!schedule_.shares_layout && across_ % 2 == 0),
-        stage_(DType::F32, schedule_.rows, width_),
+        stage_({DType::F32, schedule_.rows, width_}),
         of_rows_(Type::F32, schedule_.rows),
         counting_(Type::U32, width_) {
     when(thread_id() < width_, [&] { counting_.store(thread_id(), thread_id()); });

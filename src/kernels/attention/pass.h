@@ -102,8 +102,8 @@ class BoundPass {
   void for_blocks(const Head& head, Value first_row, Value first, Value end,
                   const std::function<void(Value first_column, Value next)>& visit) const;
 
-  // Stores 16 bytes or more of a row of a result, unless they lie beyond its features. A later span adds what
-  // is there, times `earlier_share`.
+  // Stores four or eight neighbours in a row of a result, unless they lie beyond its features. A later span
+  // adds what is there, times `earlier_share`.
   void store(Side side, const Head& head, Value row, Value feature, Values values, Value earlier_share) const;
 
   const AttentionPass kind;

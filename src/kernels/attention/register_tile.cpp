@@ -1,204 +1,186 @@
 #include "kernels/attention/tile.h"
-#include "lang/trace.h"
+#include "lang/opaque.h"
 
 namespace anygpu::kernels {
 namespace {
 
-constexpr uint32_t kFloatsPerEntry = 4;
+// The floats of an entry of shared memory.
+constexpr uint32_t kWidth = 4;
 
-// A product of two blocks, summed in the registers of a grid of threads. A thread's rows and columns are
-// spread over the product, so that neighbouring threads read neighbouring entries of shared memory.
-class BlockProduct {
- public:
-  // With `transposes` it is left * right^T, and else a thread's columns come four at a time.
-  BlockProduct(uint32_t rows, uint32_t columns, bool transposes)
-      : transposes_(transposes),
-        threads_down_(program().group_size / kThreadsAcross),
-        rows_(rows / threads_down_),
-        columns_(columns / kThreadsAcross),
-        sums_(Values(size_t{rows_} * columns_, constant(Type::F32, 0))) {}
-
-  // Each entry of the right factor is used up before the next is read, which spares registers.
-  void add(const SharedBlock& left, const SharedBlock& right) {
-    loop(0, left.columns(), kFloatsPerEntry, [&](Value depth) {
-      Values sums = sums_;
-      std::vector<Values> of_left;
-      for (uint32_t i = 0; i < rows_; ++i) of_left.push_back(left.read(row(i), depth, kFloatsPerEntry));
-      const auto add_term = [&](uint32_t i, uint32_t j, uint32_t k, Value of_right) {
-        sums[i * columns_ + j] = fma(of_left[i][k], of_right, sums[i * columns_ + j]);
-      };
-      for (uint32_t j = 0; j < columns_ && transposes_; ++j) {
-        const Values by_depth = right.read(column(j), depth, kFloatsPerEntry);
-        for (uint32_t i = 0; i < rows_; ++i) {
-          for (uint32_t k = 0; k < kFloatsPerEntry; ++k) add_term(i, j, k, by_depth[k]);
-        }
-      }
-      for (uint32_t j = 0; j < columns_ && !transposes_; j += kFloatsPerEntry) {
-        for (uint32_t k = 0; k < kFloatsPerEntry; ++k) {
-          const Values by_column = right.read(depth + k, column(j), kFloatsPerEntry);
-          for (uint32_t i = 0; i < rows_; ++i) {
-            for (uint32_t n = 0; n < kFloatsPerEntry; ++n) add_term(i, j + n, k, by_column[n]);
-          }
-        }
-      }
-      sums_ = sums;
-    });
-  }
-
-  // `factors` has a float32 for each row.
-  void scale_rows(const Shared& factors) {
-    Values sums = sums_;
-    for (uint32_t i = 0; i < rows_; ++i) {
-      const Value factor = factors.load(row(i));
-      for (uint32_t j = 0; j < columns_; ++j) sums[i * columns_ + j] = sums[i * columns_ + j] * factor;
-    }
-    sums_ = sums;
-  }
-
-  // Stores as many columns from `first_column` on as the block has.
-  void store(const SharedBlock& block, uint32_t first_column = 0) const {
-    const Values sums = sums_;
-    const uint32_t first = first_column / kThreadsAcross,
-                   count = std::min(columns_ - first, block.columns() / kThreadsAcross);
-    for (uint32_t i = 0; i < rows_; ++i) {
-      const Value* own = &sums[i * columns_ + first];
-      for (uint32_t j = 0; j < count && transposes_; ++j) {
-        const MatrixPlace place = block.place(row(i), column(j));
-        place.memory.store_component(place.index, column(j) % kFloatsPerEntry, bitcast(own[j], Type::U32));
-      }
-      for (uint32_t j = 0; j < count && !transposes_; j += kFloatsPerEntry)
-        block.write(row(i), column(j), Values(own + j, own + j + kFloatsPerEntry));
-    }
-  }
-
- private:
-  static constexpr uint32_t kThreadsAcross = 8;
-
-  Value row(uint32_t i) const { return thread_id() / kThreadsAcross + i * threads_down_; }
-  Value column(uint32_t j) const {
-    return thread_id() % kThreadsAcross * (transposes_ ? 1 : kFloatsPerEntry) + j * kThreadsAcross;
-  }
-
-  bool transposes_;
-  uint32_t threads_down_, rows_, columns_;
-  Variables sums_;
-};
-
+// The threads form a grid. Each has the same rows of the scores and of the results, and of both some runs of
+// kWidth columns.
 class RegisterTile final : public Tile {
  public:
   RegisterTile(const BoundPass& pass, const BoundPass::Place& place, Blocks& blocks)
       : Tile(pass, blocks),
         schedule_(pass.schedule),
-        threads_of_a_row_(schedule_.threads / schedule_.rows),
-        count_(schedule_.columns / threads_of_a_row_),
+        across_(schedule_.threads_across),
+        down_(schedule_.threads / across_),
+        rows_(schedule_.rows / down_),
+        columns_(schedule_.columns / across_),
+        features_(schedule_.held / across_),
         first_row_(place.first_row),
-        row_(thread_id() % apart() + thread_id() / kBand * apart()),
-        first_(thread_id() / apart() % threads_of_a_row_ * count_) {
-    while (scores_.size() < count_products(pass.kind))
-      scores_.emplace_back(DType::F32, schedule_.rows, schedule_.columns);
-    for (const Side side : {kKeySide, kValueSide}) {
-      while (has_result(pass.kind, side) && results_[side].size() < schedule_.held / schedule_.slice)
-        results_[side].emplace_back(schedule_.rows, schedule_.slice, false);
-    }
+        // Four neighbouring threads are a square, which NVIDIA's shared memory serves in half the time.
+        x_(thread_id() / 2 % across_),
+        y_(thread_id() % 2 + thread_id() / (2 * across_) * 2) {
+    for (const Side side : {kKeySide, kValueSide})
+      results_.emplace_back(zeros(has_result(pass.kind, side) ? features_ : 0));
   }
 
-  // All products come before the step and all sums after it, so that it needs only two barriers.
   void for_steps(const Head& head, Value first_column, const Block& step) override {
     region_ = {head, first_row_, schedule_.rows, first_column, schedule_.columns};
-    for (size_t side = 0; side < scores_.size(); ++side) {
-      BlockProduct product(schedule_.rows, schedule_.columns, true);
-      blocks_.for_slices(static_cast<Side>(side), [&](const SharedBlock& kept, const SharedBlock& streamed) {
-        product.add(kept, streamed);
-      });
-      product.store(scores_[side]);
-    }
-    barrier();
     step();
+  }
+
+  Values product(Side side) override {
+    Variables sums(zeros(columns_));
+    blocks_.for_slices(side, [&](const SharedBlock& kept, const SharedBlock& streamed) {
+      loop(trips(schedule_.slice / kWidth), [&](Value entry) {
+        Values running = sums;
+        const std::vector<Values> left = read_rows(kept, entry * kWidth);
+        for (uint32_t j = 0; j < columns_; ++j) {
+          const Values right = streamed.read(column(j), entry * kWidth, kWidth);
+          for (uint32_t k = 0; k < kWidth; ++k) add_column(running, j, left, k, right[k]);
+        }
+        sums = running;
+      });
+    });
+    return sums;
+  }
+
+  // The weights pass through shared memory, one run of each thread at a time.
+  void accumulate(const Values& weights, Side side) override {
+    const SharedBlock shown = blocks_.exchange();
     barrier();
-    for (const Side side : {kKeySide, kValueSide}) {
-      if (!has_result(pass_.kind, side)) continue;
-      blocks_.for_held_slices(side, [&](uint32_t slice, const SharedBlock& streamed) {
-        if (factors_) results_[side][slice].scale_rows(*factors_);
-        results_[side][slice].add(weights(side), streamed);
+    for (uint32_t j = 0; j < columns_; j += kWidth) {
+      for (uint32_t i = 0; i < rows_; ++i) {
+        Values run;
+        for (uint32_t k = 0; k < kWidth; ++k) run.push_back(weights[(j + k) * rows_ + i]);
+        shown.write(row(i), column(0), run);
+      }
+      blocks_.for_panels(side, j * across_, [&](Value passed, const SharedBlock& panel) {
+        loop(trips(panel.rows() / kWidth), [&](Value entry) {
+          add_to_result(side, read_rows(shown, passed + entry * kWidth), panel, entry * kWidth);
+        });
       });
     }
   }
 
-  Values product(Side side) override { return scores_[side].read(row_, first_, count_); }
-  void accumulate(const Values& elements, Side side) override { weights(side).write(row_, first_, elements); }
-
-  void rescale(const Values& factors) override {
-    const Shared& memory = factors_.emplace(Type::F32, schedule_.rows);
-    when(first_ == 0, [&] { memory.store(row_, factors[0]); });
-  }
+  void rescale(const Values& factors) override { results_[kValueSide] = scaled(kValueSide, factors); }
 
   void if_needed(Value, const Block& action) const override { action(); }
 
   Values of_queries(const Shared& memory, uint32_t first) const override {
-    if (!pass_.by_keys) return Values(count_, memory.load(first + row_));
-    Values all;
-    for (uint32_t n = 0; n < count_; ++n) all.push_back(memory.load(first_ + (first + n)));
+    Values own, all;
+    for (uint32_t n = 0; n < (pass_.by_keys ? columns_ : rows_); ++n)
+      own.push_back(memory.load(first + (pass_.by_keys ? column(n) : row(n))));
+    for (uint32_t n = 0; n < rows_ * columns_; ++n) all.push_back(own[pass_.by_keys ? n / rows_ : n % rows_]);
     return all;
   }
 
-  size_t slots() const override { return 1; }
-  Values rows() const override { return {first_row_ + row_}; }
+  size_t slots() const override { return rows_; }
 
+  Values rows() const override {
+    Values all;
+    for (uint32_t i = 0; i < rows_; ++i) all.push_back(first_row_ + row(i));
+    return all;
+  }
+
+  // An entry holds one thread's slots for kWidth rows.
   Values across_rows(const Values& slots, Value (*combine)(Value, Value)) const override {
-    Variables both(slots);
-    butterfly(both, apart(), u32(kBand),
-              [&](Value, const Values& theirs) { both[0] = combine(both[0], theirs[0]); });
-    return both;
+    const SharedBlock shown = blocks_.exchange();
+    barrier();
+    for (uint32_t i = 0; i < rows_; i += kWidth) {
+      Values own;
+      for (uint32_t k = 0; k < kWidth; ++k) own.push_back(slots[std::min(i + k, rows_ - 1)]);
+      shown.write(row(i), column(0), own);
+    }
+    barrier();
+    const auto slots_of = [&](Value x) {
+      Values all;
+      for (uint32_t i = 0; i < rows_; i += kWidth) {
+        for (const Value slot : shown.read(row(i), x * kWidth, kWidth)) all.push_back(slot);
+      }
+      return all.resize(rows_), all;
+    };
+    Variables combined(slots_of(u32(0)));
+    loop(1, trips(across_), 1, [&](Value x) {
+      for (uint32_t i = 0; const Value slot : slots_of(x)) combined[i] = combine(combined[i], slot), ++i;
+    });
+    return combined;
   }
 
   void for_rows(const Values& slots, const std::function<void(Value, Value)>& visit) const override {
-    when(first_ == 0 && rows()[0] < pass_.row_count, [&] { visit(rows()[0], slots[0]); });
+    const Values down = rows();
+    for (uint32_t i = 0; i < rows_; ++i)
+      when(x_ == 0 && down[i] < pass_.row_count, [&] { visit(down[i], slots[i]); });
   }
 
-  // The sums go through the block of scores, so that a thread has neighbours in a row.
   void store(Side side, const Head& head, const Values& factors, const Values& earlier_shares) override {
-    const uint32_t width = 16 / size_of(pass_.results[side].bound.buffer.dtype);
     const Value first_feature = schedule_.held < pass_.features ? pass_.first_feature : u32(0);
-    for (uint32_t slice = 0; slice < results_[side].size(); ++slice) {
-      for (uint32_t within = 0; within < schedule_.slice; within += schedule_.columns) {
-        barrier();
-        results_[side][slice].store(scores_[0], within);
-        barrier();
-        for (uint32_t i = 0; i < count_; i += width) {
-          const Value feature = first_ + (within + i);
-          Values values = scores_[0].read(row_, first_ + i, width);
-          for (Value& x : values) x = x * factors[0];
-          when(feature < schedule_.slice, [&] {
-            pass_.store(side, head, rows()[0], first_feature + slice * schedule_.slice + feature, values,
-                        earlier_shares[0]);
-          });
-        }
+    const Values sums = scaled(side, factors), down = rows();
+    for (uint32_t i = 0; i < rows_; ++i) {
+      for (uint32_t j = 0; j < features_; j += kWidth) {
+        Values run;
+        for (uint32_t k = 0; k < kWidth; ++k) run.push_back(sums[(j + k) * rows_ + i]);
+        pass_.store(side, head, down[i], first_feature + column(j), run, earlier_shares[i]);
       }
     }
+    // The first thread of a row may go on to replace the log-sum that the others have read.
+    if (pass_.continues) barrier();
   }
 
  private:
-  // The threads of a row lie within this many, as far apart as can be, so that neighbours meet different
-  // banks.
-  static constexpr uint32_t kBand = 32;
-  uint32_t apart() const { return kBand / threads_of_a_row_; }
+  // This thread's, within the group's block.
+  Value row(uint32_t i) const {
+    return y_ * std::min(rows_, kWidth) + (i / kWidth * kWidth * down_ + i % kWidth);
+  }
+  Value column(uint32_t j) const { return x_ * kWidth + (j / kWidth * kWidth * across_ + j % kWidth); }
 
   Values columns() const override {
     Values all;
-    for (uint32_t n = 0; n < count_; ++n) all.push_back(region_.first_column + first_ + n);
+    for (uint32_t n = 0; n < rows_ * columns_; ++n) all.push_back(region_.first_column + column(n / rows_));
     return all;
   }
 
-  // P takes the place of S, and dS that of dP.
-  const SharedBlock& weights(Side side) const { return scores_[side == kValueSide ? 0 : 1]; }
+  // A compiler writes out a loop whose length it sees, and then loads far ahead, which takes registers.
+  Value trips(uint32_t count) const { return schedule_.unrolls ? u32(count) : opaque(u32(count)); }
+
+  Values zeros(uint32_t columns) const { return Values(size_t{rows_} * columns, constant(Type::F32, 0)); }
+
+  std::vector<Values> read_rows(const SharedBlock& block, Value first_column) const {
+    std::vector<Values> entries;
+    for (uint32_t i = 0; i < rows_; ++i) entries.push_back(block.read(row(i), first_column, kWidth));
+    return entries;
+  }
+
+  void add_column(Values& sums, uint32_t j, const std::vector<Values>& left, uint32_t k, Value right) const {
+    for (uint32_t i = 0; i < rows_; ++i) sums[j * rows_ + i] = fma(left[i][k], right, sums[j * rows_ + i]);
+  }
+
+  // Each entry of the panel is used up before the next is read, which spares registers.
+  void add_to_result(Side side, const std::vector<Values>& left, const SharedBlock& panel, Value first_row) {
+    Values running = results_[side];
+    for (uint32_t j = 0; j < features_; j += kWidth) {
+      for (uint32_t k = 0; k < kWidth; ++k) {
+        const Values right = panel.read(first_row + k, column(j), kWidth);
+        for (uint32_t n = 0; n < kWidth; ++n) add_column(running, j + n, left, k, right[n]);
+      }
+    }
+    results_[side] = running;
+  }
+
+  Values scaled(Side side, const Values& factors) const {
+    Values sums = results_[side];
+    for (size_t n = 0; n < sums.size(); ++n) sums[n] = sums[n] * factors[n % rows_];
+    return sums;
+  }
 
   const AttentionSchedule& schedule_;
-  uint32_t threads_of_a_row_, count_;
-  // This thread has `count_` scores of the block's row `row_`, from column `first_` on.
-  Value first_row_, row_, first_;
-  std::vector<SharedBlock> scores_;                   // by side
-  std::array<std::vector<BlockProduct>, 2> results_;  // by side and slice
-  std::optional<Shared> factors_;
+  uint32_t across_, down_;              // the grid's threads
+  uint32_t rows_, columns_, features_;  // that each has
+  Value first_row_, x_, y_;
+  std::vector<Variables> results_;  // by side
 };
 
 }  // namespace

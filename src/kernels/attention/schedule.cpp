@@ -8,6 +8,8 @@ using Home = AttentionSchedule::Home;
 
 // A head's slices are one thread's loop, and each launch for some of its features computes all scores again.
 constexpr int64_t kWidestHead = kMostTrips;
+// For register tiles. With more elements in its two slices, too few groups fit on a core.
+constexpr int64_t kMostHeld = 256, kMostInSlices = 6144, kSliceUnit = 8;
 constexpr std::array kSlices = {64U, 32U};
 
 struct Estimate {
@@ -18,7 +20,7 @@ struct Estimate {
 
   AttentionSchedule schedule;
   bool is_meant;  // whether its tile is meant for such heads, queries and shared memory
-  double cost;    // in launches of a register tile
+  double cost;    // 1 for a large register tile that wastes nothing
   int64_t padding;
 };
 using Estimates = SmallVector<Estimate, 16>;
@@ -30,11 +32,8 @@ class Fitter {
       : target_(target), tuning_(target.tuning.attention), attention_(attention), pass_(pass) {}
 
   void add_register_tiles(Estimates& all) const {
-    for (const AttentionTile& tile :
-         pass_ == AttentionPass::Output ? tuning_.forward_tiles : tuning_.backward_tiles) {
-      AttentionSchedule schedule = shaped(tile.rows, tile.columns, tile.columns, tile.threads);
-      schedule.prefetches = target_.tuning.has_spare_registers;
-      add_best_home(all, schedule, target_.shared_bytes <= tile.most_shared_bytes);
+    for (const AttentionTile& tile : tuning_.register_tiles) {
+      if (const std::optional<Estimate> fitted = fit_registers(tile)) all.push_back(*fitted);
     }
   }
 
@@ -63,6 +62,65 @@ class Fitter {
     return schedule;
   }
 
+  bool fits_shared_memory(const AttentionSchedule& schedule) const {
+    return Blocks::bytes(schedule, attention_.query.dtype, pass_) +
+               Tile::shared_bytes(target_, schedule, pass_) <=
+           std::min(target_.shared_bytes, schedule.has_matrices ? UINT32_MAX : tuning_.most_shared_bytes);
+  }
+
+  // The least multiple of `unit` that covers the head in as few parts as `most` does.
+  int64_t even_part(int64_t most, int64_t unit) const {
+    return ceil_div(attention_.features, ceil_div(attention_.features, most / unit * unit) * unit) * unit;
+  }
+
+  // Of the slices from half of `most` up, the longest that pads the head least.
+  int64_t best_slice(int64_t most) const {
+    const auto padded = [&](int64_t slice) { return ceil_div(attention_.features, slice) * slice; };
+    int64_t best = even_part(most, kSliceUnit);
+    for (int64_t slice = best; slice >= most / 2; slice -= kSliceUnit)
+      best = padded(slice) < padded(best) ? slice : best;
+    return best;
+  }
+
+  std::optional<Estimate> fit_registers(const AttentionTile& tile) const {
+    AttentionSchedule schedule = shaped(tile.rows, tile.columns, tile.columns, tile.threads);
+    schedule.threads_across = tile.threads_across;
+    schedule.home = Home::Slices;
+    const int64_t products = count_products(pass_), results = count_results(pass_),
+                  unit = int64_t{4} * tile.threads_across,
+                  room =
+                      (int64_t{tuning_.register_sums} * tile.threads / tile.rows - products * tile.columns) /
+                      results;
+    if (room < unit) return {};
+    schedule.held = even_part(std::min(room, kMostHeld), unit);
+    for (int64_t most = kMostInSlices / (tile.rows + tile.columns);; most = schedule.slice - kSliceUnit) {
+      schedule.slice = best_slice(most);
+      if (fits_shared_memory(schedule)) break;
+      if (schedule.slice <= 2 * kSliceUnit) return {};
+    }
+    schedule.splits = splits_for(schedule);
+
+    const bool by_keys = has_keys_as_rows(pass_);
+    const int64_t rows = by_keys ? attention_.keys : attention_.queries,
+                  columns = by_keys ? attention_.queries : attention_.keys,
+                  heads = attention_.batches * (by_keys ? attention_.key_heads : attention_.heads),
+                  threads = heads * ceil_div(rows, tile.rows) * schedule.splits * tile.threads;
+    const auto padded = [](int64_t size, int64_t part) {
+      return static_cast<double>(ceil_div(size, part) * part);
+    };
+    const auto waste = [&](int64_t size, int64_t part) {
+      return padded(size, part) / static_cast<double>(size);
+    };
+    const double launches = padded(attention_.features, schedule.held) / schedule.held,
+                 terms = launches *
+                         (products * padded(attention_.features, schedule.slice) + results * schedule.held),
+                 idleness = std::max(
+                     1.0, tuning_.threads_for_full_speed * target_.cores / static_cast<double>(threads));
+    const double cost = terms / static_cast<double>((products + results) * attention_.features) *
+                        waste(rows, tile.rows) * waste(columns, tile.columns) * idleness * 100 / tile.speed;
+    return Estimate{schedule, true, cost, 0};
+  }
+
   void add_best_home(Estimates& all, AttentionSchedule schedule, bool is_meant) const {
     std::optional<Estimate> best;
     const auto consider = [&](Home home, int64_t slice) {
@@ -73,8 +131,8 @@ class Fitter {
     const auto may_do_better = [&] {
       return !best || best->schedule.home == Home::Slices || best->schedule.held < attention_.features;
     };
-    const int64_t unit = schedule.has_matrices ? 16 : 32, whole = ceil_div(attention_.features, unit) * unit;
-    if (schedule.has_matrices) consider(Home::Registers, whole);
+    const int64_t whole = ceil_div(attention_.features, 16) * 16;
+    consider(Home::Registers, whole);
     if (may_do_better()) consider(Home::SharedMemory, whole);
     schedule.prefetches = false;
     for (const uint32_t slice : kSlices) {
@@ -85,12 +143,9 @@ class Fitter {
 
   // Gives it as many features of the results as the registers hold.
   std::optional<Estimate> fit(AttentionSchedule schedule, bool is_meant) const {
-    if (Blocks::bytes(schedule, attention_.query.dtype, pass_) +
-            Tile::shared_bytes(target_, schedule, pass_) >
-        target_.shared_bytes)
-      return {};
+    if (!fits_shared_memory(schedule)) return {};
     const bool is_sliced = schedule.home == Home::Slices;
-    const int64_t unit = schedule.has_matrices && !is_sliced ? target_.matrix_columns : schedule.slice,
+    const int64_t unit = is_sliced ? schedule.slice : target_.matrix_columns,
                   padded = ceil_div(attention_.features, schedule.slice) * schedule.slice,
                   most = room_for_results(schedule) / unit;
     if (most <= 0) return {};
@@ -98,18 +153,12 @@ class Fitter {
     schedule.held = ceil_div(padded / unit, launches) * unit;
     schedule.splits = splits_for(schedule);
     const double passes = static_cast<double>(launches) + (is_sliced ? tuning_.cost_of_slices : 0);
-    return Estimate{schedule, is_meant, passes / (schedule.has_matrices ? tuning_.speed_of_matrices : 1),
-                    padded - attention_.features};
+    return Estimate{schedule, is_meant, passes / tuning_.speed_of_matrices, padded - attention_.features};
   }
 
   // The features of each result that fit beside all else in the registers. It may be negative.
   int64_t room_for_results(const AttentionSchedule& schedule) const {
     const int64_t products = count_products(pass_), results = count_results(pass_);
-    if (!schedule.has_matrices) {
-      const int64_t threads_of_a_row = schedule.threads / schedule.rows;
-      return std::min((tuning_.register_sums * threads_of_a_row - products * schedule.columns) / results,
-                      tuning_.sums_of_a_result * threads_of_a_row);
-    }
     // AMD's factors are held twice. Each result needs two matrices more while it is summed.
     const int64_t width = target_.matrix_columns,
                   factor = schedule.shares_layout ? kMatrixShare / 2 : kMatrixShare,
@@ -124,13 +173,16 @@ class Fitter {
 
   // Under a mask, some splits might have nothing to do.
   int64_t splits_for(const AttentionSchedule& schedule) const {
-    if (pass_ != AttentionPass::Output || attention_.functions.block_mask) return 1;
+    if (pass_ != AttentionPass::Output ||
+        (attention_.functions.block_mask && !attention_.functions.key_range))
+      return 1;
     const int64_t heads = attention_.batches * attention_.heads,
                   groups = heads * ceil_div(attention_.queries, schedule.rows),
                   bytes = 4 * heads * attention_.queries * attention_.features;
-    const int64_t splits = std::min<int64_t>({int64_t{tuning_.groups_per_core} * target_.cores / groups,
-                                              attention_.keys / tuning_.shortest_split, tuning_.most_splits,
-                                              tuning_.most_bytes_of_splits / bytes});
+    const int64_t splits =
+        std::min<int64_t>({int64_t{tuning_.groups_per_core} * target_.cores / groups,
+                           attention_.keys / (tuning_.shortest_split * (schedule.has_matrices ? 2 : 1)),
+                           tuning_.most_splits, tuning_.most_bytes_of_splits / bytes});
     if (splits < tuning_.fewest_splits) return 1;
     // A split takes one launch.
     const int64_t needed = ceil_div(attention_.keys, longest_span(attention_, pass_, schedule));
@@ -189,8 +241,10 @@ AttentionPasses choose_passes(const Target& target, const Attention& attention, 
   const Estimate of_keys = best_of(estimates(target, attention, KeyGradient, false));
   const Estimates of_both = estimates(target, attention, KeyAndValueGradients, false);
   const auto is_as_good = [&](const Estimate& both) {
-    return both.schedule.has_matrices == of_keys.schedule.has_matrices && both.is_meant &&
-           both.schedule.home == of_keys.schedule.home && both.cost <= of_keys.cost;
+    if (both.schedule.has_matrices != of_keys.schedule.has_matrices) return false;
+    // Apart they take five products, and together four.
+    if (!both.schedule.has_matrices) return 4 * both.cost <= 5 * of_keys.cost;
+    return both.is_meant && both.schedule.home == of_keys.schedule.home && both.cost <= of_keys.cost;
   };
   constexpr size_t kBuffersOfBoth = 8;
   const size_t tables =
@@ -214,7 +268,7 @@ std::vector<AttentionSchedule> rivals(const Target& target, const Attention& att
     return std::tuple(one.has_matrices, steps_by_subgroup, one.step, one.slice,
                       std::min(longest_span(attention, pass, one), length), one.splits > 1 ? one.columns : 0,
                       attention.functions.block_mask && !steps_by_subgroup ? one.rows : 0,
-                      pass == AttentionPass::Output ? one.threads / one.rows : 0);
+                      pass == AttentionPass::Output ? one.threads_across : 0);
   };
   std::vector<AttentionSchedule> all;
   for (AttentionSchedule other : candidates(target, attention, pass)) {
@@ -230,6 +284,7 @@ std::string describe(const AttentionSchedule& schedule) {
   text << schedule.rows << 'x' << schedule.columns << " by " << schedule.threads;
   if (schedule.has_matrices)
     text << ", matrices of " << schedule.step << (schedule.shares_layout ? " in place" : "");
+  if (!schedule.has_matrices) text << ", " << schedule.threads_across << " across";
   text << ", " << schedule.held << " of " << schedule.slice
        << std::array{" in registers", " shared", " in slices"}[static_cast<size_t>(schedule.home)]
        << (schedule.prefetches ? ", ahead" : "") << (schedule.unrolls ? ", unrolled" : "");

@@ -1,5 +1,6 @@
 #include "kernels/attention/shared_block.h"
 
+#include "lang/indices.h"
 #include "lang/trace.h"
 
 namespace anygpu::kernels {
@@ -11,15 +12,19 @@ uint32_t per_entry(DType dtype) { return kEntryBytes / size_of(dtype); }
 
 }  // namespace
 
-SharedBlock::SharedBlock(DType dtype, uint32_t rows, uint32_t columns)
-    : dtype_(dtype),
-      rows_(rows),
-      columns_(columns),
-      pitch_(columns / per_entry(dtype) + 1),
-      memory_(Type::U32, rows * pitch_, 4) {}
+SharedBlock::SharedBlock(const Shape& shape, const Shared& memory)
+    : dtype_(shape.dtype),
+      rows_(shape.rows),
+      columns_(shape.columns),
+      band_(shape.band),
+      per_row_(columns_ / per_entry(dtype_)),
+      memory_(memory) {}
 
 Value SharedBlock::entry(Value row, Value column) const {
-  return row * pitch_ + typed(column, Type::U32) / per_entry(dtype_);
+  const Value within = typed(column, Type::U32) / per_entry(dtype_);
+  // Split, a thread's entries are one address and some constants.
+  return band_ == 1 ? row * (per_row_ + 1) + within
+                    : split_index(row * per_row_ + row / band_ + within).whole();
 }
 
 Values SharedBlock::read(Value row, Value column, uint32_t count) const {

@@ -5,22 +5,31 @@
 
 namespace anygpu::kernels {
 
-// A row-major matrix in shared memory, of float32 or a 16-bit float. It is in entries of 16 bytes, with one
-// of padding after each row against bank conflicts.
+// A row-major matrix in shared memory, of float32 or a 16-bit float. It is in entries of 16 bytes.
 class SharedBlock {
  public:
-  SharedBlock(DType dtype, uint32_t rows, uint32_t columns);
+  struct Shape {
+    uint32_t entries() const { return rows * columns * size_of(dtype) / 16 + rows / band; }
 
-  static uint32_t bytes(DType dtype, uint32_t rows, uint32_t columns) {
-    return rows * (columns * size_of(dtype) + 16);
-  }
-  uint32_t columns() const { return columns_; }
+    DType dtype;
+    uint32_t rows, columns;
+    // One entry of padding follows this many rows, so that threads which read a band each meet other banks.
+    uint32_t band = 1;
+  };
+
+  SharedBlock(const Shape& shape, const Shared& memory);
+  explicit SharedBlock(const Shape& shape) : SharedBlock(shape, Shared(Type::U32, shape.entries(), 4)) {}
+
+  // Another block in the same memory, which must have room for it.
+  SharedBlock reshaped(const Shape& shape) const { return {shape, memory_}; }
+  uint32_t rows() const { return rows_; }
 
   // `count` neighbours in a row, in whole entries.
   Values read(Value row, Value column, uint32_t count) const;
   void write(Value row, Value column, const Values& values) const;
+  // For bands of one row.
   MatrixPlace place(Value row, Value column, bool by_columns = false) const {
-    return {memory_, entry(row, column), pitch_, by_columns};
+    return {memory_, entry(row, column), per_row_ + 1, by_columns};
   }
 
   // Copies `rows` rows of `columns` elements, `stride` apart, in two steps so that other work can hide the
@@ -46,7 +55,7 @@ class SharedBlock {
   void fill(const Source& source, const Piece& piece, Values words) const;
 
   DType dtype_;
-  uint32_t rows_, columns_, pitch_;
+  uint32_t rows_, columns_, band_, per_row_;
   Shared memory_;
 };
 

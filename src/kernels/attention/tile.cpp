@@ -9,15 +9,11 @@ std::unique_ptr<Tile> Tile::make(const BoundPass& pass, const BoundPass::Place& 
 }
 
 uint32_t Tile::shared_bytes(const Target& target, const AttentionSchedule& schedule, AttentionPass pass) {
-  // The gradients have two numbers for each query, and the output two exchanges between threads.
-  const uint32_t words =
-      schedule.rows + 2 * (pass != AttentionPass::Output ? std::max(schedule.rows, schedule.columns)
-                           : schedule.has_matrices       ? 0
-                                                         : schedule.threads);
-  if (schedule.has_matrices)
-    return SharedBlock::bytes(DType::F32, schedule.rows, target.matrix_columns) +
-           4 * (words + target.matrix_columns);
-  return count_products(pass) * SharedBlock::bytes(DType::F32, schedule.rows, schedule.columns) + 4 * words;
+  // The gradients have two numbers for each query.
+  const uint32_t numbers = pass == AttentionPass::Output ? 0 : 2 * std::max(schedule.rows, schedule.columns);
+  if (!schedule.has_matrices) return 4 * numbers;
+  return 16 * SharedBlock::Shape{DType::F32, schedule.rows, target.matrix_columns}.entries() +
+         4 * (numbers + schedule.rows + target.matrix_columns);
 }
 
 std::vector<Values> Tile::call(const Function& function, const Values& scores) const {

@@ -68,7 +68,7 @@ class Tile {
   Values masked(const Values& scores, const Values& are_bad, const Coverage& coverage) const;
 };
 
-// Each thread has part of one row of the scores, which meet their products in shared memory.
+// Each thread has a few rows by a few columns of the scores, and the same rows of the results.
 std::unique_ptr<Tile> make_register_tile(const BoundPass& pass, const BoundPass::Place& place,
                                          Blocks& blocks);
 // Each subgroup has one row of cooperative matrices, whose scores never leave the registers.

@@ -38,6 +38,7 @@ bool takes_epilogue(const Contraction& contraction, const ProductSchedule& sched
   const int64_t depth = contraction.count_along(contraction.depth);
   if (contraction.ragged || depth == 0 || depth > INT32_MAX) return false;
   if (const auto* tiles = std::get_if<ByTiles>(&schedule)) return tiles->splits == 1;
+  if (std::holds_alternative<ByRuns>(schedule)) return true;
   const AxisList axes = order_axes(contraction.shape, contraction.depth, {});
   const auto runs_along_depth = [&](const Factor& factor) {
     return factor.bounds.empty() && factor.view.strides[axes[0]] == 1;

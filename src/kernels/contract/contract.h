@@ -17,10 +17,9 @@ struct Decoder {
   // It is handed (index, row, column), and returns a float32. Its operands are constants and Stored tables.
   Expression element;
   Dims rows, columns;  // the strides of those two numbers; the factor's view has those of the index
-  // For a product with few rows: how many neighbours of a row a thread should take, a power of two, and
-  // whether the next ones in memory are of the next row.
-  uint32_t run = 1;
-  bool interleaves_rows = false;
+  // For a product with few rows: how many neighbours of a row a thread should take, and how many rows have
+  // theirs side by side in memory. Both are powers of two.
+  uint32_t run = 1, side_by_side = 1;
   // Whether the elements must be rounded to the factor's dtype. Otherwise they may be.
   bool rounds = false;
 };
@@ -71,9 +70,12 @@ struct ByReduction {
   bool operator==(const ByReduction&) const = default;
 };
 
-// For few rows times a decoded factor. A thread decodes a run of its elements, and uses it for several rows.
+// For few rows times a weight. A thread loads or decodes a run of the depth in a few columns, and uses it for
+// several rows. `lanes` threads share the depth, and `side_by_side` neighbouring ones take other columns.
 struct ByRuns {
-  uint32_t run, rows_at_once;
+  uint32_t run, rows, columns;
+  uint32_t lanes, side_by_side;
+  uint32_t transposes;  // whether the weight is the left factor
 
   bool operator==(const ByRuns&) const = default;
 };
@@ -83,10 +85,12 @@ struct ByRuns {
 struct ByTiles {
   ProductTile tile;
   uint32_t splits;
-  uint32_t padding;            // in entries, after each run of a panel
-  uint32_t elements_per_word;  // of a panel
-  bool has_matrices;           // cooperative ones, or else each thread has its own sums
-  bool transposes;             // the output, since a tile is written along its columns
+  uint8_t padding;            // in entries, after each run of a panel
+  uint8_t elements_per_word;  // of a panel
+  bool has_matrices;          // cooperative ones, or else each thread has its own sums
+  bool has_dots;              // which add two products at once
+  bool as_halves;             // bfloat16 on float16 matrices, if that turns out to be exact
+  bool transposes;            // the output, since a tile is written along its columns
   bool prefetches, unrolls;
 
   bool operator==(const ByTiles&) const = default;

@@ -21,10 +21,29 @@ DecodedRun run_along(const Dims& shape, const Factor& factor, int axis, uint32_t
   return run;
 }
 
-void identify(Signature& signature, const Decoder& decoder) {
-  decoder.element.function.identify(signature);
-  Loads::identify(signature, decoder.element.operands);
-  signature.add(decoder.rounds);
+FactorStreams::FactorStreams(Launch& launch, const Factor& factor) {
+  if (launch.specialize(factor.decoder != nullptr)) {
+    const Decoder& decoder = *factor.decoder;
+    Streams none;
+    decoder_operands_.emplace(launch, decoder.element.operands, none);
+    decoder.element.function.specialize(launch);
+    Loads::identify(launch.key(), decoder.element.operands);
+    launch.key().add(decoder.rounds, factor.view.dtype);
+    coordinates_ = {{.strides = decoder.rows}, {.strides = decoder.columns}};
+    const Bound zero = {.offset = launch.param(0)};
+    all = {{&factor.view, {.offset = launch.param(factor.view.offset)}},
+           {&coordinates_[0], zero},
+           {&coordinates_[1], zero}};
+    return;
+  }
+  all = {{&factor.view, launch.bind(factor.view, false)}};
+  launch.specialize(factor.bounds.size());
+  for (const Bounds& within : factor.bounds) {
+    coordinates_.push_back({.strides = within.strides});
+    limits.push_back(launch.count(within.size));
+  }
+  for (size_t i = 0; i < coordinates_.size(); ++i)
+    all.push_back({&coordinates_[i], {.offset = launch.param(factor.bounds[i].offset)}});
 }
 
 Values decode_run(const Decoder& decoder, Arguments arguments, Loads& loads, const DecodedRun& run,

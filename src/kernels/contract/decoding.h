@@ -17,8 +17,22 @@ struct DecodedRun {
 // The longest such run along `axis`, up to `most` elements.
 DecodedRun run_along(const Dims& shape, const Factor& factor, int axis, uint32_t most);
 
-// Adds all that the decoder's code depends on, but for its operands' forms.
-void identify(Signature& signature, const Decoder& decoder);
+// A factor inside a launch. Beside its own stream are those of its bounds, or of its decoder's row and
+// column.
+class FactorStreams {
+ public:
+  FactorStreams(Launch& launch, const Factor& factor);
+  FactorStreams(const FactorStreams&) = delete;
+
+  Arguments decoder_arguments() const { return decoder_operands_.value().arguments({}); }
+
+  Streams all;
+  SmallVector<Param, 3> limits;  // of the bounds
+
+ private:
+  SmallVector<View, 3> coordinates_;
+  std::optional<BoundOperands> decoder_operands_;
+};
 
 // The elements of the run that starts at `positions`.
 Values decode_run(const Decoder& decoder, Arguments arguments, Loads& loads, const DecodedRun& run,

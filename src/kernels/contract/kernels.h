@@ -16,6 +16,9 @@ struct MatrixAxes {
 // The same sums, with the factors, and so the rows and the columns, swapped.
 Contraction transposed(Contraction contraction);
 
+// The best of the tiles without matrices.
+ByTiles choose_register_tiles(const Target& target, const Contraction& contraction);
+
 // Whether ByReduction is the only candidate.
 bool is_reduction(const Contraction& contraction);
 
@@ -24,7 +27,7 @@ void run_schedule(Launcher& launcher, const Contraction& contraction, const ByRu
 void run_schedule(Launcher& launcher, const Contraction& contraction, const ByTiles& schedule);
 void run_schedule(Launcher& launcher, const Contraction& contraction, const ByStrips& schedule);
 
-// The longest run, up to the decoder's own, that the layouts of both factors allow.
+// The longest run that the layouts of both factors allow. The right one is the weight.
 uint32_t longest_run(const Contraction& contraction);
 // The shape that strips leave to threads and loops.
 Dims shape_in_strips(const Contraction& contraction, const ByStrips& schedule);
@@ -34,5 +37,6 @@ uint32_t shared_bytes_of_matrix_tile(const Target& target, const ByTiles& schedu
 
 // The neighbours in memory that a thread of a tile moves at once.
 constexpr uint32_t kRegisterTileWidth = 4, kMatrixTileWidth = 8;
+constexpr uint32_t kThreadsOfRuns = 128;
 
 }  // namespace anygpu::kernels

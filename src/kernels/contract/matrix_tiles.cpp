@@ -25,9 +25,10 @@ class MatrixPanel {
 
   uint32_t entries() const { return entries_; }
 
-  void fill(const Shared& memory, Value base, Value first_depth) const {
+  void fill(const Shared& memory, Value base, Value first_depth, const std::optional<Halves>& halves,
+            size_t factor) const {
     stream_.for_pairs(first_depth, [&](Value line, Value depth, const Values& words) {
-      memory.store_vector(base + entry(line, depth), words);
+      memory.store_vector(base + entry(line, depth), halves ? halves->narrowed(factor, words) : words);
     });
   }
 
@@ -82,6 +83,7 @@ void write_sums(const TileWriter& writer, const Shared& memory, const ProductTil
         for (const Value word : memory.load_vector(row * pitch + column / kSumsPerEntry + entry))
           values.push_back(bitcast(word, Type::F32));
       }
+      for (Value& sum : values) sum = place.halves ? place.halves->restored(sum) : sum;
       writer.write(
           place,
           place.row + row / gpu.matrix_rows * share.rows + band * gpu.matrix_rows + row % gpu.matrix_rows,
@@ -99,16 +101,16 @@ uint32_t shared_bytes_of_matrix_tile(const Target& target, const ByTiles& schedu
                        staged_entries(target, tile));
 }
 
-void multiply_matrix_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
-                           const ByTiles& schedule, int64_t split_stride) {
+void multiply_matrix_tiles(Launcher& launcher, const TilePass& pass, const ByTiles& schedule) {
+  const Contraction& contraction = pass.contraction;
   const ProductTile& tile = schedule.tile;
   Launch launch(launcher, "contract with matrices");
-  const PanelReader left(launch, contraction, axes, PanelReader::Side::Left, tile, kWidth),
-      right(launch, contraction, axes, PanelReader::Side::Right, tile, kWidth);
-  const TileWriter writer(launch, contraction, axes, kWidth);
+  const PanelReader left(launch, contraction, pass.axes, PanelReader::Side::Left, tile, kWidth),
+      right(launch, contraction, pass.axes, PanelReader::Side::Right, tile, kWidth);
+  const TileWriter writer(launch, contraction, pass.axes, kWidth);
 
-  TileGrid(launch, contraction, axes, schedule, split_stride).run(launch, [&](const TilePlace& place) {
-    use_matrices(contraction.left.view.dtype);
+  TileGrid(launch, pass, schedule).run(launch, [&](const TilePlace& place) {
+    use_matrices(schedule.as_halves ? DType::F16 : contraction.left.view.dtype);
     const Target& gpu = target();
     const SubgroupTile share(gpu, tile);
     const uint32_t down = share.rows / gpu.matrix_rows, across = share.columns / gpu.matrix_columns,
@@ -124,8 +126,8 @@ void multiply_matrix_tiles(Launcher& launcher, const Contraction& contraction, c
     Variables sums(Values(size_t{down} * across, constant(Type::SumMatrix, 0)));
     loop(place.steps, [&](Value step) {
       const Value first_depth = place.first_depth + step * tile.depth;
-      a.fill(memory, 0, first_depth);
-      b.fill(memory, a.entries(), first_depth);
+      a.fill(memory, 0, first_depth, place.halves, 0);
+      b.fill(memory, a.entries(), first_depth, place.halves, 1);
       of_rows.request(first_depth + tile.depth);
       of_columns.request(first_depth + tile.depth);
       barrier();

@@ -2,29 +2,6 @@
 
 namespace anygpu::kernels {
 
-Streams PanelReader::bind(Launch& launch) {
-  if (launch.specialize(factor_.decoder != nullptr)) {
-    Streams none;
-    decoder_operands_.emplace(launch, factor_.decoder->element.operands, none);
-    identify(launch.key(), *factor_.decoder);
-    launch.specialize(factor_.view.dtype);
-    coordinates_ = {{.strides = factor_.decoder->rows}, {.strides = factor_.decoder->columns}};
-    const Bound zero = {.offset = launch.param(0)};
-    return {{&factor_.view, {.offset = launch.param(factor_.view.offset)}},
-            {&coordinates_[0], zero},
-            {&coordinates_[1], zero}};
-  }
-  Streams streams = {{&factor_.view, launch.bind(factor_.view, false)}};
-  launch.specialize(factor_.bounds.size());
-  for (const Bounds& within : factor_.bounds) {
-    coordinates_.push_back({.strides = within.strides});
-    limits_.push_back(launch.count(within.size));
-  }
-  for (size_t i = 0; i < coordinates_.size(); ++i)
-    streams.push_back({&coordinates_[i], {.offset = launch.param(factor_.bounds[i].offset)}});
-  return streams;
-}
-
 PanelReader::PanelReader(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, Side side,
                          const ProductTile& tile, uint32_t width)
     : factor_(side == Side::Left ? contraction.left : contraction.right),
@@ -32,10 +9,10 @@ PanelReader::PanelReader(Launch& launch, const Contraction& contraction, const M
       depth_(tile.depth),
       threads_(tile.threads),
       length_(width),
-      streams_(bind(launch)),
-      batch_layout_(contraction.shape, axes.batch, streams_),
-      line_layout_(contraction.shape, side == Side::Left ? axes.rows : axes.columns, streams_),
-      depth_layout_(contraction.shape, axes.depth, streams_),
+      streams_(launch, factor_),
+      batch_layout_(contraction.shape, axes.batch, streams_.all),
+      line_layout_(contraction.shape, side == Side::Left ? axes.rows : axes.columns, streams_.all),
+      depth_layout_(contraction.shape, axes.depth, streams_.all),
       of_batch_(launch, batch_layout_),
       of_line_(launch, line_layout_),
       of_depth_(launch, depth_layout_),
@@ -47,9 +24,9 @@ PanelReader::PanelReader(Launch& launch, const Contraction& contraction, const M
   const Layout& along = along_depth_ ? depth_layout_ : line_layout_;
   vectors_ = !(along_depth_ && contraction.is_ragged_along(contraction.depth));
   if (factor_.decoder == nullptr) {
-    vectors_ &=
-        takes_vectors(streams_, 0, width, along, along_depth_ ? line_layout_ : depth_layout_, batch_layout_);
-    for (size_t i = 1; i < streams_.size(); ++i) vectors_ &= along.strides[i][0] == 0;
+    vectors_ &= takes_vectors(streams_.all, 0, width, along, along_depth_ ? line_layout_ : depth_layout_,
+                              batch_layout_);
+    for (size_t i = 1; i < streams_.all.size(); ++i) vectors_ &= along.strides[i][0] == 0;
   } else {
     // Neighbours share their words and their scale, so a thread takes all its elements in one run if it can.
     const AxisList& order = along_depth_ ? axes.depth : side == Side::Left ? axes.rows : axes.columns;
@@ -63,7 +40,7 @@ PanelReader::PanelReader(Launch& launch, const Contraction& contraction, const M
 }
 
 std::vector<PanelReader::Piece> PanelReader::pieces(Value batch, Value first_line) const {
-  const Values bases = of_batch_.advance(origins(streams_), batch);
+  const Values bases = of_batch_.advance(origins(streams_.all), batch);
   const uint32_t side_by_side = (along_depth_ ? depth_ : lines_) / length_;
   std::vector<Piece> all;
   for (uint32_t first = 0; first < lines_ * depth_ / length_; first += threads_) {
@@ -84,7 +61,7 @@ Value PanelReader::depth_of(const Piece& piece, Value first_depth, uint32_t acce
 
 Values PanelReader::locate(const Piece& piece, Value depth, uint32_t access) const {
   Values offsets = piece.offsets[along_depth_ ? 0 : access];
-  const Values moves = of_depth_.advance(Values(streams_.size(), u32(0)), depth);
+  const Values moves = of_depth_.advance(Values(streams_.all.size(), u32(0)), depth);
   for (size_t i = 0; i < offsets.size(); ++i) offsets[i] = offsets[i] + moves[i];
   return offsets;
 }
@@ -92,7 +69,7 @@ Values PanelReader::locate(const Piece& piece, Value depth, uint32_t access) con
 Values PanelReader::decode(const Values& positions, Value valid, Loads& loads) const {
   Values inside;
   for (const Value position : positions) inside.push_back(select(valid, position, 0));
-  return decode_run(*factor_.decoder, decoder_operands_.value().arguments({}), loads, run_, inside);
+  return decode_run(*factor_.decoder, streams_.decoder_arguments(), loads, run_, inside);
 }
 
 Values PanelReader::fetch(const Piece& piece, Value first_depth, Value depth_end) const {
@@ -101,10 +78,10 @@ Values PanelReader::fetch(const Piece& piece, Value first_depth, Value depth_end
     const Value depth = depth_of(piece, first_depth, access);
     const Values offsets = locate(piece, depth, access);
     Value valid = depth < depth_end;
-    for (size_t i = 0; i < limits_.size(); ++i) valid = valid && offsets[i + 1] < limits_[i];
+    for (size_t i = 0; i < streams_.limits.size(); ++i) valid = valid && offsets[i + 1] < streams_.limits[i];
     Values words;
     if (factor_.decoder == nullptr) {
-      words = streams_[0].bound.buffer.load_bits(select(valid, offsets[0], 0), vectors_ ? length_ : 1);
+      words = streams_.all[0].bound.buffer.load_bits(select(valid, offsets[0], 0), vectors_ ? length_ : 1);
     } else {
       // Of this call, only the loads are kept. A second one does the arithmetic.
       Loads loads(factor_.decoder->element.operands);
@@ -138,7 +115,7 @@ Values PanelReader::values(const Piece& piece, Value first_depth, const Values& 
       continue;
     }
     for (Value& word : access.words) word = select(access.valid, word, 0);
-    for (const Value x : streams_[0].bound.buffer.unpack(access.words, vectors_ ? length_ : 1))
+    for (const Value x : streams_.all[0].bound.buffer.unpack(access.words, vectors_ ? length_ : 1))
       all.push_back(x);
   }
   return all;

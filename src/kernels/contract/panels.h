@@ -38,7 +38,6 @@ class PanelReader {
     Values words;
   };
 
-  Streams bind(Launch& launch);
   uint32_t access_count() const { return vectors_ ? 1 : length_; }
   Value depth_of(const Piece& piece, Value first_depth, uint32_t access) const;
   // Each stream's offset.
@@ -50,12 +49,8 @@ class PanelReader {
 
   const Factor& factor_;
   uint32_t lines_, depth_, threads_, length_;
-  // Beside the factor's own stream are those of its bounds, or of its decoder's row and column.
-  SmallVector<View, 3> coordinates_;
-  SmallVector<Param, 3> limits_;
-  std::optional<BoundOperands> decoder_operands_;
   DecodedRun run_;
-  Streams streams_;
+  FactorStreams streams_;
   Layout batch_layout_, line_layout_, depth_layout_;
   Indexer of_batch_, of_line_, of_depth_;
   bool along_depth_ = false, vectors_ = false;

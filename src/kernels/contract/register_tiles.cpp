@@ -92,6 +92,23 @@ class PairedPanels {
     };
   }
 
+  // Likewise, but gives a word with a line's elements at an even depth and the next.
+  auto pair_reader(Value which, Value first_square, uint32_t gap) const {
+    return [=, this, loaded = std::map<uint32_t, Values>()](uint32_t line, uint32_t depth) mutable {
+      const auto word = [&](uint32_t own) {
+        const uint32_t entry = line / kWidth * gap + own / depths_ * pitch_;
+        Values& words = loaded[entry];
+        if (words.empty()) words = memory_.load_vector(which * size_ + first_square + entry);
+        return words[line % kWidth * depths_ / 2];
+      };
+      if (depths_ == 2) return word(depth);
+      const Value first = word(depth), second = word(depth + 1);
+      return line % 2 == 0 ? (first & 0xffff) | second << 16 : first >> 16 | (second & 0xffff0000U);
+    };
+  }
+
+  DType dtype() const { return dtype_; }
+
   static constexpr bool holds_depths = false;
 
  private:
@@ -102,7 +119,7 @@ class PairedPanels {
 };
 
 // A thread's sums: up to 2 x 2 squares of kWidth x kWidth. 32 neighbouring threads cover 4 rows by 8 columns
-// of squares, which keeps their reads of shared memory few.
+// of squares, and four of them 2 by 2, which keeps their reads of shared memory few.
 class ThreadTile {
  public:
   ThreadTile(const ProductTile& tile, Type type)
@@ -111,8 +128,8 @@ class ThreadTile {
         columns_(tile.sums_per_thread() / rows_),
         threads_down_(tile.rows / rows_),
         threads_across_(tile.columns / columns_),
-        x_(thread_id() % 8 + thread_id() / 32 % (threads_across_ / 8) * 8),
-        y_(thread_id() / 8 % 4 + thread_id() / (4 * threads_across_) * 4),
+        x_(thread_id() / 2 % 8 + thread_id() / 32 % (threads_across_ / 8) * 8),
+        y_(thread_id() % 2 + thread_id() / 16 % 2 * 2 + thread_id() / (4 * threads_across_) * 4),
         sums_(Values(tile.sums_per_thread(), constant(type, 0))) {}
 
   // Each vector of the right panel is used up before the next is read, which spares registers.
@@ -135,6 +152,19 @@ class ThreadTile {
         for (uint32_t k = first; k < first + kWidth; ++k) {
           for (uint32_t row = 0; row < rows_; ++row) add(row, column, k);
         }
+      }
+    }
+    sums_ = sums;
+  }
+
+  void add_dots(const PairedPanels& left_panels, const PairedPanels& right_panels, Value which) {
+    Values sums = sums_;
+    auto left = left_panels.pair_reader(which, y_, threads_down_),
+         right = right_panels.pair_reader(which, x_, threads_across_);
+    for (uint32_t k = 0; k < depth_; k += 2) {
+      for (uint32_t n = 0; n < sums.size(); ++n) {
+        const Value a = left(n / columns_, k), b = right(n % columns_, k);
+        sums[n] = add_dot(left_panels.dtype(), a, b, sums[n]);
       }
     }
     sums_ = sums;
@@ -171,6 +201,9 @@ void add_steps(ThreadTile& sums, PanelStream& of_rows, PanelStream& of_columns, 
     of_rows.request(first_depth + tile.depth);
     of_columns.request(first_depth + tile.depth);
     barrier();
+    if constexpr (std::is_same_v<Panels, PairedPanels>) {
+      if (schedule.has_dots) return sums.add_dots(a, b, which);
+    }
     sums.add_product(a, b, which);
   });
 }
@@ -183,15 +216,15 @@ uint32_t shared_bytes_of_register_tile(const ByTiles& schedule, Type type) {
          schedule.elements_per_word;
 }
 
-void multiply_register_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
-                             const ByTiles& schedule, int64_t split_stride) {
+void multiply_register_tiles(Launcher& launcher, const TilePass& pass, const ByTiles& schedule) {
+  const Contraction& contraction = pass.contraction;
   const ProductTile& tile = schedule.tile;
   Launch launch(launcher, "contract");
-  const PanelReader left(launch, contraction, axes, PanelReader::Side::Left, tile, kWidth),
-      right(launch, contraction, axes, PanelReader::Side::Right, tile, kWidth);
-  const TileWriter writer(launch, contraction, axes, kWidth);
+  const PanelReader left(launch, contraction, pass.axes, PanelReader::Side::Left, tile, kWidth),
+      right(launch, contraction, pass.axes, PanelReader::Side::Right, tile, kWidth);
+  const TileWriter writer(launch, contraction, pass.axes, kWidth);
 
-  TileGrid(launch, contraction, axes, schedule, split_stride).run(launch, [&](const TilePlace& place) {
+  TileGrid(launch, pass, schedule).run(launch, [&](const TilePlace& place) {
     const DType dtype = contraction.left.view.dtype;
     PanelStream of_rows(left, place, place.row, schedule.prefetches),
         of_columns(right, place, place.column, schedule.prefetches);

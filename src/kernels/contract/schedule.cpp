@@ -67,6 +67,19 @@ bool can_keep_pairs(const Target& target, const Contraction& contraction) {
          contraction.right.decoder == nullptr;
 }
 
+// It first reads both factors, which only a large product makes up for.
+bool suits_halves(const Target& target, const Contraction& contraction) {
+  const auto is_plain = [](const Factor& factor) {
+    return factor.view.dtype == DType::BF16 && factor.decoder == nullptr && factor.bounds.empty();
+  };
+  const ProductTuning& tuning = target.tuning.products;
+  return target.has(kMatrixSubnormals) && is_plain(contraction.left) && is_plain(contraction.right) &&
+         !contraction.ragged &&
+         std::min(contraction.count_along(contraction.rows), contraction.count_along(contraction.columns)) >=
+             tuning.fewest_lines_as_halves &&
+         product(contraction.shape) >= tuning.fewest_terms_as_halves;
+}
+
 void add_tiles(Estimates& all, const Target& target, const Contraction& contraction, bool with_matrices) {
   MatrixAxes axes(contraction);
   const AxisSet ragged = contraction.ragged ? only_axis(contraction.ragged->axis) : 0;
@@ -76,10 +89,13 @@ void add_tiles(Estimates& all, const Target& target, const Contraction& contract
     *count = set == ragged ? ceil_div(*count, axes.batch_count) : *count;
   const Dims& strides = contraction.output.strides;
   const ProductTuning& tuning = target.tuning.products;
+  const DType dtype = contraction.left.view.dtype;
   const bool has_pairs = with_matrices || (tuning.keeps_pairs && can_keep_pairs(target, contraction));
-  ByTiles schedule = {.padding = tuning.padding,
-                      .elements_per_word = has_pairs ? 2U : 1U,
+  ByTiles schedule = {.padding = static_cast<uint8_t>(tuning.padding),
+                      .elements_per_word = static_cast<uint8_t>(has_pairs ? 2 : 1),
                       .has_matrices = with_matrices,
+                      .has_dots = has_pairs && !with_matrices && target.has(dots_of(dtype)),
+                      .as_halves = with_matrices && !has_matrices(target, dtype),
                       .transposes = !axes.rows.empty() && !axes.columns.empty() &&
                                     strides[axes.rows[0]] < strides[axes.columns[0]],
                       .prefetches = target.tuning.has_spare_registers,
@@ -87,21 +103,63 @@ void add_tiles(Estimates& all, const Target& target, const Contraction& contract
   if (schedule.transposes) std::swap(axes.row_count, axes.column_count);
   for (const ProductTile& listed : with_matrices ? tuning.matrix_tiles : tuning.register_tiles) {
     schedule.tile = listed;
-    const bool fits = with_matrices
-                          ? fit_matrix_tile(target, schedule)
-                          : fit_register_tile(target, schedule, value_type(contraction.left.view.dtype));
+    const bool fits = with_matrices ? fit_matrix_tile(target, schedule)
+                                    : fit_register_tile(target, schedule, value_type(dtype));
     if (fits && schedule.tile.threads <= std::min(tuning.most_threads, target.max_threads))
       all.push_back(best_split(target, axes, schedule, ragged != 0));
   }
 }
 
-void add_runs(Estimates& all, const Target& target, const Contraction& contraction) {
-  const bool decodes_left = contraction.left.decoder != nullptr;
-  if (decodes_left == (contraction.right.decoder != nullptr) || contraction.ragged) return;
+// The right factor is the weight. Tiles use a dense one better, unless it is read in long runs of a long
+// depth.
+bool suits_runs(const Target& target, const Contraction& contraction) {
+  constexpr int64_t kShortestDenseDepth = 256;
   const ProductTuning& tuning = target.tuning.products;
-  if (contraction.count_along(decodes_left ? contraction.columns : contraction.rows) <= tuning.few_rows ||
-      contraction.count_along(contraction.depth) == 0)
-    all.push_back({ByRuns{.run = longest_run(contraction), .rows_at_once = tuning.rows_at_once}});
+  const auto& [left, right] = std::tie(contraction.left, contraction.right);
+  const int64_t rows = contraction.count_along(contraction.rows),
+                depth = contraction.count_along(contraction.depth);
+  if (contraction.ragged || left.decoder != nullptr || depth > kLongestSplit) return false;
+  const bool is_few =
+      rows <= (has_matrices(target, left.view.dtype) ? tuning.few_rows_beside_matrices : tuning.few_rows);
+  // A packed weight is decoded again for each few rows.
+  if (right.decoder != nullptr) return (is_few && rows <= tuning.few_rows / 2) || depth == 0;
+  return is_few && rows <= contraction.count_along(contraction.columns) && depth >= kShortestDenseDepth &&
+         !target.is_web && left.bounds.empty() && right.bounds.empty() &&
+         value_type(left.view.dtype) == Type::F32 && longest_run(contraction) >= 4;
+}
+
+// A thread takes several columns only while there are threads enough for the GPU.
+ByRuns fit_runs(const Target& target, const Contraction& contraction, bool transposes) {
+  constexpr uint32_t kMostColumns = 4, kFewestLanes = 32, kMostDecoded = 64;
+  const ProductTuning& tuning = target.tuning.products;
+  const MatrixAxes axes(contraction);
+  const Factor& weight = contraction.right;
+  const bool lies_across = !axes.columns.empty() && weight.view.strides[axes.columns[0]] == 1;
+  ByRuns runs = {.run = longest_run(contraction), .transposes = transposes};
+  runs.side_by_side =
+      std::max(weight.decoder != nullptr ? weight.decoder->side_by_side : 1, lies_across ? 16U : 1U);
+  runs.rows = std::min<uint32_t>(std::bit_ceil<uint32_t>(axes.row_count), tuning.sums_of_runs / kMostColumns);
+  runs.columns = std::clamp(kMostDecoded / runs.run, 1U, kMostColumns);
+  const int64_t wanted = int64_t{tuning.threads_of_runs} * target.cores,
+                outputs = axes.batch_count * ceil_div(axes.row_count, runs.rows) * axes.column_count;
+  const uint32_t useful = std::bit_ceil<uint32_t>(std::max<int64_t>(axes.depth_count / runs.run, 1)),
+                 most = std::min(useful, kThreadsOfRuns / runs.side_by_side);
+  runs.lanes = std::min(most, kFewestLanes / runs.side_by_side);
+  while (outputs / runs.columns * runs.lanes < wanted && runs.lanes < most) runs.lanes *= 2;
+  while (outputs / runs.columns * runs.lanes < wanted && runs.columns > 1) runs.columns /= 2;
+  return runs;
+}
+
+void add_runs(Estimates& all, const Target& target, const Contraction& contraction) {
+  const auto is_few = [&](AxisSet axes) {
+    return contraction.count_along(axes) <= target.tuning.products.few_rows;
+  };
+  if (suits_runs(target, contraction)) {
+    all.push_back({fit_runs(target, contraction, false)});
+  } else if (is_few(contraction.columns)) {
+    const Contraction other = transposed(contraction);
+    if (suits_runs(target, other)) all.push_back({fit_runs(target, other, true)});
+  }
 }
 
 // Gives threads that would be too few, or loop too long, a share of the depth each.
@@ -149,7 +207,8 @@ Estimates estimates(const Target& target, const Contraction& contraction, bool l
   if (contraction.sliding) add_strips(all, target, contraction, *contraction.sliding);
   add_runs(all, target, contraction);
   if (!all.empty() && contraction.count_along(contraction.depth) == 0) return all;
-  if ((lists_all || all.empty()) && has_matrices(target, contraction.left.view.dtype))
+  if ((lists_all || all.empty()) &&
+      (has_matrices(target, contraction.left.view.dtype) || suits_halves(target, contraction)))
     add_tiles(all, target, contraction, true);
   if (lists_all || all.empty()) add_tiles(all, target, contraction, false);
   if (all.empty()) throw Unsupported("the GPU has too little shared memory for matrices of this dtype");
@@ -175,6 +234,12 @@ std::vector<ProductSchedule> candidates(const Target& target, const Contraction&
 ProductSchedule choose(const Target& target, const Contraction& contraction) {
   const Estimates all = estimates(target, contraction, false);
   return std::ranges::min_element(all, {}, &Estimate::clocks)->schedule;
+}
+
+ByTiles choose_register_tiles(const Target& target, const Contraction& contraction) {
+  Estimates all;
+  add_tiles(all, target, contraction, false);
+  return std::get<ByTiles>(std::ranges::min_element(all, {}, &Estimate::clocks)->schedule);
 }
 
 ProductSchedule Launcher::schedule(const Contraction& contraction) { return choose(target(), contraction); }
@@ -207,11 +272,13 @@ std::string describe(const ProductSchedule& schedule) {
   std::ostringstream text;
   text << tiles->tile.rows << 'x' << tiles->tile.columns << 'x' << tiles->tile.depth << " by "
        << tiles->tile.threads
-       << (tiles->has_matrices             ? ", matrices"
+       << (tiles->as_halves                ? ", float16 matrices"
+           : tiles->has_matrices           ? ", matrices"
+           : tiles->has_dots               ? ", dots"
            : tiles->elements_per_word == 2 ? ", pairs"
                                            : "")
        << (tiles->prefetches ? ", ahead" : "");
-  if (tiles->padding != ProductTuning().padding) text << ", padding " << tiles->padding;
+  if (tiles->padding != ProductTuning().padding) text << ", padding " << int{tiles->padding};
   return text.str();
 }
 

@@ -63,9 +63,10 @@ void TileWriter::write(const TilePlace& place, Value row, Value column, const Va
   }
 }
 
-TileGrid::TileGrid(Launch& launch, const Contraction& contraction, const MatrixAxes& axes,
-                   const ByTiles& schedule, int64_t split_stride)
-    : tile_(schedule.tile) {
+TileGrid::TileGrid(Launch& launch, const TilePass& pass, const ByTiles& schedule)
+    : tile_(schedule.tile), as_halves_(schedule.as_halves) {
+  const auto& [contraction, axes, split_stride, exponents] = pass;
+  if (launch.specialize(exponents != nullptr)) exponents_ = launch.bind(*exponents, false);
   ByTiles for_any_split = schedule;
   for_any_split.splits = 0;
   launch.specialize(for_any_split);
@@ -111,6 +112,10 @@ void TileGrid::at(Value group, const std::function<void(const TilePlace&)>& mult
                      .shift = split * split_stride_,
                      .rows = {0, rows_},
                      .columns = {0, columns_}};
+  if (exponents_) {
+    const Value are_exact = place.halves.emplace(*exponents_).are_exact();
+    return when(as_halves_ ? are_exact : !are_exact, [&] { multiply(place); });
+  }
   if (ragged_ == Along::None) return multiply(place);
   // Whatever the ends are, no range leaves its axis.
   TilePlace::Range whole_depth = {0, depth_};
@@ -136,8 +141,19 @@ void run_schedule(Launcher& launcher, const Contraction& contraction, const ByTi
   // The depth keeps the order that it has without the transpose.
   MatrixAxes axes(contraction);
   if (schedule.transposes) std::swap(axes.rows, axes.columns), std::swap(axes.row_count, axes.column_count);
-  const auto multiply = schedule.has_matrices ? multiply_matrix_tiles : multiply_register_tiles;
-  if (schedule.splits == 1) return multiply(launcher, oriented, axes, schedule, 0);
+  const auto multiply = [&](int64_t split_stride) {
+    TilePass pass = {oriented, axes, split_stride, nullptr};
+    if (!schedule.as_halves)
+      return (schedule.has_matrices ? multiply_matrix_tiles : multiply_register_tiles)(launcher, pass,
+                                                                                       schedule);
+    const Scratch exponents = find_exponents(launcher, oriented);
+    pass.exponents = &exponents.view;
+    multiply_matrix_tiles(launcher, pass, schedule);
+    ByTiles otherwise = choose_register_tiles(launcher.target(), contraction);
+    otherwise.splits = schedule.splits;
+    multiply_register_tiles(launcher, pass, otherwise);
+  };
+  if (schedule.splits == 1) return multiply(0);
 
   // Each split leaves its sums in scratch memory, and a reduction adds those up and finishes them.
   AxisList order = axes.columns;
@@ -153,7 +169,7 @@ void run_schedule(Launcher& launcher, const Contraction& contraction, const ByTi
   const int64_t stride = ceil_div(product(sum.shape), 8) * 8;
   Scratch partial(launcher, storage_type(type), stride * schedule.splits, dense_strides(sum.shape, order));
   oriented.output = partial.view;
-  multiply(launcher, oriented, axes, schedule, stride);
+  multiply(stride);
   const int split_axis = std::countr_zero(contraction.depth);
   sum.shape[split_axis] = schedule.splits;
   partial.view.strides[split_axis] = stride;

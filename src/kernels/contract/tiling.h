@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/contract/halves.h"
 #include "kernels/contract/kernels.h"
 
 // How a contraction is cut into tiles, and how their sums reach memory.
@@ -15,6 +16,15 @@ struct TilePlace {
 
   Value batch, row, column, first_depth, depth_end, steps, shift;
   Range rows, columns;
+  std::optional<Halves> halves;
+};
+
+// What a launch of tiles needs beside its schedule.
+struct TilePass {
+  const Contraction& contraction;
+  const MatrixAxes& axes;
+  int64_t split_stride;   // from one split's copy of the output to the next
+  const View* exponents;  // if it is one of the two launches for bfloat16 as halves
 };
 
 // Whether stream `i` can move in vectors along the fastest axis of `along`.
@@ -39,12 +49,10 @@ class TileWriter {
   SmallVector<bool, 6> vectors_;  // by stream, and none without the first
 };
 
-// Gives each group its tile. Each of several splits takes part of the depth, and writes a copy of the output,
-// `split_stride` after the last.
+// Gives each group its tile. Each of several splits takes part of the depth, and writes a copy of the output.
 class TileGrid {
  public:
-  TileGrid(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, const ByTiles& schedule,
-           int64_t split_stride);
+  TileGrid(Launch& launch, const TilePass& pass, const ByTiles& schedule);
 
   // Calls `multiply` for each tile that lies inside its batch's range.
   void run(Launch& launch, const std::function<void(const TilePlace&)>& multiply) const;
@@ -60,11 +68,11 @@ class TileGrid {
   Param steps_, split_stride_, rows_, columns_, depth_;
   Along ragged_ = Along::None;
   Bound ends_;
+  std::optional<Bound> exponents_;
+  bool as_halves_;
 };
 
-void multiply_register_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
-                             const ByTiles& schedule, int64_t split_stride);
-void multiply_matrix_tiles(Launcher& launcher, const Contraction& contraction, const MatrixAxes& axes,
-                           const ByTiles& schedule, int64_t split_stride);
+void multiply_register_tiles(Launcher& launcher, const TilePass& pass, const ByTiles& schedule);
+void multiply_matrix_tiles(Launcher& launcher, const TilePass& pass, const ByTiles& schedule);
 
 }  // namespace anygpu::kernels

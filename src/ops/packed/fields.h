@@ -22,20 +22,43 @@ inline Value mxfp4(Value code, Value exponent) {
          decode(DType::E8M0, {bitcast(exponent, Type::U32)});
 }
 
+// code - zero, for a code of up to 23 bits. It goes straight into a float's fraction, which is quicker than a
+// conversion.
+inline Value number(Value code, int zero = 0) {
+  return bitcast(code | 0x4b000000U, Type::F32) - (0x1p23 + zero);
+}
+
+// Bytes that are loaded as words.
+struct StoredBytes {
+  // A word that has the byte at `place`, and by how many bits that is shifted there. A decoder that is
+  // `in_a_run` is called for the neighbours too.
+  std::pair<Value, Value> locate(Value place, bool in_a_run) const;
+
+  Stored words;  // from a multiple of 16 bytes on
+  Input skew;    // from there to the first byte, unless that is 0
+  Input last;    // of the vectors of four words
+};
+
 // One block of a GGUF tensor.
 class GgufBlock {
  public:
-  GgufBlock(Stored bytes, Value first) : bytes_(bytes), first_(first) {}
+  GgufBlock(StoredBytes bytes, Value first, bool in_a_run)
+      : bytes_(bytes), first_(first), in_a_run_(in_a_run) {}
 
-  Value byte(Value place) const { return bitcast(bytes_[first_ + place], Type::U32); }
-  Value bits(Value place, Value number, int count) const { return field(byte(place), number, count); }
+  // Field `number` of a byte. The bytes of a word share the first shift.
+  Value bits(Value place, Value number, int count) const {
+    const auto [word, shift] = bytes_.locate(first_ + place, in_a_run_);
+    return word >> simplified(number * u32(count)) >> shift & ((1U << count) - 1);
+  }
+  Value byte(Value place) const { return bits(place, 0, 8); }
   Value nibble(Value place, Value number) const { return bits(place, number, 4); }
-  Value signed_byte(Value place) const { return convert(decode(DType::I8, {byte(place)}), Type::F32); }
+  Value signed_byte(Value place) const { return ops::number(byte(place) ^ 128, 128); }
   Value half(uint32_t place) const { return decode(DType::F16, {byte(place) | byte(place + 1) << 8}); }
 
  private:
-  Stored bytes_;
+  StoredBytes bytes_;
   Value first_;
+  bool in_a_run_;
 };
 
 struct GgufType {

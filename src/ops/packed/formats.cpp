@@ -53,9 +53,15 @@ class Reader {
 
   // Of any shape.
   Stored flat(const Array& array, const std::string& name, int64_t count) {
-    require(array.count() == count,
-            "must have " + std::to_string(count) + " " + name + ", but has " + std::to_string(array.count()));
-    return {operands_.table(copies_.emplace_back(contiguous(array)).view())};
+    return {operands_.table(flat_view(array, name, count))};
+  }
+
+  StoredBytes flat_bytes(const Array& array, int64_t count) {
+    const View bytes = flat_view(array, "bytes", count);
+    const int64_t first = bytes.offset / 16 * 4, end = ceil_div(bytes.end, 4), skew = bytes.offset % 16;
+    return {{operands_.table({bytes.storage, DType::U32, first, {1}, first, end})},
+            skew != 0 ? word(skew) : Input(),
+            word(std::max<int64_t>(end - first - 1, 0) / 4)};
   }
 
   Grid grid(Array array, const std::string& name, Dims shape, bool is_transposed = false) {
@@ -87,6 +93,12 @@ class Reader {
   const PackedParts& parts;
 
  private:
+  View flat_view(const Array& array, const std::string& name, int64_t count) {
+    require(array.count() == count,
+            "must have " + std::to_string(count) + " " + name + ", but has " + std::to_string(array.count()));
+    return copies_.emplace_back(contiguous(array)).view();
+  }
+
   static std::string listed(const Dims& shape) {
     std::string text;
     for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
@@ -165,7 +177,7 @@ PackedMatrix int4_tiles(Reader& reader) {
     return int4_weight(all[(tile * 32 + lane) * inner + input / 32 % inner], input / 8 % 4 + input % 2 * 4,
                        pairs[pair], pairs[pair + 1], is_narrow);
   };
-  return reader.matrix(weight, {.run = static_cast<uint32_t>(32 * words), .interleaves_rows = true});
+  return reader.matrix(weight, {.run = 32, .side_by_side = 8});
 }
 
 // A matrix of small unsigned integers, several to a word.
@@ -206,10 +218,10 @@ PackedMatrix grouped_integers(Reader& reader) {
        last = reader.word(count - 1)](Value, Value row, Value input) {
         const Value group = listed.exists() ? min(listed[input], last) : groups.of(input),
                     zero = zeros.words.table.exists() ? zeros.at(row, group) : u32(1 << (bits - 1));
-        return scales.at(row, group) * convert(bitcast(codes.at(row, input) - zero, Type::I32), Type::F32);
+        return scales.at(row, group) * (number(codes.at(row, input)) - number(zero));
       };
   PackedMatrix packed = reader.matrix(
-      weight, {.run = reader.has(3) ? 8U : 32U, .interleaves_rows = is_transposed, .rounds = true});
+      weight, {.run = reader.has(3) ? 8U : 32U, .side_by_side = is_transposed ? 16U : 1U, .rounds = true});
   if (along != Columns) packed.strides = {1, rows};
   return packed;
 }
@@ -232,9 +244,10 @@ PackedMatrix gguf_blocks(Reader& reader, uint8_t number) {
   reader.require(reader.parts.depth % type.elements == 0,
                  "must have rows of whole blocks of " + std::to_string(type.elements));
   const auto weight =
-      [number, bytes = reader.flat(reader.bytes(0, "bytes"), "bytes", blocks * type.bytes)](Value index) {
+      [number, bytes = reader.flat_bytes(reader.bytes(0, "bytes"), blocks * type.bytes)](Value index) {
         const GgufType& own = gguf_types()[number];
-        return own.element({bytes, index / own.elements * own.bytes}, index % own.elements);
+        return own.element({bytes, index / own.elements * own.bytes, split_index(index).alignment >= 4},
+                           index % own.elements);
       };
   return reader.matrix(weight, {.run = 32});
 }

@@ -7,8 +7,6 @@ namespace {
 
 using Block = const GgufBlock&;
 
-Value number(Value code) { return convert(code, Type::F32); }
-
 // 32 codes of four bits from byte `start` on, the low halves first.
 Value low_four(Block block, uint32_t start, Value i) { return block.nibble(start + i % 16, i / 16); }
 // Their fifth bits come before them.
@@ -16,9 +14,9 @@ Value five(Block block, uint32_t start, Value i) {
   return low_four(block, start + 4, i) | block.bits(start + i / 8, i % 8, 1) << 4;
 }
 
-Value q4_0(Block block, Value i) { return block.half(0) * (number(low_four(block, 2, i)) - 8); }
+Value q4_0(Block block, Value i) { return block.half(0) * number(low_four(block, 2, i), 8); }
 Value q4_1(Block block, Value i) { return fma(block.half(0), number(low_four(block, 4, i)), block.half(2)); }
-Value q5_0(Block block, Value i) { return block.half(0) * (number(five(block, 2, i)) - 16); }
+Value q5_0(Block block, Value i) { return block.half(0) * number(five(block, 2, i), 16); }
 Value q5_1(Block block, Value i) { return fma(block.half(0), number(five(block, 4, i)), block.half(2)); }
 Value q8_0(Block block, Value i) { return block.half(0) * block.signed_byte(2 + i); }
 Value mxfp4_block(Block block, Value i) { return mxfp4(low_four(block, 1, i), block.byte(0)); }
@@ -40,7 +38,7 @@ Value q3_k(Block block, Value i) {
   const Value run = i / 16,
               scale = block.nibble(96 + run % 8, run / 8) | block.bits(104 + run % 4, run / 4, 2) << 4;
   const Value code = two_bits(block, 32, i) | block.bits(i % 32, i / 32, 1) << 2;
-  return block.half(108) * (number(scale) - 32) * (number(code) - 4);
+  return block.half(108) * number(scale, 32) * number(code, 4);
 }
 
 // Twelve bytes hold a scale and a minimum of six bits for each run of 32.
@@ -64,7 +62,7 @@ Value q5_k(Block block, Value i) {
 
 Value q6_k(Block block, Value i) {
   const Value code = block.nibble(i / 128 * 64 + i % 64, i / 64 % 2) | two_bits(block, 128, i) << 4;
-  return block.half(208) * block.signed_byte(192 + i / 16) * (number(code) - 32);
+  return block.half(208) * block.signed_byte(192 + i / 16) * number(code, 32);
 }
 
 // The sixteen levels of the IQ4 types, four signed bytes to a word.
@@ -75,7 +73,7 @@ Value level(Value code) {
   const Value is_odd = (code & 4) != 0;
   const Value chosen = select(code < 8, select(is_odd, word(-49, -35, -22, -10), word(-127, -104, -83, -65)),
                               select(is_odd, word(53, 69, 89, 113), word(1, 13, 25, 38)));
-  return number(decode(DType::I8, {chosen >> (code & 3) * 8}));
+  return number((chosen >> (code & 3) * 8 & 255) ^ 128, 128);
 }
 
 Value iq4_nl(Block block, Value i) { return block.half(0) * level(low_four(block, 2, i)); }
@@ -83,7 +81,7 @@ Value iq4_nl(Block block, Value i) { return block.half(0) * level(low_four(block
 Value iq4_xs(Block block, Value i) {
   const Value run = i / 32, scale = block.nibble(4 + run / 2, run % 2) | block.bits(2 + run / 4, run % 4, 2)
                                                                              << 4;
-  return block.half(0) * (number(scale) - 32) * level(block.nibble(8 + run * 16 + i % 16, i / 16 % 2));
+  return block.half(0) * number(scale, 32) * level(block.nibble(8 + run * 16 + i % 16, i / 16 % 2));
 }
 
 constexpr std::array kTypes = {

@@ -239,6 +239,31 @@ def test_what_recurs_after_a_product_becomes_its_epilogue(name, dtype, default_f
     torch.testing.assert_close(fused, plain, rtol=0, atol=0)
 
 
+def test_no_later_step_waits_for_a_chain_that_an_epilogue_has_cut(default_fusion):
+    x = torch.randn(70, 70, device=DEVICE)
+    steps = [launched(lambda: (x @ x).floor().abs().erf().lgamma())[0] for _ in range(40)]
+    assert steps[0][-1] == steps[-1][-1] != "floor + abs + erf + lgamma"
+
+
+def test_a_packed_product_takes_an_epilogue(default_fusion):
+    weight = torch.randint(-128, 128, (48, 256), dtype=torch.int8).to(DEVICE)
+    for rows in 2, 40:
+        x, scales = torch.randn(rows, 256, device=DEVICE), torch.rand(48, device=DEVICE)
+
+        def work(x=x, scales=scales):
+            changing = weight.clone()
+            y = torch._weight_int8pack_mm(x, changing, scales).view(-1, 6, 8) + scales[:8]
+            changing.zero_()
+            return y.relu()
+
+        plain = torch._weight_int8pack_mm(x, weight, scales).cpu().view(-1, 6, 8) + scales[:8].cpu()
+        with torch.anygpu.graph(graph := torch.anygpu.Graph()):
+            fused = work()
+        graph.replay()
+        torch.testing.assert_close(fused.cpu(), plain.relu(), rtol=0, atol=0)
+        assert len(launched(graph.replay)[0]) <= 4
+
+
 def test_a_long_epilogue_is_fused_at_once(default_fusion):
     x = torch.randn(70, 70, device=DEVICE)
     firsts = {launched(lambda: (x @ x).floor().abs().trunc().neg())[0][0] for _ in range(40)}

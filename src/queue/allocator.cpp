@@ -111,7 +111,7 @@ Block* Allocator::allocate(uint64_t bytes, Placement placement, const std::share
 void Allocator::recycle(Block* block, Placement placement) {
   auto& graphs = block->graphs;
   if (const std::shared_ptr<Pool> own = graphs.pool.lock(); own && block->extent != nullptr)
-    own->recycle(std::exchange(block->extent, nullptr));
+    own->recycle_later(std::exchange(block->extent, nullptr));
   if (graphs.count > 0) {
     graphs.freed_from = placement;
     return;

@@ -23,6 +23,7 @@ std::shared_ptr<Graph> Queue::end_capture() {
   has_capture_ = false;
   std::shared_ptr<Graph> graph = std::move(capture_);
   if (const std::exception_ptr failure = failures_.take()) std::rethrow_exception(failure);
+  graph->finish();
   return graph;
 }
 

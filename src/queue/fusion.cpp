@@ -140,16 +140,16 @@ bool Fusion::defer(const Dims& shape, const kernels::Views& outputs, const kerne
   group.code = may_fault ? kLongestEpilogue + 1 : code;
   // A group that nothing waits for can move to the end of the window, and so into the new one.
   for (Pending* earlier : neighbours(group, false)) {
-    if (!neighbours(*earlier, true).empty() || (earlier->has_product() && !may_finish(*earlier, group)))
+    if (!neighbours(*earlier, true).empty() ||
+        (earlier->has_product() && earlier->code + group.code > kLongestEpilogue))
       continue;
-    // All links of a chain are counted at once. Otherwise each would wait its turn, and cost a kernel.
-    if (earlier->as_epilogue != 0 && !earlier->has_product()) has_recurred(earlier->as_epilogue, group);
     const auto uses = earlier->uses();
     if (!group.absorb(*earlier, launcher_.target())) continue;
     group.code += earlier->code;
     detach(*earlier, uses);
     window_.erase(earlier->place);
   }
+  group.has_recurred = group.has_product() && has_recurred(group);
   enter(group);
   return true;
 }
@@ -183,9 +183,14 @@ bool Fusion::defer(const kernels::RowProgram& rows) {
 bool Fusion::defer(const kernels::Contraction& product) {
   if (is_bounded_ && !is_repeatable_ && kernels::product(product.shape) < kFewestTerms) return false;
   const Dims shape = kernels::without_axes(product.shape, product.depth);
+  const auto is_ours = [&](const Operand& part) {
+    return part.view.storage == nullptr || is_private_to(launcher_, part.view);
+  };
   const auto is_plain = [&](const kernels::Factor& factor) {
-    return factor.decoder == nullptr && is_private_to(launcher_, factor.view) &&
-           size_of(value_type(factor.view.dtype)) == 4;
+    return size_of(value_type(factor.view.dtype)) == 4 &&
+           (factor.decoder == nullptr ? is_private_to(launcher_, factor.view)
+                                      : &factor == &product.right &&
+                                            std::ranges::all_of(factor.decoder->element.operands, is_ours));
   };
   Dims moving;
   std::ranges::copy_if(shape, std::back_inserter(moving), [](int64_t size) { return size > 1; });
@@ -201,14 +206,11 @@ bool Fusion::defer(const kernels::Contraction& product) {
   return true;
 }
 
-bool Fusion::may_finish(const Pending& product, Pending& epilogue) {
-  if (product.code + epilogue.code > kLongestEpilogue) return false;
-  return !is_bounded_ || is_repeatable_ || has_recurred(product.digest(), epilogue);
-}
-
-bool Fusion::has_recurred(uint64_t product, Pending& epilogue) {
+// An epilogue joins its product at first sight, and runs apart until it has a kernel. If it joined later, the
+// chains around it would then be cut in other places, and a step would wait for their kernels.
+bool Fusion::has_recurred(const Group& product) {
   if (sightings_.size() >= kMostSightings) sightings_.clear();
-  int& seen = sightings_[epilogue.as_epilogue = epilogue.digest(product)];
+  int& seen = sightings_[product.digest()];
   seen = std::min(seen + 1, kEpilogueRecurrences);
   return seen == kEpilogueRecurrences;
 }
@@ -347,7 +349,7 @@ void Fusion::run_oldest() {
       if (!is_bounded_ || is_repeatable_) return true;
       // Apart, a chain would need the memory that was kept from its temporaries.
       if (lazy_memory::is_on && !group.has_product()) return true;
-      is_refused = group.has_product() ? !has_kernel() : !may_fuse(chain, has_kernel);
+      is_refused = group.has_product() ? !group.has_recurred || !has_kernel() : !may_fuse(chain, has_kernel);
       return !is_refused;
     });
     return !is_refused;

@@ -16,11 +16,10 @@ struct Pending : Group {
 
   std::pmr::list<Pending>::iterator place;
   uint64_t order = 0;
-  uint64_t turn = 0;      // of the call that last added to it
-  uint64_t launches = 0;  // made by then, of operations that were not held back
-  size_t code = 0;        // about how many instructions its links have
-  // The digest that it would have if it had become a contraction's epilogue, or 0.
-  uint64_t as_epilogue = 0;
+  uint64_t turn = 0;          // of the call that last added to it
+  uint64_t launches = 0;      // made by then, of operations that were not held back
+  size_t code = 0;            // about how many instructions its links have
+  bool has_recurred = false;  // often enough for a contraction with this epilogue to get a kernel
 };
 
 // Holds back operations, merges those that pass values to each other, and runs them when something
@@ -74,8 +73,7 @@ class Fusion {
   void try_splice(Pending& writer);
   void run_oldest();
   void run_stale();
-  bool may_finish(const Pending& product, Pending& epilogue);
-  bool has_recurred(uint64_t product, Pending& epilogue);
+  bool has_recurred(const Group& product);
   bool may_fuse(const kernels::Chain& chain, const std::function<bool()>& has_kernel);
 
   kernels::Launcher& launcher_;

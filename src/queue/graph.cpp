@@ -1,6 +1,45 @@
 #include "queue/graph.h"
 
 namespace anygpu::queue {
+namespace {
+
+// Otherwise all that depends on nothing would come first, and the GPU would wait while the host issues it.
+constexpr uint32_t kFarthestMove = 8;
+
+// For each launch, the length of the longest chain of earlier ones that it must wait for. Freed memory is
+// used again under other storages, so it goes by addresses.
+std::vector<uint32_t> levels_of(const std::vector<LaunchRecord>& records) {
+  // From its address up to the next one, the first levels at which memory may be read and written.
+  struct Free {
+    uint32_t to_read = 0, to_write = 0;
+  };
+  std::map<uint64_t, Free> ranges = {{0, {}}};
+  const auto cut = [&](uint64_t address) {
+    return ranges.try_emplace(address, std::prev(ranges.upper_bound(address))->second).first;
+  };
+  const auto ranges_of = [&](const Use& use) {
+    return std::ranges::subrange(cut(use.storage->address + use.begin), cut(use.storage->address + use.end));
+  };
+  std::vector<uint32_t> levels;
+  uint32_t highest = kFarthestMove;
+  for (const LaunchRecord& record : records) {
+    uint32_t& level = levels.emplace_back(highest - kFarthestMove);
+    auto uses = record.uses;
+    uses.remove_if(std::not_fn(needs_order));
+    for (const Use& use : uses) {
+      for (const auto& [address, free] : ranges_of(use))
+        level = std::max(level, use.writes ? free.to_write : free.to_read);
+    }
+    highest = std::max(highest, level);
+    for (const Use& use : uses) {
+      for (auto& [address, free] : ranges_of(use))
+        free = {use.writes ? level + 1 : free.to_read, std::max(free.to_write, level + 1)};
+    }
+  }
+  return levels;
+}
+
+}  // namespace
 
 Graph::~Graph() {
   try {
@@ -22,8 +61,21 @@ void Graph::add(LaunchRecord record) {
   records_.push_back(std::move(record));
 }
 
+void Graph::finish() {
+  std::map<uint32_t, std::vector<LaunchRecord>> by_level;
+  for (size_t i = 0; const uint32_t level : levels_of(records_))
+    by_level[level].push_back(std::move(records_[i++]));
+  records_.clear();
+  for (auto& [level, records] : by_level) std::ranges::move(records, std::back_inserter(records_));
+}
+
 void Graph::replay(const std::function<void(LaunchRecord&)>& issue) {
-  for (LaunchRecord& record : records_) issue(record);
+  // An idle GPU starts on the first few, while the host issues the next.
+  const bool was_idle = stream_.is_done(stream_.latest());
+  for (size_t count = 0; LaunchRecord& record : records_) {
+    issue(record);
+    if (was_idle && ++count >= 8 && count <= 64 && std::has_single_bit(count)) stream_.submit();
+  }
   last_replay_ = stream_.latest();
   for (Block* block : on_host_) block->last_use = last_replay_;
   stream_.submit();

@@ -14,6 +14,8 @@ class Graph {
   ~Graph();
 
   void add(LaunchRecord record);
+  // Moves each launch up to the first barrier after which it may run, which leaves the fewest barriers.
+  void finish();
   void replay(const std::function<void(LaunchRecord&)>& issue);
 
   // What is allocated during the capture comes from here.

@@ -76,15 +76,29 @@ Group::Group(const kernels::RowProgram& rows, kernels::Caller caller)
 Group::Group(const kernels::Contraction& product, const kernels::ProductSchedule& schedule,
              kernels::Caller caller)
     : shape_(kernels::without_axes(product.shape, product.depth)),
-      product_(std::make_unique<kernels::Contraction>(product)),
-      schedule_(schedule) {
+      product_(std::make_unique<Product>(product, schedule)) {
   links_.emplace_back(kernels::Views{product.output}, product.finish, caller, true);
   list_uses();
 }
 
+Group::Product::Product(const Contraction& contraction, const kernels::ProductSchedule& schedule)
+    : Contraction(contraction), schedule(schedule) {
+  if (right.decoder != nullptr) right.decoder = &(decoder = *right.decoder);
+}
+
+SmallVector<const View*, 6> Group::Product::inputs() const {
+  SmallVector<const View*, 6> views = {&left.view};
+  if (right.decoder == nullptr) views.push_back(&right.view);
+  for (const Operand& operand : decoder.element.operands) {
+    if (operand.view.storage != nullptr) views.push_back(&operand.view);
+  }
+  return views;
+}
+
 bool Group::is_spoilt_by(const Group& other) const {
-  return product_ && (other.conflicts_with(use_of(product_->left.view, false)) ||
-                      other.conflicts_with(use_of(product_->right.view, false)));
+  return product_ && std::ranges::any_of(product_->inputs(), [&](const View* view) {
+           return other.conflicts_with(use_of(*view, false));
+         });
 }
 
 void Group::add_use(const Use& use) {
@@ -99,7 +113,8 @@ void Group::list_uses() {
     if (is_real(view)) add_use(use_of(view, writes));
   };
   for_each_view(*this, add);
-  if (product_) add(product_->left.view, false), add(product_->right.view, false);
+  if (!product_) return;
+  for (const View* view : product_->inputs()) add(*view, false);
 }
 
 bool Group::conflicts_with(const Use& use) const {
@@ -214,6 +229,10 @@ void Group::refine(const Dims& shape, const Refinement& refinement) {
       factor->view.strides = whole.strides(factor->view.strides);
       for (kernels::Bounds& bounds : factor->bounds) bounds.strides = whole.strides(bounds.strides);
     }
+    if (product.right.decoder != nullptr) {
+      for (Dims* strides : {&product_->decoder.rows, &product_->decoder.columns})
+        *strides = whole.strides(*strides);
+    }
   }
   if (!reduction_) return;
   reduction_->shape = shape;
@@ -225,15 +244,14 @@ void Group::prepend(Group& earlier, const Alignment& alignment) {
   refine(alignment.shape, alignment.reader);
   std::ranges::move(links_, std::back_inserter(earlier.links_));
   links_ = std::move(earlier.links_);
-  if (earlier.product_) product_ = std::move(earlier.product_), schedule_ = earlier.schedule_;
+  if (earlier.product_) product_ = std::move(earlier.product_);
   std::ranges::move(earlier.temporaries_, std::back_inserter(temporaries_));
   for (const Use& use : std::exchange(uses_, earlier.uses_)) add_use(use);
 }
 
 bool Group::reads_from_memory(const Storage* storage) const {
   SmallVector<const View*, 4> written;
-  bool found =
-      product_ && (product_->left.view.storage == storage || product_->right.view.storage == storage);
+  bool found = product_ && std::ranges::count(product_->inputs(), storage, &View::storage) > 0;
   for_each_view(*this, [&](const View& view, bool writes) {
     if (view.storage != storage) return;
     if (writes) written.push_back(&view);
@@ -308,7 +326,7 @@ void Group::contract(kernels::Launcher& launcher, const View& output, const kern
     if (operand.is_walked()) extend(operand.view);
   }
   if (results) std::ranges::for_each(whole.results.emplace(std::move(*results)), extend);
-  kernels::contract(launcher, whole, schedule_);
+  kernels::contract(launcher, whole, product_->schedule);
 }
 
 bool Group::run_epilogue_apart(kernels::Launcher& launcher,
@@ -327,7 +345,9 @@ bool Group::run_epilogue_apart(kernels::Launcher& launcher,
       if (view.storage == sums) view.storage = memory.get();
     });
   }
+  running_ = {links_.begin(), 1};
   contract(launcher, epilogue.links_[0].outputs[0], links_[0].expression);
+  running_ = {links_.begin() + 1, links_.end()};
   epilogue.links_ = {epilogue.links_.begin() + 1, epilogue.links_.end()};
   epilogue.run(
       launcher, [&](const Storage* storage) { return storage != memory.get() && is_needed(storage); },
@@ -417,8 +437,8 @@ void Group::run_apart(kernels::Launcher& launcher, const Scratches& memory) cons
 }
 
 kernels::Signature Group::signature(const std::function<bool(const Storage*)>& is_needed) const {
-  kernels::Signature signature("group", shape_, reduction_, rows_, product_, links_.size());
-  if (product_) signature.add(schedule_);
+  kernels::Signature signature("group", shape_, reduction_, rows_, links_.size(), has_product());
+  if (product_) signature.add(static_cast<const kernels::Contraction&>(*product_), product_->schedule);
   for (const Link& link : links_) signature.add(link.outputs, link.expression, link.is_handed_a_sum);
   for (const Storage* storage : signature.storages()) {
     const bool is_temporary = storage->owner == nullptr;
@@ -428,14 +448,11 @@ kernels::Signature Group::signature(const std::function<bool(const Storage*)>& i
   return signature;
 }
 
-// Link by link, so that it does not matter where a chain is cut into groups.
-uint64_t Group::digest(uint64_t before) const {
-  for (const Link& link : links_) {
-    kernels::Signature functions("functions", before, link.outputs[0].dtype);
-    link.expression.function.identify(functions);
-    before = functions.digest();
-  }
-  return before;
+uint64_t Group::digest() const {
+  kernels::Signature functions("functions");
+  for (const Link& link : links_)
+    functions.add(link.outputs[0].dtype), link.expression.function.identify(functions);
+  return functions.digest();
 }
 
 std::string Group::label() const {
@@ -443,7 +460,7 @@ std::string Group::label() const {
   const auto add = [&](const char* name) {
     text += (text.empty() ? "" : " + ") + std::string(name == nullptr ? "?" : name);
   };
-  for (const Link& link : links_) add(link.caller.name);
+  for (const Link& link : running_links()) add(link.caller.name);
   if (has_tail()) add(tail_caller_.name);
   return text;
 }

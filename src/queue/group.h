@@ -47,9 +47,10 @@ class Group {
            const std::function<bool(const kernels::Chain&)>& may_fuse) const;
   kernels::Signature signature(const std::function<bool(const Storage*)>& is_needed) const;
   // The same for groups whose links have the same functions.
-  uint64_t digest(uint64_t before = 0) const;
+  uint64_t digest() const;
+  // These are of the part that is running.
   std::string label() const;
-  kernels::Caller last_caller() const { return has_tail() ? tail_caller_ : links_.back().caller; }
+  kernels::Caller last_caller() const { return has_tail() ? tail_caller_ : running_links().back().caller; }
 
  private:
   // Stands for a released storage. It has memory only if the operations run apart.
@@ -57,10 +58,25 @@ class Group {
     uint64_t bytes = 0;
   };
 
+  // Its axes are the group's and then more. The first link is its finish.
+  struct Product : kernels::Contraction {
+    Product(const Contraction& contraction, const kernels::ProductSchedule& schedule);
+    Product(const Product&) = delete;
+
+    // The memory behind its factors.
+    SmallVector<const View*, 6> inputs() const;
+
+    kernels::ProductSchedule schedule;
+    kernels::Decoder decoder;  // of the right factor, if that has one
+  };
+
   using Scratches = std::vector<std::shared_ptr<Storage>>;
 
   template <class Self, class Visit>
   static void for_each_view(Self& self, const Visit& visit);
+  std::span<const kernels::Link> running_links() const {
+    return running_.empty() ? std::span(links_.begin(), links_.end()) : running_;
+  }
   bool has_tail() const { return reduction_ || rows_; }
   // Whether `other` writes what this group's contraction reads.
   bool is_spoilt_by(const Group& other) const;
@@ -90,11 +106,10 @@ class Group {
 
   Dims shape_;
   SmallVector<kernels::Link, 2> links_;
+  mutable std::span<const kernels::Link> running_;  // while a contraction and its epilogue run apart
   std::unique_ptr<kernels::Reduction> reduction_;
   std::unique_ptr<kernels::RowProgram> rows_;
-  // Its axes are the group's and then more. The first link is its finish.
-  std::unique_ptr<kernels::Contraction> product_;
-  kernels::ProductSchedule schedule_;
+  std::unique_ptr<Product> product_;
   kernels::Caller tail_caller_;
   std::vector<std::unique_ptr<Temporary>> temporaries_;
   SmallVector<Use, 6> uses_;

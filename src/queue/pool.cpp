@@ -106,6 +106,13 @@ void Pool::recycle(Extent* extent) {
   extents.insert(extent);
 }
 
+void Pool::recycle_later(Extent* extent) {
+  constexpr uint64_t kLargestResting = 32 << 10, kMostResting = 32;
+  if (extent->size > kLargestResting) return recycle(extent);
+  resting_.push_back(extent);
+  if (resting_.size() > kMostResting) recycle(resting_.front()), resting_.pop_front();
+}
+
 Pool Pool::branch() {
   Pool branch(source_, figures_);
   branch.trunk_ = this;
@@ -113,6 +120,7 @@ Pool Pool::branch() {
 }
 
 void Pool::merge(Pool& branch) {
+  for (Extent* extent : std::exchange(branch.resting_, {})) branch.recycle(extent);
   in_use_.add(branch.in_use_.current);
   for (size_t i = 0; i < free_.size(); ++i) free_[i].merge(branch.free_[i]);
 }

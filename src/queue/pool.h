@@ -46,6 +46,8 @@ class Pool {
   // The two halves of freeing: the figures, and the memory.
   void write_off(const Extent& extent);
   void recycle(Extent* extent);
+  // A small extent first rests for a while, so that its next user need not wait for its last.
+  void recycle_later(Extent* extent);
   // Gives back the segments that are wholly free. The GPU must be done with them.
   void trim();
   // Whether `bytes` would need a new segment, though the pool holds far more than was ever in use. That
@@ -69,6 +71,7 @@ class Pool {
   Source source_;
   Pool* trunk_ = nullptr;
   std::array<FreeExtents, 2> free_;
+  std::deque<Extent*> resting_;
   std::shared_ptr<MemoryFigures> figures_;
   Gauge in_use_;  // the figures leave out what is pending, and users reset them
 };

@@ -78,8 +78,10 @@ void Stream::catch_up(size_t length) {
 void Stream::launch(LaunchRecord& record, const std::function<void(const std::function<void()>&)>& around) {
   catch_up(kLongestBacklog);
   SmallVector<Access, 8> accesses;
-  for (const auto& [storage, begin, end, writes] : record.uses)
-    accesses.push_back({storage->address + begin, storage->address + end, writes});
+  for (const Use& use : record.uses) {
+    if (needs_order(use))
+      accesses.push_back({use.storage->address + use.begin, use.storage->address + use.end, use.writes});
+  }
   // A kept record may have been pointed at other blocks, and a block moves when it is first shared.
   for (const auto& [slot, storage] : record.buffers) {
     record.parameters[slot] = static_cast<uint32_t>(storage->address);

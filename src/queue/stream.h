@@ -8,6 +8,9 @@
 
 namespace anygpu::queue {
 
+// Kernels may report their faults side by side, as the threads of one do.
+inline bool needs_order(const Use& use) { return block_of(use.storage).faults.slot < 0; }
+
 // Of the queue's one mutex. It is recursive, since what Fusion holds back comes in again as launches.
 using Lock = std::unique_lock<std::recursive_mutex>;
 

@@ -123,6 +123,7 @@ PackedMatrix matrix_of(std::string_view format, Parts parts, IntArrayRef sizes, 
 
 Tensor packed_linear(T input, std::string_view format, Parts parts, IntArrayRef sizes, IntArrayRef group,
                      Optional bias, Optional ends, bool sums_rows) {
+  const queue::OperatorScope scope("anygpu::packed_linear");
   TORCH_CHECK(input.is_privateuseone() && is_input(input),
               "the input must be 16- or 32-bit floats on the device, but got ", input.dtype(), " on ",
               input.device());
@@ -147,6 +148,7 @@ Tensor packed_linear(T input, std::string_view format, Parts parts, IntArrayRef 
 
 Tensor unpack(std::string_view format, Parts parts, IntArrayRef sizes, IntArrayRef group, ScalarType dtype,
               Optional rows) {
+  const queue::OperatorScope scope("anygpu::unpack");
   TORCH_CHECK(is_in(kFloat, dtype), "a packed weight unpacks to floats, not to ", dtype);
   const PackedMatrix weight = matrix_of(format, parts, sizes, group, at::kFloat);
   TORCH_CHECK(!rows || rows->scalar_type() == at::kLong || rows->scalar_type() == at::kInt,

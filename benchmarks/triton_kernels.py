@@ -1,12 +1,22 @@
 """Times Liger's kernels and a Triton matrix product on anygpu and on CUDA, after checking their answers.
 
 python benchmarks/triton_kernels.py [--small]
+
+Each device has a process of its own, since one that enables anygpu cannot run a backward pass on CUDA. They
+compile and check side by side, and are timed in turn.
 """
 
 import argparse
+import functools
+import math
+import multiprocessing
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +33,9 @@ import torch_anygpu
 
 Function = Callable[..., Tensor | Sequence[Tensor]]
 SECONDS_PER_TIMING = 0.1
+SECONDS_OF_WARM_UP = 0.5  # a GPU's clock is low after a pause
+DRAWN = 1_000_003  # inputs repeat so many numbers: a prime, so that their rows differ
+COMPARED = 100_003  # about so many elements of each result are compared between devices
 TOLERANCE = 0.01  # of the error's norm to the answer's, in bfloat16
 
 
@@ -76,7 +89,9 @@ def cases(small: bool, device: str) -> Iterator[Case]:
     tokens, width, words = (16, 256, 1024) if small else (16384, 4096, 32000)
 
     def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, device=device, dtype=torch.bfloat16)
+        count = math.prod(shape)
+        drawn = torch.randn(min(count, DRAWN), dtype=torch.bfloat16).to(device)
+        return drawn.repeat(-(-count // DRAWN))[:count].view(shape)
 
     yield Case(
         "RMSNorm",
@@ -96,7 +111,7 @@ def cases(small: bool, device: str) -> Iterator[Case]:
         [*heads, angles.cos(), angles.sin()],
         2,
     )
-    target = torch.randint(words, (tokens // 4,), device=device)
+    target = torch.randint(words, (tokens // 4,)).to(device)
     yield Case(
         "cross entropy",
         lambda x, target: LigerCrossEntropyFunction.apply(x, target, None)[0],
@@ -117,49 +132,72 @@ def cases(small: bool, device: str) -> Iterator[Case]:
     )
 
 
-def milliseconds(case: Case, inputs: Sequence[Tensor]) -> float:
-    module, count = torch.get_device_module(inputs[0].device), 1
+@functools.cache
+def all_cases(small: bool, device: str) -> list[Case]:
+    """The CPU draws the inputs, so that they are the same in each process."""
+    if device == "anygpu":
+        torch_anygpu.enable()
+    torch.manual_seed(0)
+    return list(cases(small, device))
+
+
+def errors(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    pairs = zip(found, expected, strict=True)
+    return [float((a.detach() - b.detach()).norm() / b.detach().norm()) for a, b in pairs]
+
+
+def check(small: bool, device: str, file: Path) -> dict[str, list[float]]:
+    """The errors against PyTorch's operators in float32. Samples of the results go to the file."""
+    by_name, samples = {}, {}
+    for case in all_cases(small, device):
+        expected = case.step(case.reference, [x.float() if x.is_floating_point() else x for x in case.inputs])
+        found = case.step(case.kernel, [x.clone() for x in case.inputs])  # Liger overwrites its inputs
+        by_name[case.name] = errors(found, expected)
+        samples[case.name] = [y.detach().flatten()[:: y.numel() // COMPARED | 1].float().cpu() for y in found]
+    torch.save(samples, file)
+    return by_name
+
+
+def milliseconds(case: Case, seconds: float) -> float:
+    module, count = torch.get_device_module(case.inputs[0].device), 1
     while True:
         module.synchronize()
         start = time.perf_counter()
         for _ in range(count):
-            case.step(case.kernel, inputs)
+            case.step(case.kernel, case.inputs)
         module.synchronize()
-        if (elapsed := time.perf_counter() - start) > SECONDS_PER_TIMING:
+        if (elapsed := time.perf_counter() - start) > seconds:
             return 1000 * elapsed / count
         count *= 3
 
 
-def copied(x: Tensor, device: str) -> Tensor:
-    """Liger overwrites its inputs."""
-    return x.clone() if x.device.type == device else x.cpu().to(device)
+def measure(small: bool, device: str) -> dict[str, float]:
+    timed = all_cases(small, device)
+    milliseconds(timed[0], SECONDS_OF_WARM_UP)
+    return {case.name: milliseconds(case, SECONDS_PER_TIMING) for case in timed}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="sizes for a software driver")
     small = parser.parse_args().small
-    torch_anygpu.enable()
-    torch.manual_seed(0)
     devices = ["anygpu", "cuda"] if torch.cuda.is_available() else ["anygpu"]
-    for case in cases(small, "anygpu"):
-        wide = [x.float() if x.is_floating_point() else x for x in case.inputs]
-        expected = case.step(case.reference, wide)
-        found = case.step(case.kernel, [x.clone() for x in case.inputs])
-        errors = [
-            float((a.detach() - b.detach()).norm() / b.detach().norm())
-            for a, b in zip(found, expected, strict=True)
-        ]
-        verdict = "right" if all(error < TOLERANCE for error in errors) else f"WRONG {errors}"
-        del wide, expected, found
-        times = []
-        for device in devices:
-            inputs = [copied(x, device) for x in case.inputs]
-            case.step(case.kernel, inputs)
-            times.append(milliseconds(case, inputs))
-        columns = "".join(f"  {device} {ms:8.3f} ms" for device, ms in zip(devices, times, strict=True))
-        speed = f"  {times[1] / times[0]:.2f}x" if len(times) > 1 else ""
-        print(f"{case.name:28}{columns}{speed}  {verdict}", flush=True)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        context = multiprocessing.get_context("spawn")
+        workers = {device: stack.enter_context(ProcessPoolExecutor(1, context)) for device in devices}
+        checks = [worker.submit(check, small, device, folder / device) for device, worker in workers.items()]
+        checked = [one.result() for one in checks]
+        samples = [torch.load(folder / device) for device in devices]
+        times = [worker.submit(measure, small, device).result() for device, worker in workers.items()]
+    for name, ours in times[0].items():
+        found = {device: one[name] for device, one in zip(devices, checked, strict=True)}
+        columns = "".join(f"  {device} {ms[name]:8.3f} ms" for device, ms in zip(devices, times, strict=True))
+        if len(devices) > 1:
+            found["between them"] = errors(samples[0][name], samples[1][name])
+            columns += f"  {times[1][name] / ours:.2f}x"
+        is_right = all(error < TOLERANCE for some in found.values() for error in some)
+        print(f"{name:28}{columns}  {'right' if is_right else f'WRONG {found}'}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compiled functions compute cheap values again instead of saving them, and still do what eager mode does."""
 
 import gc
+import math
 from functools import partial
 
 import pytest
@@ -46,6 +47,10 @@ def capped_cross_entropy(scores, labels):
 
 def quartic(x, weight):
     return ((x * 2).square() * weight).square()
+
+
+def two_branches(first, second, shift):
+    return (first.sin().sin().sin() + second.cos().cos().cos()) + shift
 
 
 def with_gradients(function, *inputs):
@@ -134,8 +139,8 @@ class TestRegions:
     )
     def test_cross_entropys_options(self, options, unfused):
         if "weight" in options:
-            options = options | {"weight": torch.rand(7).to(DEVICE)}
-        scores, labels = leaf(4, 7), torch.tensor([0, 3, 6, 2], device=DEVICE)
+            options = options | {"weight": torch.rand(17).to(DEVICE)}
+        scores, labels = leaf(4, 17), torch.tensor([0, 3, 16, 2], device=DEVICE)
         with torch.no_grad():
             scores[0] += 1e4
             scores[2, 1] = -1e30
@@ -209,6 +214,79 @@ class TestRegions:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
 
+    @pytest.mark.parametrize("create_graph", [False, True])
+    @pytest.mark.parametrize("is_replaced", [False, True])
+    def test_a_write_through_data_reaches_only_what_eager_mode_saves(
+        self, is_replaced, create_graph, unfused
+    ):
+        def layer(x, weight, shift, gain):
+            return ((x * weight + shift).sin().sin().sin() * gain.view(1, -1)).sin()
+
+        def run(function):
+            inputs = [x.detach().clone().requires_grad_() for x in originals]
+            y = function(*inputs)
+            for x in inputs:
+                x.data = x.data / 2 if is_replaced else x.data.div_(2)
+            if not create_graph:
+                return y, *torch.autograd.grad(y.sum(), inputs)
+            (slope,) = torch.autograd.grad(y.sum(), inputs[-1], create_graph=True)
+            return y, slope, *torch.autograd.grad(slope.square().sum(), inputs)
+
+        originals = leaf(5, 6), leaf(6), leaf(6), leaf(6)
+        actual, expected = run(torch.compile(layer)), run(layer)
+        assert is_recomputed(actual[0])
+        torch.testing.assert_close(actual, expected)
+
+    def test_a_partial_pass_frees_only_what_eager_mode_frees(self, unfused):
+        compiled, inputs = torch.compile(two_branches), (leaf(3, 6), leaf(3, 6), leaf(6))
+        expected = torch.autograd.grad(two_branches(*inputs).sum(), inputs)
+        y = compiled(*inputs)
+        assert is_recomputed(y)
+        before = torch.anygpu.memory_allocated()
+        for i in 0, 2, 1, 2:  # nothing is saved on the way to the shift
+            torch.testing.assert_close(torch.autograd.grad(y.sum(), inputs[i])[0], expected[i])
+            with pytest.raises(RuntimeError, match="second time"):
+                torch.autograd.grad(y.sum(), inputs[0])
+        gc.collect()
+        assert torch.anygpu.memory_allocated() < before
+
+    @pytest.mark.parametrize("create_graph", [False, True])
+    def test_a_change_in_place_spoils_only_the_passes_that_read_it(self, create_graph, unfused):
+        first, second, _ = inputs = leaf(3, 6), leaf(3, 6), leaf(6)
+        expected = torch.autograd.grad(two_branches(*inputs).sum(), second)
+        y = torch.compile(two_branches)(*inputs)
+        assert is_recomputed(y)
+        first.detach().zero_()
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), second, create_graph=create_graph), expected)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(y.sum(), first)
+
+    def test_two_leaves_never_share_a_gradient(self, unfused):
+        def layer(x, first, second):
+            return quartic(x, first + second.view(1, 6))
+
+        def accumulated(function):
+            inputs = [x.detach().requires_grad_() for x in originals]
+            for _ in range(2):
+                (y := function(*inputs)).sum().backward()
+            return y, *(x.grad for x in inputs)
+
+        originals = leaf(3, 6), leaf(1, 6), leaf(6)
+        actual, expected = accumulated(torch.compile(layer)), accumulated(layer)
+        assert is_recomputed(actual[0])
+        torch.testing.assert_close(actual, expected)
+
+    @pytest.mark.filterwarnings("ignore")
+    def test_compiled_autograd(self, unfused):
+        def step():
+            quartic(*inputs).sum().backward()
+
+        inputs = leaf(3, 6), leaf(6)
+        expected = torch.autograd.grad(quartic(*inputs).sum(), inputs)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(step)()
+        torch.testing.assert_close([x.grad for x in inputs], list(expected))
+
     def test_a_result_of_the_function_may_change_though_a_region_reads_it(self):
         def both(x, weight):
             h = x @ x.t()
@@ -260,8 +338,41 @@ class TestRegions:
         inputs = leaf(3, 6), leaf(6)
         function = torch.compile(checkpointed(quartic)) if is_inside else checkpointed(torch.compile(quartic))
         actual = with_gradients(function, *inputs)
-        assert is_recomputed(actual[0])
+        assert is_recomputed(actual[0]) == is_inside
         torch.testing.assert_close(actual, with_gradients(quartic, *inputs))
+
+    def test_a_checkpoint_may_find_another_graph_in_its_backward_pass(self, unfused):
+        def block(x):
+            return (x.sin().sin().sin() / math.sqrt(x.size(-1))).sin().sin()
+
+        def run(function):
+            h = checkpoint(function, x, use_reentrant=False)
+            h = checkpoint(function, h.view(6, 4) * 2, use_reentrant=False)  # makes the sizes dynamic
+            return torch.autograd.grad(h.sum(), x)
+
+        x = leaf(3, 8)
+        torch.testing.assert_close(run(torch.compile(block)), run(block))
+
+    @pytest.mark.filterwarnings("ignore:Anomaly Detection")
+    def test_a_checkpoints_passes_may_run_in_different_modes(self, unfused):
+        def checkpointed(x, weight):
+            return checkpoint(quartic, x, weight, use_reentrant=False)
+
+        def slope(y, upstream):
+            return torch.autograd.grad(y, x, upstream, retain_graph=True)[0]
+
+        def run(function):
+            with torch.autograd.detect_anomaly():
+                watched = function(x, weight)
+            y = function(x, weight)
+            with torch.autograd.detect_anomaly():
+                first = slope(y, upstreams[0])
+            return y, first, slope(watched, upstreams[0]), torch.vmap(partial(slope, y))(upstreams)
+
+        x, weight, upstreams = leaf(3, 6), leaf(6), torch.randn(2, 3, 6).to(DEVICE)
+        actual, expected = run(torch.compile(checkpointed)), run(checkpointed)
+        assert is_recomputed(actual[0])
+        torch.testing.assert_close(actual, expected)
 
 
 def test_a_region_that_finds_no_memory_raises_in_its_own_call():

@@ -136,7 +136,6 @@ class Program:
         torch.manual_seed(seed)
         self.state, is_wild = State(), seed % 2
         layers = self.random.choices(REPLAYABLE + OTHERS * is_wild, k=self.random.randint(1, 4))
-        self.recomputes = recomputes
         for layer in self.random.sample(RECOMPUTED, 2) if recomputes else ():
             layers.insert(self.random.choice([0, len(layers)]), layer)
         extras = self.random.choice(REPLAYABLE_EXTRAS + OTHER_EXTRAS * is_wild)
@@ -188,8 +187,6 @@ class Program:
             self.replace_data,
             self.add_to,
         ]
-        if self.recomputes:  # autograd cannot see these writes, and what is recomputed would follow them
-            meddling = [one for one in meddling if one not in (self.overwrite_data, self.replace_data)]
         passes = [self.retained, self.repeated, self.none]
         if not self.is_reentrant:  # with which eager mode refuses these, and compiled code takes them
             passes += [self.penalty, self.in_parts, self.asked, self.batched]

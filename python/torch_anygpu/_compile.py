@@ -33,7 +33,7 @@ def _compile_graph(
     # It judges the operators while they are still in the graph.
     replaying = Replaying(graph, *devices) if replays else None
     for module in _with_checkpointed_bodies(graph):
-        recompute_regions(module)
+        recompute_regions(module, is_checkpointed=module is not graph)
     return replaying or graph.forward
 
 

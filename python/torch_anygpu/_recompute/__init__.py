@@ -1,7 +1,7 @@
 """Compiled graphs compute cheap values again in the backward pass, instead of saving them.
 
 `regions` finds the cheap operators that lead to one result. At a region's first call with some shapes,
-`trace` takes down what eager mode would run for it, and `plan` decides what to save. `node` then stands for
+`trace` takes down what eager mode would run for it, and `plan` decides what to save. `call` then stands for
 it in autograd, and runs code that `schedule` has put in the order in which the device fuses it.
 """
 
@@ -12,11 +12,12 @@ from .node import Recomputed
 from .regions import Region, find_regions
 
 
-def recompute_regions(module: torch.fx.GraphModule) -> None:
+def recompute_regions(module: torch.fx.GraphModule, is_checkpointed: bool) -> None:
+    """`is_checkpointed` is for the body of a checkpoint that Dynamo captured."""
     expose_casts(module.graph)
     # Earlier regions' results are later ones' inputs, so all are taken out before any is replaced.
     regions = find_regions(module.graph)
-    calls = [Recomputed(region) for region in regions]
+    calls = [Recomputed(region, is_checkpointed) for region in regions]
     replaced: dict[torch.fx.Node, torch.fx.Node] = {}
     for number, (region, call) in enumerate(zip(regions, calls, strict=True)):
         setattr(module, name := f"recomputed_{number}", call)

@@ -84,7 +84,7 @@ def _call(
 @contextmanager
 def running_code(device: int) -> Iterator[None]:
     """The trace has settled all dtypes and derivatives. A tensor gets memory only if a kernel writes it."""
-    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch._C._DisableAutocast():
         shortages = torch.ops.anygpu.begin_lazy_memory.default()
         try:
             yield

@@ -18,8 +18,13 @@ from .limits import is_thread_plain
 from .saves import SavedInput
 from .tensors import Alias, Layout, copy
 
+ALREADY_FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after "
+    "they have already been freed). Specify retain_graph=True if you need to."
+)
 
-class _HeldInput(NamedTuple):
+
+class HeldInput(NamedTuple):
     """What eager mode would have saved of an input."""
 
     saved: SavedInput
@@ -61,7 +66,7 @@ class Call:
         self._needing = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
         self._inputs = [_as_it_is_now(x) for x in inputs]
         self._saved = [
-            _hold(one, inputs[one.number]) if isinstance(one, SavedInput) else one for one in backward.saved
+            hold(one, inputs[one.number]) if isinstance(one, SavedInput) else one for one in backward.saved
         ]
         self._nodes: tuple[Tensor, list[Tensor]] | None = None
 
@@ -72,10 +77,7 @@ class Call:
     def gradients(self, upstream: Tensor, needed: list[bool]) -> Sequence[Tensor | None]:
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         if not self._saved and self._nodes is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time (or directly access saved tensors after "
-                "they have already been freed). Specify retain_graph=True if you need to."
-            )
+            raise RuntimeError(ALREADY_FREED)
         if all(needed) and (replayed := self._replay(upstream)) is not None:
             if not keeps_graph:
                 self._free_capture()
@@ -101,7 +103,7 @@ class Call:
         return [found.popleft() if is_needed else None for is_needed in needed]
 
     def _replay(self, upstream: Tensor) -> list[Tensor] | None:
-        capture, held = self._capture, [one for one in self._saved if isinstance(one, _HeldInput)]
+        capture, held = self._capture, [one for one in self._saved if isinstance(one, HeldInput)]
         if capture is None or capture.backward is None or not self._is_ordinary(upstream):
             return None
         if not all(one.is_as_it_was() for one in held) or not capture.memory.pin():
@@ -132,7 +134,7 @@ class Call:
         device = self._inputs[self._learning[0]].device
         with outside_vmap(), self._modes.applied(), torch.random.fork_rng([device], device_type=device.type):
             inputs = [self._stand_in(i, x) for i, x in enumerate(self._inputs)]
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: saved.popleft(), _unpack):
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: saved.popleft(), unpack_held):
                 result = self._function(*inputs)[self._taught]
         if saved:
             raise RuntimeError("A compiled function saved other tensors when it was run again.")
@@ -164,15 +166,10 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        nodes = [node for node, _ in context.next_functions]
+        needed = needed_edges(context)
         if upstream is None:
-            return (None,) * (2 + len(nodes))
-        wants_all = torch.autograd._is_checkpoint_valid()  # as `backward()` does, when it names no inputs
-        return (
-            None,
-            None,
-            *context.call.gradients(upstream, [wants_all or _is_needed(node) for node in nodes]),
-        )
+            return (None,) * (2 + len(needed))
+        return None, None, *context.call.gradients(upstream, needed)
 
 
 @contextmanager
@@ -181,6 +178,12 @@ def outside_vmap() -> Iterator[None]:
     older_vmap = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
     with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):
         yield
+
+
+def needed_edges(context: Any) -> list[bool]:
+    """Whether the running backward pass asks for each of a node's gradients."""
+    wants_all = torch.autograd._is_checkpoint_valid()  # as `backward()` does, when it names no inputs
+    return [wants_all or _is_needed(node) for node, _ in context.next_functions]
 
 
 def _is_needed(node: Any) -> bool:
@@ -198,10 +201,10 @@ def _as_it_is_now(x: Any) -> Any:
     return x if x.is_leaf else Alias.apply(x)
 
 
-def _hold(saved: SavedInput, x: Tensor) -> _HeldInput:
+def hold(saved: SavedInput, x: Tensor) -> HeldInput:
     """A view keeps its memory when the input's `.data` is replaced."""
-    return _HeldInput(saved, x if saved.view is None and x.is_leaf else x.detach(), x._version, x.data_ptr())
+    return HeldInput(saved, x if saved.view is None and x.is_leaf else x.detach(), x._version, x.data_ptr())
 
 
-def _unpack(saved: Tensor | _HeldInput) -> Tensor:
-    return saved.unpack() if isinstance(saved, _HeldInput) else saved
+def unpack_held(saved: Tensor | HeldInput) -> Tensor:
+    return saved.unpack() if isinstance(saved, HeldInput) else saved

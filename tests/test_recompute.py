@@ -1,7 +1,6 @@
 """Compiled functions compute cheap values again instead of saving them, and still do what eager mode does."""
 
 import gc
-import math
 from functools import partial
 
 import pytest
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from parity import DEVICE, ROUNDS
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from training_programs import check_program, recomputing_small_tensors
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -341,17 +341,14 @@ class TestRegions:
         assert is_recomputed(actual[0]) == is_inside
         torch.testing.assert_close(actual, with_gradients(quartic, *inputs))
 
-    def test_a_checkpoint_may_find_another_graph_in_its_backward_pass(self, unfused):
-        def block(x):
-            return (x.sin().sin().sin() / math.sqrt(x.size(-1))).sin().sin()
-
+    def test_a_checkpoint_may_find_no_graph_in_its_backward_pass(self, unfused):
         def run(function):
-            h = checkpoint(function, x, use_reentrant=False)
-            h = checkpoint(function, h.view(6, 4) * 2, use_reentrant=False)  # makes the sizes dynamic
-            return torch.autograd.grad(h.sum(), x)
+            y = checkpoint(function, *inputs, use_reentrant=False)
+            with FlopCounterMode(display=False):  # under which Dynamo leaves functions alone
+                return torch.autograd.grad(y.sum(), inputs)
 
-        x = leaf(3, 8)
-        torch.testing.assert_close(run(torch.compile(block)), run(block))
+        inputs = leaf(3, 6), leaf(6)
+        torch.testing.assert_close(run(torch.compile(quartic)), run(quartic))
 
     @pytest.mark.filterwarnings("ignore:Anomaly Detection")
     def test_a_checkpoints_passes_may_run_in_different_modes(self, unfused):

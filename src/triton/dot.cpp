@@ -1,3 +1,4 @@
+#include "lang/opaque.h"
 #include "lang/trace.h"
 #include "triton/lowering.h"
 
@@ -9,6 +10,8 @@ namespace {
 // A thread takes four steps of the depth at once, which is one vector of the left factor.
 constexpr uint32_t kStepBits = 2;
 constexpr uint32_t kMostUnrolledSteps = 4;
+// A driver may unroll a loop whose count it sees, so it does not see one that would give more products.
+constexpr uint32_t kMostUnrolledProducts = 512;
 // Products leave their matrices through no more shared memory than this, so that several groups fit a core.
 constexpr uint32_t kMostStagedWords = 5000;
 
@@ -133,7 +136,10 @@ Values multiply_in_registers(Lowering& lowering, const Operation& op, const Layo
     }
     running = next;
   };
-  for_pieces(lowering.threads, left, right, step_bits, [&](uint32_t steps) { loop(steps, take_step); });
+  for_pieces(lowering.threads, left, right, step_bits, [&](uint32_t steps) {
+    const bool is_short = steps == 1 || (steps << step_bits) * sums.size() <= kMostUnrolledProducts;
+    loop(is_short ? u32(steps) : opaque(u32(steps)), take_step);
+  });
   return running;
 }
 

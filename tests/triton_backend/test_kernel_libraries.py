@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
 from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+from liger_kernel.ops.layer_norm import LigerLayerNormFunction
 from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.rope import LigerRopeFunction
 from liger_kernel.ops.swiglu import LigerSiLUMulFunction
@@ -55,12 +57,45 @@ def test_rms_norm_of_many_short_rows():
     )
 
 
-def test_rms_norm_gets_more_than_one_program_for_its_gradients(monkeypatch):
+ROWS, WEIGHTS = (37, 80), (80,)
+NORMS = {
+    "rms": (
+        lambda x, weight: LigerRMSNormFunction.apply(x, weight, 1e-6),
+        lambda x, weight: F.rms_norm(x, WEIGHTS, weight, 1e-6),
+        [ROWS, WEIGHTS],
+    ),
+    "rms of a sum": (
+        lambda x, y, weight: LigerFusedAddRMSNormFunction.apply(x, y, weight, 1e-6),
+        lambda x, y, weight: (F.rms_norm(x + y, WEIGHTS, weight, 1e-6), x + y),
+        [ROWS, ROWS, WEIGHTS],
+    ),
+    "layer": (
+        lambda x, weight, bias: LigerLayerNormFunction.apply(x, weight, bias, 1e-6),
+        lambda x, weight, bias: F.layer_norm(x, WEIGHTS, weight, bias, 1e-6),
+        [ROWS, WEIGHTS, WEIGHTS],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_gets_more_than_one_program_for_its_gradients(name, monkeypatch):
     grids, launch = [], launcher._launch
     monkeypatch.setattr(launcher, "_launch", lambda *given: (grids.append(given[0][2]), launch(*given)))
-    x, weight = (torch.ones(shape, device="anygpu", requires_grad=True) for shape in [(37, 1008), 1008])
-    LigerRMSNormFunction.apply(x, weight, 1e-6).sum().backward()
+    ours, reference, shapes = NORMS[name]
+    check(ours, reference, torch.float32, *map(torch.randn, shapes))
     assert len(grids) == 2 and grids[1] > 1
+
+
+def test_layer_norm_with_a_frozen_weight():
+    ours, reference, shapes = NORMS["layer"]
+    x, weight, bias = map(torch.randn, shapes)
+    check(
+        lambda x, bias: ours(x, weight.to(x), bias),
+        lambda x, bias: reference(x, weight.to(x), bias),
+        torch.float32,
+        x,
+        bias,
+    )
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -37,6 +37,19 @@ struct Addresses {
     pointers = lowering.values(access.pointer, layout);
     masks = access.mask ? lowering.values(*access.mask, layout)
                         : Values(pointers.size(), constant(Type::Bool, 1));
+    if (const Operation* cast = lowering.analysis.widening_before(access))
+      lowering.inputs.reports.fail_if(*cast, mask_misaligned());
+  }
+
+  // Returns whether any was wanted.
+  Value mask_misaligned() {
+    Value any = constant(Type::Bool, 0);
+    for (size_t slot = 0; slot < pointers.size(); ++slot) {
+      const Value is_aligned = (low(pointers[slot]) & (size_of(dtype) - 1)) == 0;
+      any = any || (masks[slot] && !is_aligned);
+      masks[slot] = masks[slot] && is_aligned;
+    }
+    return any;
   }
 
   // The registers of each vector.

@@ -74,6 +74,9 @@ Analysis::Analysis(const Module& module)
     facts_[argument].origins.set(pointers++);
   }
   study(module.body);
+  walk(module.body, [&](const Operation& op) {
+    if (widens_pointer(op)) widenings_.push_back(&op);
+  });
 }
 
 bool Analysis::has(std::string_view name) const {
@@ -119,6 +122,19 @@ Touched Analysis::touched(const Region& region) const {
       (access->writes ? touched.written : touched.read) |= facts_[access->pointer].origins;
   });
   return touched;
+}
+
+bool Analysis::widens_pointer(const Operation& op) const {
+  return op.name == "tt.bitcast" && module_.type_of(op).is_pointer &&
+         size_of(module_.type_of(op).dtype) > size_of(module_.types[op.operands[0]].dtype);
+}
+
+const Operation* Analysis::widening_before(const Access& access) const {
+  const auto found = std::ranges::find_if(widenings_, [&](const Operation* cast) {
+    return (facts_[cast->results[0]].origins & facts_[access.pointer].origins).any() &&
+           size_of(module_.types[cast->operands[0]].dtype) < size_of(module_.types[access.pointer].dtype);
+  });
+  return found != widenings_.end() ? *found : nullptr;
 }
 
 void Analysis::study(const Region& region) {

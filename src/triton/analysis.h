@@ -68,6 +68,10 @@ class Analysis {
   // Nothing if the addresses count up along no axis.
   std::optional<Vectors> vectors(const Operation& access) const;
   Touched touched(const Region& region) const;
+  // Whether it casts a pointer to a wider type. Nothing else can misalign one.
+  bool widens_pointer(const Operation& op) const;
+  // The first such cast that may have led to this access, or null.
+  const Operation* widening_before(const Access& access) const;
 
  private:
   void study(const Region& region);
@@ -78,7 +82,7 @@ class Analysis {
 
   const Module& module_;
   std::vector<Facts> facts_;
-  std::vector<const Operation*> definitions_;
+  std::vector<const Operation*> definitions_, widenings_;
 };
 
 }  // namespace anygpu::triton

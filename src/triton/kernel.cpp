@@ -19,8 +19,8 @@ struct Kernel {
   const Operation* largest = nullptr;  // the first operation that gives the largest tile
   std::vector<const Operation*> products;
   const Operation* first_loop = nullptr;
-  // What operations may report. The loop does only on lavapipe.
-  std::vector<std::pair<const Operation*, std::string>> faults;
+  // What operations may report. Unrolled copies share a message. The loop reports only on lavapipe.
+  std::map<std::string, std::vector<const Operation*>> faults;
 };
 
 namespace {
@@ -138,10 +138,11 @@ Kernel::Kernel(std::string_view text)
       largest = &op;
     if (op.name == "tt.dot") products.push_back(&op);
     const auto may_report = [&](const std::string& what) {
-      faults.emplace_back(&op, module.describe(op) + what);
+      faults[module.describe(op) + what].push_back(&op);
     };
     if (const auto access = access_of(op); access && access->writes)
       may_report(" tried to write outside its tensor's storage");
+    if (analysis.widens_pointer(op)) may_report(" cast a pointer, and then used a misaligned address");
     if (op.name == "tt.assert") may_report(" failed an assertion: " + op.quoted());
     if (first_loop != nullptr || (op.name != "scf.for" && op.name != "scf.while")) return;
     first_loop = &op;
@@ -197,11 +198,12 @@ void launch(kernels::Launcher& launcher, const Kernel& kernel, const Call& call)
   }
   const kernels::Divisor columns = launch.divisor(call.grid[0]), rows = launch.divisor(call.grid[1]);
   const kernels::Param layers = launch.param(call.grid[2]);
-  for (const auto& [op, message] : kernel.faults) {
-    if (op == kernel.first_loop && !gpu.is_lavapipe) continue;
+  for (const auto& [message, operations] : kernel.faults) {
+    if (operations[0] == kernel.first_loop && !gpu.is_lavapipe) continue;
     const kernels::Operand fault = launcher.fault(message, false);
     if (inputs.reports.codes.empty()) inputs.reports.status = launch.bind(fault.view, true);
-    inputs.reports.codes[op] = launch.param(fault.words[0]);
+    const kernels::Param code = launch.param(fault.words[0]);
+    for (const Operation* op : operations) inputs.reports.codes[op] = code;
   }
 
   launch.run(programs, 1U << schedule.thread_bits, bytes, [&](Value group) {

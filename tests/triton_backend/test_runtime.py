@@ -126,8 +126,40 @@ def test_a_tile_that_does_not_fit_is_named_with_its_line():
 
 
 def test_a_tensor_on_the_cpu_is_refused():
-    with pytest.raises(RuntimeError, match="given a tensor on cpu"):
+    with pytest.raises(RuntimeError, match=r"`add_one`.*given a tensor on cpu for `out`"):
         add_one[(1,)](torch.zeros(64, device="anygpu"), torch.zeros(64), 0, 64)
+
+
+def test_a_wrong_grid_and_a_bare_address_are_named():
+    x = torch.zeros(64, device="anygpu")
+    with pytest.raises(TypeError, match=r"`add_one` needs a grid of integers, not \(1.0, 1, 1\)"):
+        add_one[(64 / 64,)](x, x, 0, 64)
+    compiled = add_one[(1,)](x, x, 0, 64)
+    with pytest.raises(TypeError, match="`add_one` was given int for `x`"):
+        compiled[1, 1, 1](x.data_ptr(), x, 0, 64)
+    assert x.tolist() == [1] * 64
+
+
+@triton.jit
+def copy_words(x, out, skipped, shift, count):
+    i = tl.arange(0, 4)
+    source = (x + skipped).to(tl.pointer_type(tl.int32))
+    target = (out + shift).to(tl.pointer_type(tl.int32))
+    tl.store(target + i, tl.load(source + i, mask=i < count, other=0), mask=i < count)
+
+
+@pytest.mark.parametrize(("skipped", "shift", "words"), [(2, 4, "source ="), (4, 3, "target =")])
+def test_a_misaligned_address_is_reported(skipped, shift, words):
+    x = torch.arange(1, 33, dtype=torch.uint8, device="anygpu")
+    out = torch.zeros_like(x)
+    copy_words[(1,)](x, out, skipped, shift, 0)
+    torch.anygpu.synchronize()
+    copy_words[(1,)](x, out, skipped, shift, 4)
+    with pytest.raises(RuntimeError, match=place_of(copy_words, words) + ".*misaligned"):
+        torch.anygpu.synchronize()
+    assert out.tolist() == [0] * 32
+    copy_words[(1,)](x, out, 4, 8, 4)
+    assert out.tolist() == [0] * 8 + list(range(5, 21)) + [0] * 8
 
 
 @triton.jit(debug=True)
@@ -173,6 +205,67 @@ def test_autotuning_skips_what_does_not_fit():
     x, tuned = torch.zeros(64, device="anygpu"), tuned_add_one()
     tuned[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](x, x, 0)
     assert x.tolist() == [1] * 64 and tuned.best_config.kwargs["BLOCK"] in (32, 64)
+
+
+@triton.jit
+def store_stages(out, num_stages: tl.constexpr):
+    tl.store(out, num_stages)
+
+
+def test_autotuning_times_each_kernel_once():
+    def timed(kernel, choices, *arguments):
+        configs = [triton.Config(choices, warps, stages) for warps in (1, 2) for stages in (2, 3)]
+        tuned = triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
+        tuned[(1,)](*arguments)
+        return [(config.num_warps, config.num_stages) for config in tuned.configs_timings]
+
+    x = torch.zeros(64, device="anygpu")
+    assert timed(add_one, {"BLOCK": 64}, x, x, 0) == [(1, 2), (2, 2)]
+    assert timed(store_stages, {}, x) == [(1, 2), (1, 3), (2, 2), (2, 3)]
+
+
+@pytest.mark.filterwarnings("ignore:warmup, rep, and use_cuda_graph")
+def test_autotuning_needs_no_cuda_graph():
+    configs = [triton.Config({"BLOCK": block}) for block in (32, 64)]
+    x, out = torch.zeros(2, 64, device="anygpu")
+    tuned = triton.autotune(configs, key=[], use_cuda_graph=True)(add_one)
+    tuned[lambda meta: (64 // meta["BLOCK"],)](x, out, 0)
+    assert out.tolist() == [1] * 64
+
+
+def test_other_gpus_hints_are_taken_and_not_tuned():
+    hints = [{"waves_per_eu": 2, "kpack": 2}, {"matrix_instr_nonkdim": 16}, {"grf_mode": "large"}]
+    tuned = triton.autotune([triton.Config({"BLOCK": 64} | one) for one in hints], key=[])(add_one)
+    x, out = torch.zeros(2, 64, device="anygpu")
+    tuned[(1,)](x, out, 0)
+    assert out.tolist() == [1] * 64 and len(tuned.prune_configs({})) == 1
+
+
+def test_occupancy_can_be_estimated_as_in_tritons_softmax_tutorial():
+    gpu = triton.runtime.driver.active.utils.get_device_properties(0)
+    x = torch.zeros(64, device="anygpu")
+    kernel = add_one.warmup(x, x, 0, BLOCK=64, num_warps=8, grid=(1,))
+    kernel._init_handles()
+    by_registers = gpu["max_num_regs"] // (kernel.n_regs * gpu["warpSize"] * 8)
+    assert (
+        gpu["multiprocessor_count"] * min(by_registers, gpu["max_shared_mem"] // kernel.metadata.shared) > 0
+    )
+    kernel[1, 1, 1](x, x, 0, 64)
+    assert x.tolist() == [1] * 64
+
+
+@triton.jit
+def count_up(out, COUNT: tl.constexpr):
+    for i in tl.static_range(COUNT):
+        tl.store(out + i, i)
+
+
+def test_any_copy_of_an_unrolled_store_reports():
+    out = torch.zeros(3, device="anygpu")
+    count_up[(1,)](out, 4)
+    with pytest.raises(RuntimeError, match=place_of(count_up, "tl.store") + ".*outside"):
+        torch.anygpu.synchronize()
+    assert out.tolist() == [0, 1, 2]
 
 
 def test_another_gpus_driver_keeps_its_own_tensors(monkeypatch):

@@ -12,6 +12,21 @@ from triton.backends.compiler import BaseBackend, GPUTarget
 
 NAME = "anygpu"
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")  # all are computed in float32
+# Kernels that were tuned for NVIDIA's, AMD's or Intel's GPUs pass these, which change nothing here.
+HINTS = frozenset(
+    {
+        "num_stages",
+        "num_ctas",
+        "maxnreg",
+        "ptx_options",
+        "waves_per_eu",
+        "matrix_instr_nonkdim",
+        "kpack",
+        "schedule_hint",
+        "grf_mode",
+    }
+)
+_NOMINAL_SHARED_BYTES = 16  # the true size is known only at a launch, and estimates of occupancy divide by it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +42,16 @@ class Options:
     default_dot_input_precision: str = "ieee"
     allowed_dot_input_precisions: tuple[str, ...] = _PRECISIONS
     max_num_imprecise_acc_default: int = 0
-    # Kernels that were written for CUDA pass these, which change no result.
+    # Kernels that were written for other GPUs pass these, which change no result.
     num_stages: int = 1
     num_ctas: int = 1
     maxnreg: int | None = None
+    ptx_options: str | None = None
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 0
+    kpack: int = 1
+    schedule_hint: str = "none"
+    grf_mode: str = "default"
     enable_fp_fusion: bool = False
     enable_reflect_ftz: bool = False
     launch_pdl: bool = False
@@ -102,5 +123,5 @@ def _print(module: Any, metadata: dict[str, Any]) -> bytes:
 
     text = str(module)
     torch.ops.anygpu.load_triton(text)  # so that what is not covered fails to compile
-    metadata.update(name=module.get_entry_func_name(), shared=0)
+    metadata.update(name=module.get_entry_func_name(), shared=_NOMINAL_SHARED_BYTES)
     return text.encode()

@@ -10,6 +10,8 @@ from triton.backends.driver import DriverBase
 from torch_anygpu._triton.compiler import NAME
 
 _FLUSHED_BYTES = 64 << 20  # more than most GPUs' caches hold, and little enough for a small one
+# Vulkan does not tell these. Persistent kernels size their grids by them, and any group must seem to fit.
+_NOMINAL_REGISTERS_PER_CORE, _NOMINAL_REGISTERS_PER_THREAD = 65536, 32
 
 
 def _torch() -> Any:
@@ -22,6 +24,7 @@ class Utilities:
     def get_device_properties(self, device: Any) -> dict[str, int]:
         gpu = _torch().anygpu.get_device_properties(device)
         return {
+            "max_num_regs": _NOMINAL_REGISTERS_PER_CORE,
             "max_shared_mem": gpu.shared_memory_per_block,
             "multiprocessor_count": gpu.multi_processor_count,
             "warpSize": gpu.warp_size,
@@ -30,7 +33,7 @@ class Utilities:
     def load_binary(self, name: str, text: bytes, shared: int, device: Any) -> tuple[int, int, int, int, int]:
         """The module, the function, its registers and spills, and the most threads that it may ask for."""
         number = _torch().ops.anygpu.load_triton(text.decode())
-        return number, number, 0, 0, sys.maxsize
+        return number, number, _NOMINAL_REGISTERS_PER_THREAD, 0, sys.maxsize
 
     def unload_module(self, module: int) -> None:
         pass

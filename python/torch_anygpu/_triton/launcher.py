@@ -1,10 +1,13 @@
 """Hands a compiled kernel's arguments to the native library."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from triton.runtime.errors import OutOfResources
+
+from torch_anygpu._triton.compiler import NAME
 
 _launch = torch.ops.anygpu.launch_triton.default
 
@@ -24,6 +27,7 @@ class TileTooLarge(OutOfResources):  # type: ignore[misc]
 
 class Launcher:
     def __init__(self, source: Any, metadata: object) -> None:
+        self._name, self._parameters = source.name, list(source.signature)
         self._types = list(source.signature.values())
         self._is_flat = all(isinstance(one, str) and not one.startswith("tensordesc") for one in self._types)
         self._places = _places(self._types) if self._is_flat else None
@@ -41,7 +45,7 @@ class Launcher:
         on_exit: Any,
         *arguments: Any,
     ) -> None:
-        places = self._places
+        places, given = self._places, arguments
         if places is None:
             flat = list(_flattened(self._types, arguments))
             places, arguments = _places(kind for kind, _ in flat), tuple(value for _, value in flat)
@@ -56,8 +60,30 @@ class Launcher:
             )
         except ValueError as error:
             raise TileTooLarge(str(error).partition("\n")[0]) from None
+        except (AttributeError, RuntimeError):
+            self._refuse_mistakes((x, y, z), given)
+            raise
         if on_exit is not None:
             on_exit(metadata)
+
+    def _refuse_mistakes(self, grid: tuple[int, int, int], arguments: Sequence[Any]) -> None:
+        """Says in the kernel's own terms why a launch failed. Launches that succeed do not pay for it."""
+        kernel = f"The Triton kernel `{self._name}`"
+        try:
+            list(map(operator.index, grid))
+        except TypeError:
+            raise TypeError(f"{kernel} needs a grid of integers, not {grid}") from None
+        for name, declared, argument in zip(self._parameters, self._types, arguments, strict=False):
+            for pointer in (value for kind, value in _flattened([declared], [argument]) if kind[0] == "*"):
+                tensor = getattr(pointer, "base", pointer)
+                if not isinstance(tensor, torch.Tensor):
+                    raise TypeError(
+                        f"{kernel} was given {type(pointer).__name__} for `{name}`, which must be a tensor"
+                    ) from None
+                if tensor.device.type != NAME:
+                    raise RuntimeError(
+                        f"{kernel} runs on anygpu, and was given a tensor on {tensor.device} for `{name}`"
+                    ) from None
 
 
 def _places(types: Iterable[str]) -> tuple[list[int], list[int], list[int]]:

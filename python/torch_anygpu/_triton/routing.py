@@ -27,6 +27,8 @@ def install() -> None:
     replace("triton.runtime.driver", "DriverConfig.active")(_unless_visiting)
     around("triton.runtime.jit", "JITFunction.run")(_run)
     around("triton.runtime.autotuner", "Autotuner.run")(_tune)
+    around("triton.runtime.autotuner", "Autotuner.prune_configs")(_distinct)
+    around("triton.runtime.autotuner", "Autotuner.do_bench")(_timer)
 
 
 def _unless_visiting(active: property) -> property:
@@ -58,6 +60,30 @@ def _tune(original: Function, tuner: Any, *arguments: Any, **options: Any) -> An
     result = _run(original, tuner._for_anygpu, *arguments, **options)
     tuner.best_config = tuner._for_anygpu.best_config
     return result
+
+
+def _distinct(original: Function, tuner: Any, *arguments: Any, **options: Any) -> Any:
+    """Configurations that give the same kernel are compiled and timed once."""
+    configs = original(tuner, *arguments, **options)
+    if not _is_ours():
+        return configs
+    from torch_anygpu._triton.compiler import HINTS
+
+    ignored = HINTS.difference(tuner.arg_names)
+    firsts: dict[tuple[str, int], Any] = {}
+    for config in configs:
+        used = {name: value for name, value in config.all_kwargs().items() if name not in ignored}
+        firsts.setdefault((repr(used), id(config.pre_hook)), config)
+    return list(firsts.values())
+
+
+def _timer(original: Function, tuner: Any) -> Any:
+    """`use_cuda_graph` would time a kernel with `torch.cuda`."""
+    return _guest_driver().get_benchmarker() if tuner.use_cuda_graph and _is_ours() else original(tuner)
+
+
+def _is_ours() -> bool:
+    return _visit.driver is not None or _is_at_home()
 
 
 def _is_guest(arguments: Iterable[Any], options: dict[str, Any]) -> bool:

@@ -22,11 +22,6 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
-from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
-from liger_kernel.ops.rms_norm import LigerRMSNormFunction
-from liger_kernel.ops.rope import LigerRopeFunction
-from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch import Tensor
 
 import torch_anygpu
@@ -86,6 +81,13 @@ class Case:
 
 
 def cases(small: bool, device: str) -> Iterator[Case]:
+    # These take seconds, which the first process need not spend.
+    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.ops.rope import LigerRopeFunction
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
     tokens, width, words = (16, 256, 1024) if small else (16384, 4096, 32000)
 
     def draw(*shape: int) -> Tensor:

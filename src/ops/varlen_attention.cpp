@@ -47,13 +47,59 @@ Array key_ranges(const VarlenAttention& inputs) {
   return ranges;
 }
 
+// For each part, its first query, its first key, and the end of the keys in use. The tokens before the first
+// sequence are a part, and so are those after the last. One more row ends that.
+constexpr uint32_t kFieldsOfAPart = 3;
+Array parts_of(const VarlenAttention& inputs) {
+  const int64_t sequences = inputs.query_offsets.size(0) - 1;
+  Array parts = empty(inputs.query.launcher(), {sequences + 3, kFieldsOfAPart}, DType::I32);
+  Domain each(parts.launcher(), {parts.size(0)});
+  const auto part = [query_offsets = each.table(inputs.query_offsets),
+                     key_offsets = each.table(inputs.key_offsets),
+                     key_counts = inputs.key_counts.exists() ? each.table(inputs.key_counts) : Table(),
+                     queries = each.number(inputs.query.size(2), DType::I32),
+                     keys = each.number(inputs.key.size(2), DType::I32), count = each.word(sequences),
+                     number = each.coordinate(0)] {
+    const auto read = [](Table table, Value index, Value most) {
+      return max(min(convert(table.load(index), Type::I32), most), 0);
+    };
+    const auto start = [&](Table offsets, Value n, Value total) {
+      return select(n == 0, 0, select(n > count + 1, total, read(offsets, min(max(n, 1) - 1, count), total)));
+    };
+    const Value first_key = start(key_offsets, number, keys);
+    Value end_key = start(key_offsets, number + 1, keys);
+    if (key_counts.exists())
+      end_key = min(end_key, first_key + read(key_counts, min(max(number, 1), count) - 1, keys));
+    return Values{start(query_offsets, number, queries), first_key,
+                  select(number == 0 || number > count, first_key, end_key)};
+  };
+  each.map({parts.select(1, 0), parts.select(1, 1), parts.select(1, 2)}, part);
+  return parts;
+}
+
+// Part n has the groups from its first row / rows + n on, which are always enough.
+Function part_of_group(const Array& parts, Operands& operands) {
+  return [table = Stored{operands.table(parts.view())},
+          last = operands.add(Operand::word(parts.size(0) - 2))](Value by_keys, Value group, Value rows) {
+    const auto field = [&](Value n, Value which) {
+      return convert(table[n * kFieldsOfAPart + which], Type::U32);
+    };
+    const auto first_group = [&](Value n) { return field(n, by_keys) / rows + n; };
+    const Value n = first_where(last, [&](Value n) { return group < first_group(n + 1); });
+    return Values{field(n, by_keys) + (group - first_group(n)) * rows, field(n + 1, by_keys),
+                  field(n, 1 - by_keys), field(n + by_keys, 2 - 2 * by_keys)};
+  };
+}
+
 struct KeyRanges : Stored {
   Value begin(Value query) const { return convert((*this)[query * 2], Type::U32); }
   Value end(Value query) const { return convert((*this)[query * 2 + 1], Type::U32); }
 };
 
-AttentionFunctions within(const Array& ranges) {
+AttentionFunctions within(const Array& ranges, const Array& parts) {
   AttentionFunctions functions;
+  functions.part = part_of_group(parts, functions.operands);
+  functions.parts = parts.size(0) - 1;
   const KeyRanges seen = {{functions.operands.table(ranges.view())}};
   functions.mask = [=](Value, Value, Value query, Value key) {
     return seen.begin(query) <= key && key < seen.end(query);
@@ -74,14 +120,14 @@ AttentionFunctions within(const Array& ranges) {
 void varlen_attention(const AttentionResults& results, const VarlenAttention& inputs) {
   check_offsets(inputs.query_offsets, inputs.query.size(2));
   check_offsets(inputs.key_offsets, inputs.key.size(2));
-  const Array ranges = key_ranges(inputs);
-  attend_with(within(ranges), results, inputs);
+  const Array ranges = key_ranges(inputs), parts = parts_of(inputs);
+  attend_with(within(ranges, parts), results, inputs);
 }
 
 void varlen_attention_backward(const AttentionGradients& gradients, const Array& grad,
                                const AttentionResults& results, const VarlenAttention& inputs) {
-  const Array ranges = key_ranges(inputs);
-  attend_backward_with(within(ranges), gradients, {grad}, results, inputs);
+  const Array ranges = key_ranges(inputs), parts = parts_of(inputs);
+  attend_backward_with(within(ranges, parts), gradients, {grad}, results, inputs);
 }
 
 }  // namespace anygpu::ops

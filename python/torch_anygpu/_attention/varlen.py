@@ -74,8 +74,6 @@ def _flash_forward(
         key, value, key_offsets = key.flatten(0, 1), value.flatten(0, 1), _even_offsets(key)
     if key_offsets is None:
         raise RuntimeError("keys that lie end to end need their offsets")
-    if seqused_k is not None:
-        value = _without_unused(value, key_offsets, seqused_k)
     window = _window(is_causal, window_size_left, window_size_right)
     out, log_sums, seed, offset = torch.ops.anygpu.varlen_attention(
         query,
@@ -98,13 +96,6 @@ def _gather_pages(pages: Tensor, table: Tensor, counts: Tensor) -> Tensor:
     """The entries beyond a sequence's last page may be anything."""
     is_used = torch.arange(table.size(1), device=table.device) * pages.size(1) < counts.unsqueeze(1)
     return pages[table.where(is_used, 0)].flatten(1, 2)
-
-
-def _without_unused(value: Tensor, offsets: Tensor, counts: Tensor) -> Tensor:
-    """The rest of a cache may hold NaN, which a probability of zero would not cancel."""
-    tokens = torch.arange(value.size(0), dtype=offsets.dtype, device=value.device)
-    owners = torch.searchsorted(offsets[1:-1].contiguous(), tokens, right=True)
-    return value.where((tokens < (offsets[:-1] + counts)[owners]).view(-1, 1, 1), 0)
 
 
 def _flash_forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:

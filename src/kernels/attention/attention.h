@@ -23,6 +23,12 @@ struct AttentionFunctions {
   // From (batch, head, first query, last query) to the begin and the end of the keys that they may see. It
   // only spares the search for those.
   std::optional<Function> key_range;
+  // For `parts` sequences that lie end to end. A group reads one alone, since a probability of zero does not
+  // cancel another's NaN. From (whether the rows are keys, a group's number, how many rows it has) to its
+  // first row, the end of its sequence's rows, and the begin and the end of that one's columns. There is one
+  // more group for each part, and spare ones start at their end or beyond.
+  std::optional<Function> part;
+  int64_t parts = 0;
   // From (batch, head, query, key) to whether a probability is kept. Those that are count `kept_scale` times.
   std::optional<Function> dropout;
   float kept_scale = 1;

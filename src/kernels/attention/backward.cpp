@@ -81,7 +81,7 @@ void step(const BoundPass& pass, Tile& tile, const QueryNumbers& numbers) {
 void attend_backward(Launcher& launcher, const Attention& attention, AttentionPass kind,
                      const AttentionSchedule& schedule, Span span) {
   Launch launch(launcher, schedule.has_matrices ? "attention backward with matrices" : "attention backward");
-  const BoundPass pass(launch, attention, kind, schedule, span);
+  BoundPass pass(launch, attention, kind, schedule, span);
   const Bound output_dots = launch.bind(attention.output_dots, false);
 
   pass.run(launch, [&](const BoundPass::Place& place) {

@@ -123,16 +123,20 @@ void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, con
 void attend_forward(Launcher& launcher, const Attention& attention, const AttentionSchedule& schedule,
                     Span span) {
   Launch launch(launcher, schedule.has_matrices ? "attention with matrices" : "attention");
-  const BoundPass pass(launch, attention, AttentionPass::Output, schedule, span);
-  const int64_t blocks_of_a_split =
-      ceil_div(span.end - span.begin, int64_t{schedule.splits} * schedule.columns);
-  const Param keys_of_a_split = launch.count(blocks_of_a_split * schedule.columns),
+  BoundPass pass(launch, attention, AttentionPass::Output, schedule, span);
+  const int64_t keys_of_a_round = int64_t{schedule.splits} * schedule.columns;
+  const Param share = launch.count(pass.functions.part
+                                       ? keys_of_a_round
+                                       : ceil_div(span.end - span.begin, keys_of_a_round) * schedule.columns),
               batches = launch.count(attention.batches);
   std::optional<Bound> peak_words;
   if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
 
   pass.run(launch, [&](const BoundPass::Place& place) {
     const Head head = place.head, key_head = pass.key_head(head);
+    // Each of the sequences that lie end to end is split by its own length.
+    const Value keys_of_a_split =
+        pass.functions.part ? (pass.end - pass.begin + share - 1) / share * schedule.columns : Value(share);
     const Value start = pass.begin + place.split * keys_of_a_split;
     const auto [begin, end] =
         pass.narrowed(head, place.first_row, start, min(pass.end, start + keys_of_a_split));

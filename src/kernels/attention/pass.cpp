@@ -22,10 +22,10 @@ BoundPass::BoundPass(Launch& launch, const Attention& attention, AttentionPass p
       by_keys(has_keys_as_rows(pass)),
       continues(launch.specialize(span.begin > 0)),
       features(launch.specialize(attention.features)),
-      row_count(launch.count(by_keys ? attention.keys : attention.queries)),
-      column_count(launch.count(by_keys ? attention.queries : attention.keys)),
-      begin(launch.count(span.begin)),
-      end(launch.count(span.end)),
+      row_count{launch.count(by_keys ? attention.keys : attention.queries)},
+      column_count{launch.count(by_keys ? attention.queries : attention.keys)},
+      begin{launch.count(span.begin)},
+      end{launch.count(span.end)},
       first_feature(launch.param(span.first_feature)),
       slices(launch.param(ceil_div(features, schedule.slice))),
       scale(launch.param(std::bit_cast<uint32_t>(attention.scale))),
@@ -39,7 +39,7 @@ BoundPass::BoundPass(Launch& launch, const Attention& attention, AttentionPass p
   launch.specialize(for_any_split);
   Loads::identify(launch.key(), functions.operands);
   for (const auto* function : {&functions.score, &functions.mask, &functions.block_mask, &functions.key_range,
-                               &functions.dropout, &functions.score_gradient}) {
+                               &functions.part, &functions.dropout, &functions.score_gradient}) {
     if (launch.specialize(function->has_value())) function->value().specialize(launch);
   }
   launch.key().add(functions.block_queries, functions.block_keys, functions.bad_data);
@@ -56,7 +56,7 @@ BoundPass::BoundPass(Launch& launch, const Attention& attention, AttentionPass p
 
   const int64_t heads = by_keys ? attention.key_heads : attention.heads,
                 rows = by_keys ? attention.keys : attention.queries,
-                row_blocks = ceil_div(rows, schedule.rows);
+                row_blocks = ceil_div(rows, schedule.rows) + functions.parts;
   row_blocks_ = launch.count(row_blocks);
   own_heads_ = launch.divisor(heads);
   all_heads_ = launch.divisor(attention.batches * heads);
@@ -69,15 +69,28 @@ BoundPass::BoundPass(Launch& launch, const Attention& attention, AttentionPass p
 }
 
 // Under a causal mask the last queries and the first keys have most to do, so they start first.
-void BoundPass::run(Launch& launch, const std::function<void(const Place&)>& body) const {
+void BoundPass::run(Launch& launch, const std::function<void(const Place&)>& body) {
   launch.run(groups_, schedule.threads, work_, [&](Value group) {
     if (schedule.has_matrices) use_matrices(streamed[kKeySide].bound.buffer.dtype);
     const auto [split, within] =
         kind == AttentionPass::Output ? groups_of_a_split_.divide(group) : Quotient{u32(0), group};
     const auto [block, flat_head] = all_heads_.divide(within);
     const auto [batch, head] = own_heads_.divide(flat_head);
-    body({{batch, head}, (by_keys ? block : row_blocks_ - 1 - block) * schedule.rows, split});
+    const Value number = by_keys ? block : row_blocks_ - 1 - block;
+    body({{batch, head}, functions.part ? enter_part(number) : number * schedule.rows, split});
   });
+}
+
+// The counts stay above zero, since loads go to the nearest place that exists.
+Value BoundPass::enter_part(Value block) {
+  const Values part =
+      functions.part->call(operands_.arguments({}, {u32(by_keys), block, u32(schedule.rows)}));
+  const Value has_rows = part[0] < part[1];
+  row_count.own = select(has_rows, part[1], row_count.common);
+  column_count.own = max(part[3], 1);
+  begin.own = max(part[2], begin.common);
+  end.own = select(has_rows, max(min(part[3], end.common), begin), begin);
+  return select(has_rows, part[0], row_count.common);
 }
 
 Values BoundPass::call(const Function& function, Loads& loads, const Head& head, Value row, Value column,
@@ -127,7 +140,7 @@ std::array<Value, 2> BoundPass::narrowed(const Head& head, Value first_row, Valu
   if (by_keys || !functions.key_range) return {begin, end};
   const Values keys = functions.key_range->call(operands_.arguments(
       {}, {head.batch, head.number, first_row, min(first_row + schedule.rows, row_count) - 1}));
-  return {max(begin, keys[0] / schedule.columns * schedule.columns), min(end, keys[1])};
+  return {begin + (max(keys[0], begin) - begin) / schedule.columns * schedule.columns, min(end, keys[1])};
 }
 
 // It asks about twice as many columns after each hidden stretch, so a long one takes few questions.

@@ -65,6 +65,14 @@ struct Coverage {
   Value any, all;
 };
 
+// A bound of the rows or the columns. Where sequences lie end to end, each group has its own.
+struct Limit {
+  operator Value() const { return own ? *own : Value(common); }
+
+  Param common;
+  std::optional<Value> own;
+};
+
 // One launch of a pass, as its kernel sees it.
 class BoundPass {
  public:
@@ -77,12 +85,13 @@ class BoundPass {
   BoundPass(Launch& launch, const Attention& attention, AttentionPass pass, const AttentionSchedule& schedule,
             Span span);
 
-  void run(Launch& launch, const std::function<void(const Place&)>& body) const;
+  // Sets the limits for `body`.
+  void run(Launch& launch, const std::function<void(const Place&)>& body);
 
   Head key_head(const Head& head) const { return {head.batch, sharing.divide(head.number).whole}; }
   // A query's place among the log-sums.
   Value flat_query(const Head& head, Value query) const {
-    return (head.batch * heads_ + head.number) * (by_keys ? column_count : row_count) + query;
+    return (head.batch * heads_ + head.number) * (by_keys ? column_count : row_count).common + query;
   }
 
   // Calls one of the functions for a place of the scores, or for the nearest one that exists.
@@ -111,7 +120,8 @@ class BoundPass {
   const AttentionFunctions& functions;
   const bool by_keys, continues;
   const uint32_t features;
-  const Param row_count, column_count, begin, end, first_feature;
+  Limit row_count, column_count, begin, end;
+  const Param first_feature;
   const Param slices;             // as a constant, it would have compilers write out their loop, and spill
   const Param scale, kept_scale;  // the bits of floats
   const Divisor sharing;          // query heads for each key head
@@ -119,6 +129,9 @@ class BoundPass {
   const Bound log_sums;
 
  private:
+  // Narrows the limits to a group's sequence, and gives its first row.
+  Value enter_part(Value block);
+
   Streams no_streams_;
   BoundOperands operands_;
   Param heads_, row_blocks_;

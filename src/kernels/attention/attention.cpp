@@ -13,7 +13,7 @@ void join_splits(Launcher& launcher, const Attention& attention, const Attention
   const Dims shape = {attention.batches, attention.heads, attention.queries, attention.features};
   const int64_t rows = product(shape) / attention.features;
   Operands operands;
-  const auto join = [outputs = operands.table(parts.output), log_sums = operands.table(parts.log_sums),
+  const auto join = [outputs = operands.table(parts.output), denominators = operands.table(parts.log_sums),
                      joint = operands.output_table(attention.log_sums),
                      place = operands.add(Operand::position(row_major_strides(shape))),
                      query = operands.add(
@@ -24,21 +24,21 @@ void join_splits(Launcher& launcher, const Attention& attention, const Attention
     Variable maximum(constant(Type::F32, -FLT_MAX)), total(constant(Type::F32, 0)),
         sum(constant(Type::F32, 0));
     loop(0, splits, kAtOnce, [&](Value first) {
-      Values scores, terms;
+      Values scores, totals, terms;
       for (uint32_t i = 0; i < kAtOnce; ++i) {
-        const Value split = min(first + i, splits - 1), score = log_sums.load(split * queries + query);
-        scores.push_back(select(math::is_inf(score) || first + i >= splits, -FLT_MAX, score));
+        const Value split = min(first + i, splits - 1), pair = 2 * (split * queries + query);
+        scores.push_back(denominators.load(pair));
+        totals.push_back(select(first + i < splits, denominators.load(pair + 1), 0));
         terms.push_back(select(first + i < splits, outputs.load(split * places + place), 0));
       }
       const Value before = maximum, highest = std::accumulate(scores.begin(), scores.end(), before, max);
-      const auto weight = [&](Value score) {
-        return select(score == -FLT_MAX, 0, native_exp2((score - highest) * std::numbers::log2e));
-      };
+      const auto weight = [&](Value score) { return native_exp2((score - highest) * std::numbers::log2e); };
       total = total * weight(before);
       sum = sum * weight(before);
       for (uint32_t i = 0; i < kAtOnce; ++i) {
-        total = total + weight(scores[i]);
-        sum = fma(terms[i], weight(scores[i]), sum);
+        const Value share = totals[i] * weight(scores[i]);
+        total = total + share;
+        sum = fma(terms[i], share, sum);
       }
       maximum = highest;
     });
@@ -53,10 +53,10 @@ void attend_in_splits(Launcher& launcher, const Attention& attention, const Atte
   const Dims shape = {attention.batches * schedule.splits, attention.heads, attention.queries,
                       attention.features};
   const Scratch outputs(launcher, DType::F32, product(shape), row_major_strides(shape)),
-      log_sums(launcher, DType::F32, product(shape) / attention.features, {});
+      denominators(launcher, DType::F32, 2 * product(shape) / attention.features, {});
   Attention parts = attention;
   parts.output = outputs.view;
-  parts.log_sums = log_sums.view;
+  parts.log_sums = denominators.view;
   for (uint32_t feature = 0; feature < attention.features; feature += schedule.held)
     attend_forward(launcher, parts, schedule, {0, attention.keys, feature});
   join_splits(launcher, attention, parts, schedule.splits);

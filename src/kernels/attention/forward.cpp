@@ -88,8 +88,11 @@ class Peaks {
   Variables highest_;
 };
 
-// Divides O by the denominators, and stores it and their logarithms.
-void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, const Head& head) {
+// Divides O by the denominators, and stores it and their logarithms. A split stores each as a maximum and a
+// total instead, since a huge maximum, as from a mask of the lowest float, would swallow the total's
+// logarithm.
+void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, const Head& head,
+            bool is_split) {
   const Values maximums = softmax.maximums(), totals = softmax.totals(), rows = tile.rows();
   Values factors, earlier_shares, log_sums;
   for (size_t n = 0; n < tile.slots(); ++n) {
@@ -109,12 +112,19 @@ void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, con
     if (pass.functions.dropout) own = own * bitcast(pass.kept_scale, Type::F32);
     factors.push_back(share * own);
     earlier_shares.push_back(share * earlier);
-    log_sums.push_back(select(sees_none, INFINITY, maximum + math::log(total)));
+    log_sums.push_back(is_split ? select(sees_none, -FLT_MAX, maximum)
+                                : select(sees_none, INFINITY, maximum + math::log(total)));
   }
   tile.store(kValueSide, head, factors, earlier_shares);
   // The launches for other features still need the earlier spans' log-sums.
   when(pass.first_feature + pass.schedule.held >= pass.features, [&] {
-    tile.for_rows(log_sums, [&](Value row, Value x) { pass.log_sums.store(pass.flat_query(head, row), x); });
+    const auto store = [&](const Values& slots, uint32_t word) {
+      tile.for_rows(slots, [&](Value row, Value x) {
+        pass.log_sums.store(pass.flat_query(head, row) * (is_split ? 2 : 1) + word, x);
+      });
+    };
+    store(log_sums, 0);
+    if (is_split) store(totals, 1);
   });
 }
 
@@ -129,6 +139,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
                                        ? keys_of_a_round
                                        : ceil_div(span.end - span.begin, keys_of_a_round) * schedule.columns),
               batches = launch.count(attention.batches);
+  const bool is_split = launch.specialize(schedule.splits > 1);
   std::optional<Bound> peak_words;
   if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
 
@@ -164,7 +175,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
 
     if (peaks) peaks->store(*peak_words, head);
     // Each split's results follow the last one's, as further batches.
-    finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number});
+    finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number}, is_split);
   });
 }
 

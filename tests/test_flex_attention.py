@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from parity import DEVICE, ROUNDS, Sampler, assert_same, significant_strides, twin, whole
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_anygpu
 
 pytestmark = pytest.mark.filterwarnings("error:flex_attention holds all its scores")
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -266,6 +269,17 @@ def test_the_lists_of_a_block_mask_overrule_its_function(dtype):
     assert_same(out, unfused(*sequences, None, shown)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_pytorchs_own_backward_pass_heeds_the_lists():
+    counts, indices = torch.ones(1, 1, 2), torch.tensor([[[[0, 1], [1, 0]]]])
+    mask = BlockMask.from_kv_blocks(*(x.to(DEVICE, torch.int32) for x in (counts, indices)), BLOCK_SIZE=16)
+    theirs = heads(32, 32)
+    ours = [x.detach().to(DEVICE).requires_grad_() for x in theirs]
+    out = torch.compile(flex_attention, backend="aot_eager")(*ours, block_mask=mask)
+    want = unfused(*theirs, None, lambda b, h, i, j: i // 16 == j // 16)[0]
+    gradients = torch.autograd.grad(out.sum(), ours), torch.autograd.grad(want.sum(), theirs)
+    assert_same(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_empty_blocks_are_not_read():
     query, key, value = heads(512, 512, learns=False)
     expected = unfused(query, key, value, None, window)[0]
@@ -313,6 +327,38 @@ def test_autocast_checkpoints_and_numbers_that_change():
         want = unfused(*[x.bfloat16()] * 3, lambda s, b, h, i, j, shift=shift: s + (j > shift))[0]
         gradients = torch.autograd.grad(out.sum(), ours), torch.autograd.grad(want.sum(), x)
         assert_same((out, gradients[0]), (want, gradients[1]), rtol=0.06, atol=0.06)
+
+
+def biased_window(bias):
+    return lambda score, b, h, i, j: score + bias[i - j], window
+
+
+@pytest.mark.filterwarnings("ignore:verify.. has no CPU result")
+def test_verify_and_the_flop_counter_see_its_operators():
+    sequences, bias = heads(20, 20), torch.randn(20, requires_grad=True)
+    with torch_anygpu.verify():
+        compare(sequences, biased_window, [bias])
+    with FlopCounterMode(display=False) as counter:
+        fused(*(x.to(DEVICE) for x in sequences), call=torch.compile(flex_attention))
+    assert counter.get_total_flops() == 2 * 2 * sequences[0].numel() * 20
+
+
+def test_selective_checkpoints_keep_it_fused():
+    seen = set()
+
+    def policy(context, operator, *arguments, **options):
+        seen.add(operator)
+        return False
+
+    def call(*arguments, **options):
+        return checkpoint(
+            lambda: flex_attention(*arguments, **options),
+            use_reentrant=False,
+            context_fn=lambda: create_selective_checkpoint_contexts(policy),
+        )
+
+    compare(heads(20, 20), biased_window, [torch.randn(20, requires_grad=True)], call=call)
+    assert torch.ops.anygpu.flex_attention.default in seen
 
 
 def test_a_bad_index_is_an_error_only_where_the_mask_shows_it():

@@ -2,20 +2,22 @@
 higher-order operator, whose place this takes.
 """
 
+import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_anygpu._attention.block_masks import Blocks
 from torch_anygpu._attention.tracing import Trace, trace
-from torch_anygpu._patching import Function, around, extend
+from torch_anygpu._patching import Function, around, extend, replace
 
 _PUBLIC, _OPERATORS = "torch.nn.attention.flex_attention", "torch._higher_order_ops.flex_attention"
 _MOST_TRACES = 64  # of one score function; each new number that it captures takes one
@@ -24,11 +26,29 @@ _traces: weakref.WeakKeyDictionary[Function, dict[Any, Trace | str]] = weakref.W
 _warnings_shown: list[set[str]] = []
 
 
+class _SkipsDynamo(threading.local):
+    """Under a dispatch mode Dynamo compiles nothing, which an uncompiled call would take for an error."""
+
+    is_on = False
+
+    def __bool__(self) -> bool:
+        return self.is_on
+
+
+_skips_dynamo = _SkipsDynamo()
+
+
 def install() -> None:
+    replace(_PUBLIC, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG")(_take_switch)
     around(_PUBLIC, "_validate_device", "query")(_accept_our_device)
     extend(_PUBLIC, "_WARNINGS_SHOWN")(_keep_warnings)
     around(_OPERATORS, "FlexAttentionHOP.__call__", "query", "block_mask")(_attend)
+    around(_OPERATORS, "FlexAttentionBackwardHOP.__call__", "query", "block_mask")(_attend_backward)
     extend(_OPERATORS, "flex_attention_backward")(_ignore_autocast)
+
+
+def _take_switch(is_on: bool) -> object:
+    return is_on or _skips_dynamo
 
 
 def _keep_warnings(shown: set[str]) -> None:
@@ -36,11 +56,23 @@ def _keep_warnings(shown: set[str]) -> None:
 
 
 def _accept_our_device(original: Function, query: Tensor, *others: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _skips_dynamo.is_on = query.device.type == "anygpu" and _is_watched()
     if query.device.type != "anygpu":
         original(query, *others)
     elif not torch.compiler.is_compiling():
         for shown in _warnings_shown:
             shown.add("flex_attention_performance")  # it says that the call will be unfused
+
+
+def _is_watched() -> bool:
+    """Whether a dispatch mode checks or counts ATen's operators, and has no rule for the higher-order one."""
+    modes = _get_current_dispatch_mode_stack()
+    return (
+        bool(modes)
+        and not any(mode.is_infra_mode() for mode in modes)
+        and any(type(mode) not in torch.ops.higher_order.flex_attention.python_key_table for mode in modes)
+    )
 
 
 def _ignore_autocast(operator: Any) -> None:
@@ -59,6 +91,26 @@ class _Call(NamedTuple):
     mask_mod_other_buffers: tuple[Any, ...] = ()
 
 
+class _BackwardCall(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out: Tensor
+    logsumexp: Tensor
+    grad_out: Tensor | None
+    grad_logsumexp: Tensor | None
+    fw_graph: Function
+    joint_graph: Function
+    block_mask: tuple[Any, ...]
+    scale: float
+    kernel_options: dict[str, Any]
+    score_mod_other_buffers: tuple[Any, ...] = ()
+    mask_mod_other_buffers: tuple[Any, ...] = ()
+
+
+_AnyCall = TypeVar("_AnyCall", _Call, _BackwardCall)
+
+
 def _attend(original: Function, operator: Any, *arguments: Any, **options: Any) -> Any:
     call = _Call(*arguments, **options)
     if not isinstance(call.query, Tensor) or call.query.device.type != "anygpu":
@@ -68,31 +120,54 @@ def _attend(original: Function, operator: Any, *arguments: Any, **options: Any) 
         with torch.autocast("anygpu", enabled=False):
             narrowed = (x if x.dtype == torch.float64 else x.to(dtype) for x in call[:3])
             return _attend(original, operator, *narrowed, *call[3:])
-    if not _is_plain(call):
+    if _is_traced(*call[:3], *call.score_mod_other_buffers, *call.mask_mod_other_buffers):
         return original(operator, *call)
-    blocks = Blocks.of(call.block_mask)
+    if _is_watched():
+        return _composed(_heeding_lists(call))
     try:
-        return _fused(call, blocks)
+        if _is_plain(call):
+            return _fused(call, Blocks.of(call.block_mask))
     except NotImplementedError as why:
         if call.query.dtype != torch.float64 and min(x.numel() for x in call[:3]) > 0:
             warnings.warn(f"flex_attention holds all its scores in memory, since {why}.", stacklevel=1)
-    mask_mod, captured = blocks.as_function(
-        call.block_mask[-1], call.mask_mod_other_buffers, call.key.size(2)
-    )
+    return original(operator, *_heeding_lists(call))
+
+
+def _attend_backward(original: Function, operator: Any, *arguments: Any, **options: Any) -> Any:
+    """PyTorch's own backward pass, which may follow a fused forward one."""
+    call = _BackwardCall(*arguments, **options)
+    is_traced = _is_traced(*call[:3], *call.score_mod_other_buffers, *call.mask_mod_other_buffers)
     return original(
-        operator,
-        *call._replace(block_mask=(*call.block_mask[:-1], mask_mod), mask_mod_other_buffers=captured),
+        operator, *(call if is_traced or call.query.device.type != "anygpu" else _heeding_lists(call))
+    )
+
+
+def _heeding_lists(call: _AnyCall) -> _AnyCall:
+    *lists, mask_mod = call.block_mask
+    mask_mod, captured = Blocks.of(call.block_mask).as_function(
+        mask_mod, call.mask_mod_other_buffers, call.key.size(2)
+    )
+    return call._replace(block_mask=(*lists, mask_mod), mask_mod_other_buffers=captured)
+
+
+def _composed(call: _Call) -> Sequence[Tensor]:
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    out, log2_sums, maxima = math_attention(*call)
+    return out, log2_sums, maxima.detach()
+
+
+def _is_traced(*values: Any) -> bool:
+    return any(type(x) not in (Tensor, torch.nn.Parameter, int, float, bool) for x in values) or any(
+        mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
     )
 
 
 def _is_plain(call: _Call) -> bool:
-    """Whether the call is to be run, and not traced, transformed or debugged."""
-    values = (*call[:3], *call.score_mod_other_buffers, *call.mask_mod_other_buffers)
+    """Whether the call is to be run, and not transformed or debugged."""
     return (
-        all(type(x) in (Tensor, torch.nn.Parameter, int, float, bool) for x in values)
-        and isinstance(call.score_mod, GraphModule)
+        isinstance(call.score_mod, GraphModule)
         and isinstance(call.block_mask[-1], GraphModule)
-        and torch._C._len_torch_dispatch_stack() == 0
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_anygpu._attention.lowering import Lowering
@@ -65,6 +65,7 @@ def _add_derivatives(tracer: "_Tracer", score: Tensor, changed: Tensor) -> list[
 def _apart_from_the_program() -> Iterator[None]:
     """A checkpoint, for one, counts what autograd saves."""
     with (
+        _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),

@@ -55,6 +55,38 @@ def test_varlen_attn(window):
     compare(ours, lambda *sequences: one_by_one(*sequences, window=window), tokens())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_stays_in_its_sequence(dtype):
+    # The first and the last tokens are in no sequence.
+    offsets = [offsets_of(lengths) + 2 for lengths in (QUERIES, KEYS)]
+    of_queries, of_keys = (
+        torch.arange(7).repeat_interleave(torch.tensor([2, *lengths, 3])) for lengths in (QUERIES, KEYS)
+    )
+    owners = [of_queries, of_keys, of_keys, of_queries]
+    tensors = [torch.randn(len(owner), 2, 16, dtype=dtype) for owner in owners]
+
+    def run(tensors):
+        *leaves, upstream = (x.to(DEVICE).requires_grad_() for x in tensors)
+        out = varlen.varlen_attn(*leaves, *offsets, 130, 100)
+        return [x.cpu() for x in (*torch.autograd.grad(out, leaves, upstream), out)]
+
+    clean = run(tensors)
+    for sequence, bad in [(1, math.nan), (3, math.inf), (4, math.nan)]:
+        is_kept = [owner == sequence for owner in owners]
+        spoilt = run(x.where(kept.view(-1, 1, 1), bad) for x, kept in zip(tensors, is_kept, strict=True))
+        for got, want, kept in zip(spoilt, clean, is_kept, strict=True):
+            assert_equal(got[kept], want[kept])
+    assert not any(x[:2].any() or x[-3:].any() for x in clean)
+
+
+def test_decoding_splits_each_sequence_by_its_own_length():
+    queries, keys = [1, 1, 2], [1500, 3, 700]
+    sequences = torch.randn(4, 1, 16), *torch.randn(2, sum(keys), 1, 16)
+    ours = *(x.to(DEVICE) for x in sequences), offsets_of(queries), offsets_of(keys)
+    out = varlen.varlen_attn(*ours, 2, 1500, window_size=(900, 0))
+    assert_same(out, one_by_one(*sequences, queries, keys, (900, 0)), rtol=1e-4, atol=1e-4)
+
+
 def test_its_log_sums():
     query, key = torch.randn(2, 9, 2, 16)
     q, k, offsets = query.to(DEVICE), key.to(DEVICE), offsets_of([4, 5])
@@ -134,6 +166,26 @@ def test_a_dense_mask_skips_the_blocks_that_it_hides_and_changes_no_bit():
     assert_equal(attend(sequences), attend(sequences, -1e30))
     sequences[2, 0, 0, -1] = math.nan
     assert attend(sequences)[0, 0, 0].isnan().all()
+
+
+def test_the_blocks_that_a_dense_mask_hides_are_not_read():
+    """Every hidden score would overflow, and make a NaN with the mask."""
+    heads = os.cpu_count() if "llvmpipe" in torch.anygpu.get_device_name() else 512
+    documents = torch.arange(1024, device=DEVICE) // 256
+    own = F.one_hot(documents, 32).float().expand(1, heads, -1, -1)
+    leaves = [x.requires_grad_() for x in (own * 2.0**40, (1 - own) * 2.0**40, own.clone())]
+    mask = torch.where(documents[:, None] == documents, 0.0, -math.inf)
+    out = F.scaled_dot_product_attention(*leaves, attn_mask=mask, scale=2.0**60)
+    assert_same(out, own.cpu())
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), leaves))
+
+
+@pytest.mark.parametrize("lowest", [torch.finfo(torch.float32).min, -1e9])
+def test_decoding_under_a_mask_that_lowers_every_key_gives_their_mean(lowest):
+    query, key, mask = torch.randn(1, 2, 1, 32), torch.randn(1, 2, 2900, 32), torch.full((1, 2900), lowest)
+    tensors = query, key, key + torch.linspace(0, 9, 2900)[:, None], mask
+    out = F.scaled_dot_product_attention(*(x.to(DEVICE) for x in tensors))
+    assert_same(out, F.scaled_dot_product_attention(*tensors), rtol=1e-4, atol=1e-4)
 
 
 def test_decoding_does_not_look_for_hidden_blocks():

@@ -85,7 +85,7 @@ Function part_of_group(const Array& parts, Operands& operands) {
       return convert(table[n * kFieldsOfAPart + which], Type::U32);
     };
     const auto first_group = [&](Value n) { return field(n, by_keys) / rows + n; };
-    const Value n = first_where(last, [&](Value n) { return group < first_group(n + 1); });
+    const Value n = first_where(last, [&](Value m) { return group < first_group(m + 1); });
     return Values{field(n, by_keys) + (group - first_group(n)) * rows, field(n + 1, by_keys),
                   field(n, 1 - by_keys), field(n + by_keys, 2 - 2 * by_keys)};
   };

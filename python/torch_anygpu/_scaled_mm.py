@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 _registrations: list[object] = []  # a kernel lasts as long as its library
 _BLOCK = 128
+_COMPOSITE = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
 
 
 def install() -> None:
@@ -25,7 +27,16 @@ def install() -> None:
 
     library: Any = torch._C._dispatch_library("IMPL", "aten", "")
     library.impl("_scaled_mm_v2.out", "PrivateUse1", kernel, True)
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", _COMPOSITE):
+        library.impl("_scaled_mm_v2", "PrivateUse1", _without_out)
     _registrations.append(library)
+
+
+def _without_out(*arguments: Any) -> Any:
+    """Older releases of PyTorch leave this form to each device."""
+    operator = torch.ops.aten._scaled_mm_v2
+    described = operator.default(*tree_map_only(Tensor, lambda x: x.to("meta"), arguments))
+    return operator.out(*arguments, out=torch.empty_like(described, device=arguments[0].device))
 
 
 def _blocks(

@@ -137,9 +137,20 @@ def _attend_backward(original: Function, operator: Any, *arguments: Any, **optio
     """PyTorch's own backward pass, which may follow a fused forward one."""
     call = _BackwardCall(*arguments, **options)
     is_traced = _is_traced(*call[:3], *call.score_mod_other_buffers, *call.mask_mod_other_buffers)
-    return original(
-        operator, *(call if is_traced or call.query.device.type != "anygpu" else _heeding_lists(call))
-    )
+    if is_traced or call.query.device.type != "anygpu":
+        return original(operator, *call)
+    return original(operator, *_marking_learned(_heeding_lists(call)))
+
+
+def _marking_learned(call: _BackwardCall) -> _BackwardCall:
+    """PyTorch 2.11 drops the gradient of a captured tensor that a compiled graph has saved detached."""
+    if not isinstance(call.joint_graph, GraphModule):
+        return call
+    gradients: Any = call.joint_graph.graph.output_node().args[0]
+    captured = call.score_mod_other_buffers
+    pairs = zip(captured, gradients[len(gradients) - len(captured) :], strict=True)
+    marked = (x if gradient is None else x.detach().requires_grad_() for x, gradient in pairs)
+    return call._replace(score_mod_other_buffers=tuple(marked))
 
 
 def _heeding_lists(call: _AnyCall) -> _AnyCall:

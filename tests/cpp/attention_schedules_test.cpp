@@ -194,8 +194,23 @@ TEST(AttentionSchedule, KeepsWithinSharedMemory) {
       const Storage storage = {&collector};
       const View view = {&storage, DType::F16, 0, {0, 0, 0, 1}}, floats = {&storage, DType::F32};
       for (const int64_t features : {32, 128}) {
-        const Attention attention = {1,    1,    1,    9,      9,    features, 1,    {},   view,
-                                     view, view, view, floats, view, floats,   view, view, view};
+        const Attention attention = {.batches = 1,
+                                     .heads = 1,
+                                     .key_heads = 1,
+                                     .queries = 9,
+                                     .keys = 9,
+                                     .features = features,
+                                     .scale = 1,
+                                     .query = view,
+                                     .key = view,
+                                     .value = view,
+                                     .output = view,
+                                     .log_sums = floats,
+                                     .output_gradient = view,
+                                     .output_dots = floats,
+                                     .query_gradient = view,
+                                     .key_gradient = view,
+                                     .value_gradient = view};
         EXPECT_NO_THROW(attend(collector, attention)) << family.tuning.family << " " << bytes;
         EXPECT_NO_THROW(attend_backward(collector, attention)) << family.tuning.family << " " << bytes;
       }

@@ -39,6 +39,15 @@ constexpr lang::AttentionTuning leanest_attention(uint32_t matrix_registers = 0)
   return tuning;
 }
 
+// The last is for products with at most one tile for each core.
+constexpr std::array kTilesOfNvidia = {
+    lang::kMatrixTiles[0],
+    lang::kMatrixTiles[1],
+    lang::kMatrixTiles[2],
+    lang::kMatrixTiles[3],
+    lang::ProductTile{.rows = 128, .columns = 128, .depth = 64, .threads = 256, .speed = 430},
+};
+
 // Lavapipe's time to compile grows with the square of the matrices that a kernel loads.
 constexpr std::array kShortSteps = {
     lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 1, .prefetches = true},
@@ -63,7 +72,7 @@ constexpr std::array kFamilies = {
     Family{
         .has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
         .tuning = {.family = "NVIDIA",
-                   .products = {.matrix_sums = 128},
+                   .products = {.matrix_tiles = kTilesOfNvidia, .matrix_sums = 128},
                    .attention = {.register_sums = 192, .matrix_registers = 224, .most_shared_bytes = 49152}},
         .rounds_unasked = true,
         .has_one_layout = true},

@@ -22,11 +22,14 @@ Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedu
   const auto outputs = static_cast<double>(axes.batch_count * axes.row_count * axes.column_count);
   const int64_t tiles =
       axes.batch_count * ceil_div(axes.row_count, tile.rows) * ceil_div(axes.column_count, tile.columns);
+  // A large tile of matrices has so many independent sums that fewer threads keep a core busy.
+  const double threads =
+      tile.threads * (schedule.has_matrices && tile.rows * tile.columns >= 128 * 128 ? 1.5 : 1);
   double least = INFINITY;
   for (int64_t splits = std::max<int64_t>(1, ceil_div(axes.depth_count, kLongestSplit));;
        splits += 1 + splits / 4) {
     const auto rounds = static_cast<double>(ceil_div(tiles * splits, target.cores));
-    const double share = tuning.share_of_one_thread + rounds * tile.threads / tuning.threads_for_full_speed;
+    const double share = tuning.share_of_one_thread + rounds * threads / tuning.threads_for_full_speed;
     const double depth =
         static_cast<double>(ceil_div(axes.depth_count, splits)) + tuning.fixed_steps * tile.depth;
     double clocks = rounds * tile.rows * tile.columns * depth / (tile.speed * std::min(1.0, share));
@@ -137,7 +140,7 @@ ByRuns fit_runs(const Target& target, const Contraction& contraction, bool trans
   const bool lies_across = !axes.columns.empty() && weight.view.strides[axes.columns[0]] == 1;
   ByRuns runs = {.run = longest_run(contraction), .transposes = transposes};
   runs.side_by_side =
-      std::max(weight.decoder != nullptr ? weight.decoder->side_by_side : 1, lies_across ? 16U : 1U);
+      std::max(weight.decoder != nullptr ? weight.decoder->side_by_side : 1, lies_across ? 8U : 1U);
   runs.rows = std::min<uint32_t>(std::bit_ceil<uint32_t>(axes.row_count), tuning.sums_of_runs / kMostColumns);
   runs.columns = std::clamp(kMostDecoded / runs.run, 1U, kMostColumns);
   const int64_t wanted = int64_t{tuning.threads_of_runs} * target.cores,

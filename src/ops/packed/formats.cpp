@@ -177,7 +177,7 @@ PackedMatrix int4_tiles(Reader& reader) {
     return int4_weight(all[(tile * 32 + lane) * inner + input / 32 % inner], input / 8 % 4 + input % 2 * 4,
                        pairs[pair], pairs[pair + 1], is_narrow);
   };
-  return reader.matrix(weight, {.run = 32, .side_by_side = 8});
+  return reader.matrix(weight, {.run = 32, .side_by_side = 2});
 }
 
 // A matrix of small unsigned integers, several to a word.
@@ -221,7 +221,7 @@ PackedMatrix grouped_integers(Reader& reader) {
         return scales.at(row, group) * (number(codes.at(row, input)) - number(zero));
       };
   PackedMatrix packed = reader.matrix(
-      weight, {.run = reader.has(3) ? 8U : 32U, .side_by_side = is_transposed ? 16U : 1U, .rounds = true});
+      weight, {.run = reader.has(3) ? 8U : 32U, .side_by_side = is_transposed ? 8U : 1U, .rounds = true});
   if (along != Columns) packed.strides = {1, rows};
   return packed;
 }

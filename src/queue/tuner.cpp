@@ -6,7 +6,7 @@ namespace anygpu::queue {
 namespace {
 
 // A race costs up to about ten runs of its problem.
-constexpr int64_t kSightingsBeforeRace = 128, kSightingsBetweenTries = 16;
+constexpr int64_t kSightingsBeforeRace = 128, kSightingsBetweenTries = 16, kTurns = 16;
 // Some 20 microseconds. Shorter launches are lost in the timers' noise, and the host limits them.
 constexpr int64_t kFewestTermsPerCore = 1 << 21;
 constexpr uint64_t kMostBytesOfRace = 128 << 20;
@@ -66,7 +66,12 @@ Tuner::Class* Tuner::class_for(const std::string& kind, const std::string& sizes
   std::istringstream verdict(setup_.verdicts->read(problems.name));
   std::getline(verdict, problems.from);
   std::getline(verdict, problems.to);
-  if (problems.from.empty()) problems.sightings_left = when_ == Races::Always ? 1 : kSightingsBeforeRace;
+  // Tracing the rivals takes the host some milliseconds, so a model's classes do not all come due in one
+  // step.
+  const auto turn = static_cast<int64_t>((classes_.size() - 1) % kTurns);
+  if (problems.from.empty())
+    problems.sightings_left =
+        when_ == Races::Always ? 1 : kSightingsBeforeRace + turn * kSightingsBetweenTries;
   return &problems;
 }
 

@@ -1,6 +1,7 @@
 """python -m torch_anygpu tune"""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -106,7 +107,11 @@ def main(name: str, seconds: float, only: str, forgets: bool) -> int:
     os.environ["ANYGPU_STRICT"] = "1"
     tolerate_any_name()
     device = _open(name)
-    problems = [problem for problem in all_problems(device) if only.lower() in problem.kind]
+    problems = [
+        problem
+        for problem in all_problems(device)
+        if re.search(rf"\b{re.escape(only.lower())}", problem.kind)
+    ]
     if not problems:
         kinds = "; ".join(problem.kind for problem in all_problems(device))
         raise ValueError(f"no kind has '{only}' in its name. They are: {kinds}")

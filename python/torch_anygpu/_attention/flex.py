@@ -2,10 +2,12 @@
 higher-order operator, whose place this takes.
 """
 
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -57,12 +59,21 @@ def _keep_warnings(shown: set[str]) -> None:
 
 def _accept_our_device(original: Function, query: Tensor, *others: Any) -> None:
     if not torch.compiler.is_compiling():
-        _skips_dynamo.is_on = query.device.type == "anygpu" and _is_watched()
+        was_on, _skips_dynamo.is_on = _skips_dynamo.is_on, query.device.type == "anygpu" and _is_watched()
+        if was_on and not _skips_dynamo:
+            _revive_wrapper()
     if query.device.type != "anygpu":
         original(query, *others)
     elif not torch.compiler.is_compiling():
         for shown in _warnings_shown:
             shown.add("flex_attention_performance")  # it says that the call will be unfused
+
+
+def _revive_wrapper() -> None:
+    """PyTorch 2.11 never again compiles a function that it has skipped under a dispatch mode."""
+    for constant in sys.modules[_PUBLIC].flex_attention.__code__.co_consts:
+        if isinstance(constant, CodeType):
+            torch._C._dynamo.eval_frame.reset_code(constant)
 
 
 def _is_watched() -> bool:

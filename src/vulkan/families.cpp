@@ -35,7 +35,7 @@ constexpr lang::AttentionTuning lean_attention(uint32_t matrix_registers = 0) {
 // Intel's compiler spills with more sums.
 constexpr lang::AttentionTuning leanest_attention(uint32_t matrix_registers = 0) {
   lang::AttentionTuning tuning = lean_attention(matrix_registers);
-  tuning.register_sums = 40;
+  tuning.register_sums = 32;
   return tuning;
 }
 

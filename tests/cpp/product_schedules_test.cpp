@@ -216,7 +216,7 @@ TEST_F(ProductSchedules, RunsOfFewRowsOrColumns) {
     return std::holds_alternative<ByRuns>(schedule);
   };
   check(matrices(DType::F16, 3, 37, 1032, true), {3 * 37, 37, 1, 0}, by_runs);
-  check(matrices(DType::F32, 70, 13, 260, true), {70 * 13, 13, 1, 0}, by_runs);
+  check(matrices(DType::F32, 70, 13, 836, true), {70 * 13, 13, 1, 0}, by_runs);
 }
 
 // Over (channel out, channel in, batch, place, tap), with a padding of 2.

@@ -9,7 +9,7 @@ using Home = AttentionSchedule::Home;
 // A head's slices are one thread's loop, and each launch for some of its features computes all scores again.
 constexpr int64_t kWidestHead = kMostTrips;
 // For register tiles. With more elements in its two slices, too few groups fit on a core.
-constexpr int64_t kMostHeld = 256, kMostInSlices = 6144, kSliceUnit = 8;
+constexpr int64_t kMostInSlices = 6144, kSliceUnit = 8;
 constexpr std::array kSlices = {64U, 32U};
 
 struct Estimate {
@@ -82,6 +82,17 @@ class Fitter {
     return best;
   }
 
+  // Gives it the best slice that shared memory has room for, if it has for any.
+  bool fit_slices(AttentionSchedule& schedule, int64_t held) const {
+    schedule.held = held;
+    for (int64_t most = kMostInSlices / (schedule.rows + schedule.columns);;
+         most = schedule.slice - kSliceUnit) {
+      schedule.slice = best_slice(most);
+      if (fits_shared_memory(schedule)) return true;
+      if (schedule.slice <= 2 * kSliceUnit) return false;
+    }
+  }
+
   std::optional<Estimate> fit_registers(const AttentionTile& tile) const {
     AttentionSchedule schedule = shaped(tile.rows, tile.columns, tile.columns, tile.threads);
     schedule.threads_across = tile.threads_across;
@@ -91,20 +102,18 @@ class Fitter {
                   room =
                       (int64_t{tuning_.register_sums} * tile.threads / tile.rows - products * tile.columns) /
                       results;
-    if (room < unit) return {};
-    schedule.held = even_part(std::min(room, kMostHeld), unit);
-    for (int64_t most = kMostInSlices / (tile.rows + tile.columns);; most = schedule.slice - kSliceUnit) {
-      schedule.slice = best_slice(most);
-      if (fits_shared_memory(schedule)) break;
-      if (schedule.slice <= 2 * kSliceUnit) return {};
-    }
+    int64_t most_held = room;
+    while (most_held >= unit && !fit_slices(schedule, even_part(most_held, unit)))
+      most_held = schedule.held - unit;
+    if (most_held < unit) return {};
     schedule.splits = splits_for(schedule);
 
     const bool by_keys = has_keys_as_rows(pass_);
     const int64_t rows = by_keys ? attention_.keys : attention_.queries,
                   columns = by_keys ? attention_.queries : attention_.keys,
                   heads = attention_.batches * (by_keys ? attention_.key_heads : attention_.heads),
-                  threads = heads * ceil_div(rows, tile.rows) * schedule.splits * tile.threads;
+                  threads = heads * (ceil_div(rows, tile.rows) + attention_.functions.parts) *
+                            schedule.splits * tile.threads;
     const auto padded = [](int64_t size, int64_t part) {
       return static_cast<double>(ceil_div(size, part) * part);
     };

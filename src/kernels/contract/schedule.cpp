@@ -116,7 +116,8 @@ void add_tiles(Estimates& all, const Target& target, const Contraction& contract
 // The right factor is the weight. Tiles use a dense one better, unless it is read in long runs of a long
 // depth.
 bool suits_runs(const Target& target, const Contraction& contraction) {
-  constexpr int64_t kShortestDenseDepth = 256;
+  // In a shorter depth, adding up the lanes' sums costs too much.
+  constexpr int64_t kShortestDenseDepth = 256, kDepthOfARow = 64;
   const ProductTuning& tuning = target.tuning.products;
   const auto& [left, right] = std::tie(contraction.left, contraction.right);
   const int64_t rows = contraction.count_along(contraction.rows),
@@ -126,9 +127,10 @@ bool suits_runs(const Target& target, const Contraction& contraction) {
       rows <= (has_matrices(target, left.view.dtype) ? tuning.few_rows_beside_matrices : tuning.few_rows);
   // A packed weight is decoded again for each few rows.
   if (right.decoder != nullptr) return (is_few && rows <= tuning.few_rows / 2) || depth == 0;
-  return is_few && rows <= contraction.count_along(contraction.columns) && depth >= kShortestDenseDepth &&
-         !target.is_web && left.bounds.empty() && right.bounds.empty() &&
-         value_type(left.view.dtype) == Type::F32 && longest_run(contraction) >= 4;
+  return is_few && rows <= contraction.count_along(contraction.columns) &&
+         depth >= std::max(kShortestDenseDepth, kDepthOfARow * rows) && !target.is_web &&
+         left.bounds.empty() && right.bounds.empty() && value_type(left.view.dtype) == Type::F32 &&
+         longest_run(contraction) >= 4;
 }
 
 // A thread takes several columns only while there are threads enough for the GPU.

@@ -93,7 +93,7 @@ def cases(small: bool, device: str) -> Iterator[Case]:
     def draw(*shape: int) -> Tensor:
         count = math.prod(shape)
         drawn = torch.randn(min(count, DRAWN), dtype=torch.bfloat16).to(device)
-        return drawn.repeat(-(-count // DRAWN))[:count].view(shape)
+        return drawn.repeat(-(-count // DRAWN))[:count].view(shape).clone()
 
     yield Case(
         "RMSNorm",
@@ -162,6 +162,7 @@ def check(small: bool, device: str, file: Path) -> dict[str, list[float]]:
 
 def milliseconds(case: Case, seconds: float) -> float:
     module, count = torch.get_device_module(case.inputs[0].device), 1
+    case.step(case.kernel, case.inputs)  # which may compile
     while True:
         module.synchronize()
         start = time.perf_counter()

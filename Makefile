@@ -35,7 +35,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-gptq test-triton test-torch test-install npm npm-reference test-npm sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-libraries test-gptq test-triton test-torch test-install npm npm-reference test-npm test-npm-slow sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -130,7 +130,10 @@ npm-reference: $(ENVIRONMENT)/environment.yml
 	npx --yes --package typescript@$(TYPESCRIPT) --package typedoc@$(TYPEDOC) typedoc --options web/package/typedoc.json
 
 test-npm: build npm
-	$(PYTEST) tests/npm $(ARGS)
+	$(PYTEST) tests/npm -m "not slow" $(ARGS)
+
+test-npm-slow: build npm
+	$(PYTEST) tests/npm -m slow
 
 sanitize: .conda/environment.yml
 	$(TOOLCHAIN) "$(BIN)/cmake" -B build/sanitize -G Ninja -DANYGPU_TESTS=ON -DANYGPU_SANITIZE=ON

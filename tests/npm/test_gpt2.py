@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 import transformers
 from huggingface_hub import hf_hub_download
 
@@ -11,6 +12,7 @@ history.replaceState(null, "", "?model=model");
 </script>"""
 
 
+@pytest.mark.slow
 def test_the_example_gives_pytorchs_tokens_within_the_default_limits(project, page, pytestconfig):
     ignored = shutil.ignore_patterns("tsconfig.json", "node_modules")
     for example in "gpt2", "generation":

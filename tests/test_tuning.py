@@ -177,3 +177,25 @@ def test_tune_says_what_is_wrong_with_its_call(on_mock, tmp_path):
     done = tune(on_mock, status=2, ANYGPU_CACHE_DIR=str(tmp_path / "file"))
     assert "cannot be written" in done.stderr and "Tuning" not in done.stdout
     assert "more than 0" in tune(on_mock, "--seconds", "nan", status=2).stderr
+
+
+def test_tune_sizes_its_problems_for_a_slow_gpu(on_mock):
+    """A product's time grows fastest with its size. The watchdog is Windows', of two seconds."""
+    code = """
+import torch, torch_anygpu
+from torch_anygpu._tune import problems, search
+torch_anygpu.enable()
+device = torch.device("anygpu", 0)
+product = next(one for one in problems.all_problems(device) if one.kind == "float32 product")
+def microseconds(self, work):
+    work()
+    torch.anygpu.synchronize()
+    times.append(2 * self.size**3 / flops_per_microsecond)
+    return times[-1]
+search.Search._microseconds = microseconds
+for slower in 100, 10_000:
+    times, flops_per_microsecond = [], 50e6 / slower
+    search.Search(product, device)
+    assert len(times) > 1 and 100 * max(times) < 2e6, times
+"""
+    on_mock("-c", code, GALLIVM_PERF="")

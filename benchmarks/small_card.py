@@ -12,10 +12,9 @@ os.environ.setdefault("ANYGPU_MEMORY_LIMIT", "8GB")
 
 import gguf
 import torch
+from gguf import GGMLQuantizationType as Kind
 
 import torch_anygpu
-
-Kind = gguf.GGMLQuantizationType
 
 
 def blocks(kind: Kind, rows: int, columns: int, device: str) -> torch.Tensor:

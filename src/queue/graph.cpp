@@ -74,7 +74,8 @@ void Graph::replay(const std::function<void(LaunchRecord&)>& issue) {
   const bool was_idle = stream_.is_done(stream_.latest());
   for (size_t count = 0; LaunchRecord& record : records_) {
     issue(record);
-    if (was_idle && ++count >= 8 && count <= 64 && std::has_single_bit(count)) stream_.submit();
+    ++count;
+    if (was_idle && count >= 8 && count <= 64 && std::has_single_bit(count)) stream_.submit();
   }
   last_replay_ = stream_.latest();
   for (Block* block : on_host_) block->last_use = last_replay_;

@@ -181,9 +181,10 @@ def test_the_blocks_that_a_dense_mask_hides_are_not_read():
 
 
 @pytest.mark.parametrize("lowest", [torch.finfo(torch.float32).min, -1e9])
-def test_decoding_under_a_mask_that_lowers_every_key_gives_their_mean(lowest):
-    query, key, mask = torch.randn(1, 2, 1, 32), torch.randn(1, 2, 2900, 32), torch.full((1, 2900), lowest)
-    tensors = query, key, key + torch.linspace(0, 9, 2900)[:, None], mask
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2900), (300, 40_000)], ids=["in splits", "in spans"])
+def test_a_mask_that_lowers_every_key_gives_their_mean(lowest, queries, keys):
+    query, key = torch.randn(1, 2, queries, 32), torch.randn(1, 2, keys, 32)
+    tensors = query, key, key + torch.linspace(0, 9, keys)[:, None], torch.full((1, keys), lowest)
     out = F.scaled_dot_product_attention(*(x.to(DEVICE) for x in tensors))
     assert_same(out, F.scaled_dot_product_attention(*tensors), rtol=1e-4, atol=1e-4)
 

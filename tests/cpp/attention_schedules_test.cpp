@@ -108,13 +108,7 @@ class AttentionSchedules : public testing::TestWithParam<std::tuple<DType, int64
     if (pass >= Pass::ValueGradient) attention.value_gradient = result(name, of_keys_, cpu_.dv, dtype_);
     if (!in_spans) return attend(gpu(), attention, pass, schedule);
     // As a long sequence would be. Some rows see nothing of the first span, and some nothing of the second.
-    for (const auto& [begin, end] :
-         {std::pair<int64_t, int64_t>(0, 64), {64, has_keys_as_rows(pass) ? kQueries : kKeys}}) {
-      for (uint32_t feature = 0; feature < cpu_.features; feature += schedule.held) {
-        pass == Pass::Output ? attend_forward(gpu(), attention, schedule, {begin, end, feature})
-                             : attend_backward(gpu(), attention, pass, schedule, {begin, end, feature});
-      }
-    }
+    attend_in_spans(gpu(), attention, pass, schedule, 64);
   }
 
   const DType dtype_ = std::get<0>(GetParam());

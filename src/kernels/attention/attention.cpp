@@ -6,6 +6,10 @@
 namespace anygpu::kernels {
 namespace {
 
+Value log_sum(Value maximum, Value total) {
+  return select(math::is_zero(total), INFINITY, maximum + math::log(total));
+}
+
 // Each split's output counts by its share of the softmax's denominator. They are few enough for a thread to
 // go through.
 void join_splits(Launcher& launcher, const Attention& attention, const Attention& parts, int64_t count) {
@@ -42,9 +46,8 @@ void join_splits(Launcher& launcher, const Attention& attention, const Attention
       }
       maximum = highest;
     });
-    const Value sees_none = math::is_zero(total);
-    when(feature == 0, [&] { joint.store(query, select(sees_none, INFINITY, maximum + math::log(total))); });
-    return select(sees_none, 0, sum / total);
+    when(feature == 0, [&] { joint.store(query, log_sum(maximum, total)); });
+    return select(math::is_zero(total), 0, sum / total);
   };
   map(launcher, shape, {attention.output}, {Function::looping(join, count), operands});
 }
@@ -62,7 +65,37 @@ void attend_in_splits(Launcher& launcher, const Attention& attention, const Atte
   join_splits(launcher, attention, parts, schedule.splits);
 }
 
+void launch_spans(Launcher& launcher, const Attention& attention, AttentionPass pass,
+                  const AttentionSchedule& schedule, int64_t size) {
+  const int64_t length = has_keys_as_rows(pass) ? attention.queries : attention.keys;
+  for (int64_t begin = 0; begin < length; begin += size) {
+    for (uint32_t feature = 0; feature < attention.features; feature += schedule.held) {
+      const Span span = {begin, std::min(begin + size, length), feature};
+      pass == AttentionPass::Output ? attend_forward(launcher, attention, schedule, span)
+                                    : attend_backward(launcher, attention, pass, schedule, span);
+    }
+  }
+}
+
 }  // namespace
+
+void attend_in_spans(Launcher& launcher, const Attention& attention, AttentionPass pass,
+                     const AttentionSchedule& schedule, int64_t size) {
+  if (pass != AttentionPass::Output || size >= attention.keys)
+    return launch_spans(launcher, attention, pass, schedule, size);
+  const int64_t rows = attention.batches * attention.heads * attention.queries;
+  const Scratch denominators(launcher, DType::F32, 2 * rows, {});
+  Attention running = attention;
+  running.log_sums = denominators.view;
+  launch_spans(launcher, running, pass, schedule, size);
+  Operands operands;
+  const auto join = [pairs = operands.table(denominators.view), pair = operands.add(Operand::position({2}))] {
+    return log_sum(pairs.load(pair), pairs.load(pair + 1));
+  };
+  View log_sums = attention.log_sums;
+  log_sums.strides = {1};
+  map(launcher, {rows}, {log_sums}, {join, operands});
+}
 
 int64_t longest_span(const Attention& attention, AttentionPass pass, const AttentionSchedule& schedule) {
   const bool by_keys = has_keys_as_rows(pass);
@@ -76,15 +109,7 @@ int64_t longest_span(const Attention& attention, AttentionPass pass, const Atten
 void attend(Launcher& launcher, const Attention& attention, AttentionPass pass,
             const AttentionSchedule& schedule) {
   if (schedule.splits > 1) return attend_in_splits(launcher, attention, schedule);
-  const int64_t length = has_keys_as_rows(pass) ? attention.queries : attention.keys,
-                size = longest_span(attention, pass, schedule);
-  for (int64_t begin = 0; begin < length; begin += size) {
-    for (uint32_t feature = 0; feature < attention.features; feature += schedule.held) {
-      const Span span = {begin, std::min(begin + size, length), feature};
-      pass == AttentionPass::Output ? attend_forward(launcher, attention, schedule, span)
-                                    : attend_backward(launcher, attention, pass, schedule, span);
-    }
-  }
+  attend_in_spans(launcher, attention, pass, schedule, longest_span(attention, pass, schedule));
 }
 
 Value peak_word(Value score) {

@@ -88,23 +88,23 @@ class Peaks {
   Variables highest_;
 };
 
-// Divides O by the denominators, and stores it and their logarithms. A split stores each as a maximum and a
-// total instead, since a huge maximum, as from a mask of the lowest float, would swallow the total's
-// logarithm.
+// Divides O by the denominators, and stores it and their logarithms. A split or a span of the keys stores
+// each as a maximum and a total instead, since a huge maximum, as from a mask of the lowest float, would
+// swallow the total's logarithm.
 void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, const Head& head,
-            bool is_split) {
+            bool is_partial) {
   const Values maximums = softmax.maximums(), totals = softmax.totals(), rows = tile.rows();
-  Values factors, earlier_shares, log_sums;
+  Values factors, earlier_shares, log_sums, joint_totals;
   for (size_t n = 0; n < tile.slots(); ++n) {
     Value maximum = maximums[n], total = totals[n], own = constant(Type::F32, 1),
           earlier = constant(Type::F32, 0);
     if (pass.continues) {
-      // The earlier spans count as one key, whose score is their log-sum and whose value is their output.
-      const Value stored = pass.log_sums.load(pass.flat_query(head, min(rows[n], pass.row_count - 1)));
-      const Value score = select(math::is_inf(stored), -stored, stored), so_far = max(maximum, -FLT_MAX);
-      maximum = max(so_far, score);
+      // The earlier spans' output counts by their share of the denominator.
+      const Value pair = 2 * pass.flat_query(head, min(rows[n], pass.row_count - 1));
+      const Value before = pass.log_sums.load(pair), so_far = max(maximum, -FLT_MAX);
+      maximum = max(so_far, before);
       own = native_exp2((so_far - maximum) * kLog2E);
-      earlier = native_exp2((score - maximum) * kLog2E);
+      earlier = pass.log_sums.load(pair + 1) * native_exp2((before - maximum) * kLog2E);
       total = fma(total, own, earlier);
     }
     // With an infinite log-sum, the backward pass finds every probability zero.
@@ -112,19 +112,20 @@ void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, con
     if (pass.functions.dropout) own = own * bitcast(pass.kept_scale, Type::F32);
     factors.push_back(share * own);
     earlier_shares.push_back(share * earlier);
-    log_sums.push_back(is_split ? select(sees_none, -FLT_MAX, maximum)
-                                : select(sees_none, INFINITY, maximum + math::log(total)));
+    joint_totals.push_back(total);
+    log_sums.push_back(is_partial ? select(sees_none, -FLT_MAX, maximum)
+                                  : select(sees_none, INFINITY, maximum + math::log(total)));
   }
   tile.store(kValueSide, head, factors, earlier_shares);
   // The launches for other features still need the earlier spans' log-sums.
   when(pass.first_feature + pass.schedule.held >= pass.features, [&] {
     const auto store = [&](const Values& slots, uint32_t word) {
       tile.for_rows(slots, [&](Value row, Value x) {
-        pass.log_sums.store(pass.flat_query(head, row) * (is_split ? 2 : 1) + word, x);
+        pass.log_sums.store(pass.flat_query(head, row) * (is_partial ? 2 : 1) + word, x);
       });
     };
     store(log_sums, 0);
-    if (is_split) store(totals, 1);
+    if (is_partial) store(joint_totals, 1);
   });
 }
 
@@ -139,7 +140,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
                                        ? keys_of_a_round
                                        : ceil_div(span.end - span.begin, keys_of_a_round) * schedule.columns),
               batches = launch.count(attention.batches);
-  const bool is_split = launch.specialize(schedule.splits > 1);
+  const bool is_partial = launch.specialize(schedule.splits > 1 || span.end - span.begin < attention.keys);
   std::optional<Bound> peak_words;
   if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
 
@@ -175,7 +176,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
 
     if (peaks) peaks->store(*peak_words, head);
     // Each split's results follow the last one's, as further batches.
-    finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number}, is_split);
+    finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number}, is_partial);
   });
 }
 

@@ -77,14 +77,15 @@ void BoundPass::run(Launch& launch, const std::function<void(const Place&)>& bod
     const auto [block, flat_head] = all_heads_.divide(within);
     const auto [batch, head] = own_heads_.divide(flat_head);
     const Value number = by_keys ? block : row_blocks_ - 1 - block;
-    body({{batch, head}, functions.part ? enter_part(number) : number * schedule.rows, split});
+    body({{batch, head},
+          functions.part ? enter_part(*functions.part, number) : number * schedule.rows,
+          split});
   });
 }
 
 // The counts stay above zero, since loads go to the nearest place that exists.
-Value BoundPass::enter_part(Value block) {
-  const Values part =
-      functions.part->call(operands_.arguments({}, {u32(by_keys), block, u32(schedule.rows)}));
+Value BoundPass::enter_part(const Function& locate, Value block) {
+  const Values part = locate.call(operands_.arguments({}, {u32(by_keys), block, u32(schedule.rows)}));
   const Value has_rows = part[0] < part[1];
   row_count.own = select(has_rows, part[1], row_count.common);
   column_count.own = max(part[3], 1);

@@ -34,6 +34,8 @@ struct Span {
 
 // A group's loop cannot be cut for the watchdog, so a long sequence takes several launches.
 int64_t longest_span(const Attention& attention, AttentionPass pass, const AttentionSchedule& schedule);
+void attend_in_spans(Launcher& launcher, const Attention& attention, AttentionPass pass,
+                     const AttentionSchedule& schedule, int64_t size);
 
 void attend_forward(Launcher& launcher, const Attention& attention, const AttentionSchedule& schedule,
                     Span span);
@@ -130,7 +132,7 @@ class BoundPass {
 
  private:
   // Narrows the limits to a group's sequence, and gives its first row.
-  Value enter_part(Value block);
+  Value enter_part(const Function& locate, Value block);
 
   Streams no_streams_;
   BoundOperands operands_;

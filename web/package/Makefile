@@ -24,10 +24,11 @@ $(OBJECTS)/binary.js: $(OBJECTS)/core.wasm
 	{ printf 'export default "'; gzip -9n < $< | base64 | tr -d '\n'; echo '";'; } > $@
 
 # Above -O1, em++ would run wasm-opt itself, with options that conda-forge's release of it lacks.
+# With the first KiB unused, wasm-opt may fold offsets into loads.
 $(OBJECTS)/core.wasm: $(SOURCES:%.cpp=$(OBJECTS)/%.o)
 	em++ -O1 -fwasm-exceptions -Wl,--strip-all $^ -o $@ --no-entry -sSTANDALONE_WASM -sALLOW_MEMORY_GROWTH \
-		-sSTACK_SIZE=1MB -sFILESYSTEM=0
-	wasm-opt -Os $@ -o $@
+		-sSTACK_SIZE=1MB -sGLOBAL_BASE=1024 -sFILESYSTEM=0
+	wasm-opt -Os --low-memory-unused --zero-filled-memory $@ -o $@
 
 $(OBJECTS)/standard.pch: src/standard.h
 	mkdir -p $(@D)

@@ -150,9 +150,6 @@ void Analysis::study(const Region& region) {
       facts_[result] = op.name == "scf.if"
                            ? common(facts_[op.regions[0].results[i]], facts_[op.regions[1].results[i]])
                            : of_result(op, result);
-      const auto promised = module_.divisors.find(result);
-      if (promised != module_.divisors.end() && !module_.types[result].is_pointer)
-        facts_[result].multiple = std::max(facts_[result].multiple, multiple_of(promised->second));
     }
   }
 }

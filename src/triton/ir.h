@@ -54,7 +54,7 @@ struct Module {
 
   std::string name;
   std::vector<TileType> types;      // by Id
-  std::map<Id, uint32_t> divisors;  // that Triton or the user promises of scalars; of a pointer in bytes
+  std::map<Id, uint32_t> divisors;  // that Triton has seen of the arguments; of a pointer in bytes
   Region body;
 };
 

@@ -222,7 +222,6 @@ class Parser {
     op.place = lines_[latest_ = line].place;
     for (const std::string& name : result_names(statement.results))
       op.results.push_back(define(name, result_type(op.name, rest, op.results.size())));
-    if (op.results.size() == 1) note_divisor(op.results[0], rest);
     return line;
   }
 

@@ -39,6 +39,19 @@ def test_launches_keep_their_order_among_fused_operators():
     assert y.tolist() == [16 * i + 14 for i in range(64)]
 
 
+@triton.jit
+def copy_from(x, out, starts, shift):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + tl.multiple_of(tl.load(starts), 16) + i))
+    tl.store(out + 1024 + i, tl.load(x + tl.multiple_of(shift, 16) + i))
+
+
+def test_a_false_promise_of_alignment_changes_nothing():
+    x, out = torch.arange(2048.0, device="anygpu"), torch.zeros(2048, device="anygpu")
+    copy_from[(1,)](x, out, torch.tensor([3], device="anygpu"), 5)
+    assert out.tolist() == [*range(3, 1027), *range(5, 1029)]
+
+
 def test_a_graph_replays_it():
     x, graph = torch.zeros(64, device="anygpu"), torch.anygpu.Graph()
     with torch.anygpu.graph(graph):

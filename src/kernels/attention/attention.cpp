@@ -6,10 +6,6 @@
 namespace anygpu::kernels {
 namespace {
 
-Value log_sum(Value maximum, Value total) {
-  return select(math::is_zero(total), INFINITY, maximum + math::log(total));
-}
-
 // Each split's output counts by its share of the softmax's denominator. They are few enough for a thread to
 // go through.
 void join_splits(Launcher& launcher, const Attention& attention, const Attention& parts, int64_t count) {
@@ -78,6 +74,10 @@ void launch_spans(Launcher& launcher, const Attention& attention, AttentionPass 
 }
 
 }  // namespace
+
+Value log_sum(Value maximum, Value total) {
+  return select(math::is_zero(total), INFINITY, maximum + math::log(total));
+}
 
 void attend_in_spans(Launcher& launcher, const Attention& attention, AttentionPass pass,
                      const AttentionSchedule& schedule, int64_t size) {

@@ -107,14 +107,12 @@ void finish(const BoundPass& pass, Tile& tile, const OnlineSoftmax& softmax, con
       earlier = pass.log_sums.load(pair + 1) * native_exp2((before - maximum) * kLog2E);
       total = fma(total, own, earlier);
     }
-    // With an infinite log-sum, the backward pass finds every probability zero.
     const Value sees_none = math::is_zero(total), share = select(sees_none, 0, 1 / total);
     if (pass.functions.dropout) own = own * bitcast(pass.kept_scale, Type::F32);
     factors.push_back(share * own);
     earlier_shares.push_back(share * earlier);
     joint_totals.push_back(total);
-    log_sums.push_back(is_partial ? select(sees_none, -FLT_MAX, maximum)
-                                  : select(sees_none, INFINITY, maximum + math::log(total)));
+    log_sums.push_back(is_partial ? select(sees_none, -FLT_MAX, maximum) : log_sum(maximum, total));
   }
   tile.store(kValueSide, head, factors, earlier_shares);
   // The launches for other features still need the earlier spans' log-sums.

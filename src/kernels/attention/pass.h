@@ -42,6 +42,10 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
 void attend_backward(Launcher& launcher, const Attention& attention, AttentionPass pass,
                      const AttentionSchedule& schedule, Span span);
 
+// The logarithm of exp(maximum) * total. For a total of zero it is infinity, from which the backward pass
+// finds every probability zero.
+Value log_sum(Value maximum, Value total);
+
 struct Head {
   Value batch, number;
 };

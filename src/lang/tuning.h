@@ -46,6 +46,8 @@ struct ProductTuning {
   uint32_t sums_of_runs = 32, threads_of_runs = 1024;  // of a thread, and of a core
   // The least product for which bfloat16 goes onto float16 matrices.
   int64_t fewest_lines_as_halves = 256, fewest_terms_as_halves = int64_t{1} << 30;
+  // A packed weight with this many columns gives a GPU tiles enough, so its depth stays whole.
+  int64_t unsplit_packed_columns = 8192;
   // The most places, rows and taps of a convolution that a thread's strip has.
   uint32_t strip_places = 8, strip_rows = 4, strip_taps = 11;
 

@@ -280,6 +280,27 @@ TEST_F(DecodedSchedules, InRuns) {
   check_codes(DType::F16, 7, 133, 96, false, with_affordable_matrices);
 }
 
+TEST_F(DecodedSchedules, AWideWeightNeedsNoPartialSumsOnALargeGpu) {
+  const Decoder decoder;
+  const auto splits = [&](const Target& target, int64_t columns) {
+    constexpr int64_t kRows = 40, kDepth = 3072;
+    const Contraction product = {
+        .shape = {kRows, columns, kDepth},
+        .rows = only_axis(0),
+        .columns = only_axis(1),
+        .depth = only_axis(2),
+        .left = {.view = {.dtype = DType::F16, .strides = {kDepth, 0, 1}}},
+        .right = {.view = {.dtype = DType::F16, .strides = {0, kDepth, 1}}, .decoder = &decoder},
+        .output = {.dtype = DType::F16, .strides = {columns, 1, 0}}};
+    return std::get<ByTiles>(choose(target, product)).splits;
+  };
+  for (Target& target : as_each_family()) {
+    target.cores = 132;
+    EXPECT_EQ(splits(target, 8192), 1) << target.tuning.family;
+    EXPECT_GT(splits(target, 512), 1) << target.tuning.family;
+  }
+}
+
 TEST_F(DecodedSchedules, ElementByElement) { check_codes(DType::F16, 6, 67, 45, false, is_affordable); }
 
 TEST_F(DecodedSchedules, AcrossTheRuns) { check_codes(DType::F16, 5, 45, 96, true, is_affordable); }

@@ -16,7 +16,8 @@ struct Estimate {
 using Estimates = SmallVector<Estimate, 12>;
 
 // The split of the depth with the least time. Ragged ranges are taken to be equal, and are not split.
-Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedule, bool is_ragged) {
+Estimate best_split(const Target& target, const Contraction& contraction, const MatrixAxes& axes,
+                    ByTiles schedule) {
   const ProductTuning& tuning = target.tuning.products;
   const ProductTile& tile = schedule.tile;
   const auto outputs = static_cast<double>(axes.batch_count * axes.row_count * axes.column_count);
@@ -25,6 +26,9 @@ Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedu
   // A large tile of matrices has so many independent sums that fewer threads keep a core busy.
   const double threads =
       tile.threads * (schedule.has_matrices && tile.rows * tile.columns >= 128 * 128 ? 1.5 : 1);
+  // A weight is packed to save memory. The splits of a wide one would take megabytes, and gain little.
+  const bool saves_memory = contraction.right.decoder != nullptr &&
+                            contraction.count_along(contraction.columns) >= tuning.unsplit_packed_columns;
   double least = INFINITY;
   for (int64_t splits = std::max<int64_t>(1, ceil_div(axes.depth_count, kLongestSplit));;
        splits += 1 + splits / 4) {
@@ -36,8 +40,8 @@ Estimate best_split(const Target& target, const MatrixAxes& axes, ByTiles schedu
     if (splits > 1)
       clocks += tuning.clocks_of_a_pass +
                 outputs * static_cast<double>(splits) / (tuning.partial_sums_per_clock * target.cores);
-    if (clocks < least) least = clocks, schedule.splits = is_ragged ? 1 : splits;
-    if (axes.depth_count / (splits + 1) < tuning.shortest_split ||
+    if (clocks < least) least = clocks, schedule.splits = contraction.ragged ? 1 : splits;
+    if (saves_memory || axes.depth_count / (splits + 1) < tuning.shortest_split ||
         tiles * splits > int64_t{tuning.most_tiles_per_core} * target.cores)
       return {schedule, least};
   }
@@ -109,7 +113,7 @@ void add_tiles(Estimates& all, const Target& target, const Contraction& contract
     const bool fits = with_matrices ? fit_matrix_tile(target, schedule)
                                     : fit_register_tile(target, schedule, value_type(dtype));
     if (fits && schedule.tile.threads <= std::min(tuning.most_threads, target.max_threads))
-      all.push_back(best_split(target, axes, schedule, ragged != 0));
+      all.push_back(best_split(target, contraction, axes, schedule));
   }
 }
 

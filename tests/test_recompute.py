@@ -215,6 +215,20 @@ class TestRegions:
             y.sum().backward()
 
     @pytest.mark.parametrize("create_graph", [False, True])
+    def test_a_write_through_data_reaches_a_view_of_a_slice(self, create_graph, unfused):
+        def layer(x, gain):
+            return ((x + gain).sin().sin().sin() * gain.view(1, -1)).sin()
+
+        def run(function):
+            x, wide = (one.detach().clone().requires_grad_() for one in originals)
+            y = function(x, wide[::2])
+            wide.data.div_(2)
+            return y, *torch.autograd.grad(y.sum(), [x, wide], create_graph=create_graph)
+
+        originals = leaf(5, 6), leaf(12)
+        torch.testing.assert_close(run(torch.compile(layer)), run(layer))
+
+    @pytest.mark.parametrize("create_graph", [False, True])
     @pytest.mark.parametrize("is_replaced", [False, True])
     def test_a_write_through_data_reaches_only_what_eager_mode_saves(
         self, is_replaced, create_graph, unfused

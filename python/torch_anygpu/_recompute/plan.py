@@ -74,6 +74,9 @@ def plan_for(trace: Trace, exposed: Collection[int]) -> Plan | None:
     if largest == 0 or gain < largest or trace.result.base in others:
         return None
     copied = {numbers[value] for value in needed}.intersection(exposed)
+    # Eager mode's nodes would be made again on the copy, and its views would not map onto the input.
+    if any(x.is_view and x.number in copied and not trace.inputs[x.number].is_dense for x in trace.held):
+        return None
     return Plan(
         trace=trace,
         is_inlined=is_inlined,

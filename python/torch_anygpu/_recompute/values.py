@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -55,6 +56,12 @@ class Value:
             and isinstance(self.example, Tensor)
             and (torch.Tag.pointwise in self.operator.tags or self.operator._opname in _UNTAGGED_POINTWISE)
         )
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a copy has the same strides."""
+        axes = sorted((s, n) for s, n in zip(self.example.stride(), self.example.shape, strict=True) if n > 1)
+        return all(stride == prod(n for _, n in axes[:i]) for i, (stride, _) in enumerate(axes))
 
     @property
     def base(self) -> "Value":

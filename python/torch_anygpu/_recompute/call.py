@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_anygpu._replay.backward import (
-    ALREADY_FREED,
-    HeldInput,
-    hold,
-    needed_edges,
-    outside_vmap,
-    unpack_held,
-)
+from torch_anygpu._replay.backward import ALREADY_FREED, HeldInput, hold, outside_vmap, unpack_held
+from torch_anygpu._replay.node import CallNode
 from torch_anygpu._replay.saves import SavedInput
 from torch_anygpu._replay.tensors import Layout
 
@@ -100,17 +94,8 @@ class Call:
         return torch.autograd.grad(result, learning, upstream, create_graph=torch.is_grad_enabled())
 
 
-class _Recomputation(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, call: Call, result: list[Tensor], *learning: Tensor) -> Tensor:
-        context.call = call
-        context.set_materialize_grads(False)
-        return result[0]
-
-    @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(context: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *context.call.backward(upstream, needed_edges(context))
+class _Recomputation(CallNode):
+    """Profiles and errors show this name."""
 
 
 def _by_plan(backward: Backward, inputs: list[Tensor], spare: Tensor | None) -> Sequence[Tensor]:

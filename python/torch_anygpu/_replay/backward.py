@@ -1,4 +1,4 @@
-"""The node of autograd that stands for a replayed call.
+"""The backward pass of a replayed call.
 
 It replays only an ordinary, whole backward pass. For any other it runs the function again, to get the nodes
 that eager mode would have made. Those get the tensors that the replay saved, and autograd does the rest.
@@ -15,6 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from .capture import Capture, Function
 from .limits import is_thread_plain
+from .node import CallNode
 from .saves import SavedInput
 from .tensors import Alias, Layout, copy
 
@@ -74,7 +75,9 @@ class Call:
         edges, self._edges = self._edges, []
         results[self._taught] = _Replayed.apply(self, [results[self._taught]], *edges)
 
-    def gradients(self, upstream: Tensor, needed: list[bool]) -> Sequence[Tensor | None]:
+    def backward(self, upstream: Tensor | None, needed: list[bool]) -> Sequence[Tensor | None]:
+        if upstream is None:
+            return [None] * len(needed)
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         if not self._saved and self._nodes is None:
             raise RuntimeError(ALREADY_FREED)
@@ -157,19 +160,8 @@ class Call:
     __del__ = _free_capture
 
 
-class _Replayed(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, call: Call, result: list[Tensor], *learning: Tensor) -> Tensor:
-        context.call = call
-        context.set_materialize_grads(False)
-        return result[0]
-
-    @staticmethod
-    def backward(context: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = needed_edges(context)
-        if upstream is None:
-            return (None,) * (2 + len(needed))
-        return None, None, *context.call.gradients(upstream, needed)
+class _Replayed(CallNode):
+    """Profiles and errors show this name."""
 
 
 @contextmanager
@@ -178,19 +170,6 @@ def outside_vmap() -> Iterator[None]:
     older_vmap = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
     with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older_vmap):
         yield
-
-
-def needed_edges(context: Any) -> list[bool]:
-    """Whether the running backward pass asks for each of a node's gradients."""
-    wants_all = torch.autograd._is_checkpoint_valid()  # as `backward()` does, when it names no inputs
-    return [wants_all or _is_needed(node) for node, _ in context.next_functions]
-
-
-def _is_needed(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # it refuses to answer for the leaves that `autograd.grad` asks for
-        return True
 
 
 def _as_it_is_now(x: Any) -> Any:

@@ -54,6 +54,21 @@ def test_reduce_overhead_follows_the_tensors_that_it_changes():
             assert compiled(cache, torch.ones(4, device=DEVICE))[0].item() == cache.sum().item() == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*without replay")
+@pytest.mark.parametrize("short_lives", [1, 5])
+def test_caches_that_serve_one_call_do_not_end_replay(short_lives):
+    def push(cache, x):
+        return cache.add_(x).cumsum(0)
+
+    compiled, ones = replayed(push), torch.ones(3, device=DEVICE)
+    for calls in [1] * short_lives + [3]:
+        cache = torch.zeros(3, device=DEVICE)
+        for turn in range(1, calls + 1):
+            assert compiled(cache, ones).tolist() == [turn, 2 * turn, 3 * turn]
+    assert "aten::cumsum" not in operators_run_by(lambda: compiled(cache, ones))
+    assert cache.tolist() == [4, 4, 4]
+
+
 @pytest.mark.parametrize("calls", [1, 2])
 def test_reduce_overhead_trains(calls):
     def train(prepare):

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from .backward import Call
-from .capture import Capture, Function
+from .capture import Capture, Function, WritesACopy
 from .limits import Modes, check_operations, is_in_backward, is_thread_plain
 
 _MOST_KINDS = 8
 # A capture that was replayed less often has cost more than it saved.
 _FEWEST_REPLAYS = 16
+# Fewer calls in a row with a new tensor to change may be short answers, each with a cache of its own.
+_MOVES_BEFORE_A_WARNING = 3
 
 # Graphs that leave nothing for a backward pass share their memory, and so take turns.
 _lock = threading.RLock()
@@ -48,6 +50,8 @@ class _Kind:
         self._last_places: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] | None = None
         self._watchers: list[weakref.ref[torch.UntypedStorage]] = []
         self._capture: Capture | None = None
+        self._written: set[int] = set()  # the inputs that calls are known to change
+        self.moves = 0  # the calls in a row in which one of those was another tensor
 
     def capture_for(self, function: Function, inputs: Sequence[Any]) -> Capture | None:
         if (known := self._capture) is not None and known.fits(inputs):
@@ -56,19 +60,27 @@ class _Kind:
         if self._patience.is_waiting() or is_in_backward():
             return None
         storages = {i: x.untyped_storage() for i, x in enumerate(inputs) if isinstance(x, Tensor)}
-        last, self._last_places = self._last_places, None
+        last = self._last_places
+        self._last_places = {i: (weakref.ref(one), inputs[i].data_ptr()) for i, one in storages.items()}
         if last is None:
-            self._last_places = {i: (weakref.ref(one), inputs[i].data_ptr()) for i, one in storages.items()}
             return None
         # An input is read in place if it is where it was in the call before.
         copied = {
             i for i, (one, at) in last.items() if one() is not storages[i] or at != inputs[i].data_ptr()
         }
+        if not self._written.isdisjoint(copied):
+            self.moves += 1
+            return None
         try:
             self._capture = Capture(function, inputs, copied)
+        except WritesACopy as error:
+            self._written, self.moves = error.written, self.moves + 1
+            return None
         except torch.OutOfMemoryError:
+            self._last_places = None
             self._patience.note_loss(replays=0)
             return None
+        self._last_places, self.moves = None, 0
         self._watchers = [weakref.ref(one, self.drop) for i, one in storages.items() if i not in copied]
         return self._capture
 
@@ -83,7 +95,7 @@ class Replaying:
         self._graph, self._device = graph, device
         self._kinds: dict[Hashable, _Kind] = {}
         self._patience = _Patience()
-        self._has_given_up = False
+        self._has_given_up = self._has_warned = False
         try:
             check_operations(graph)
         except RuntimeError as error:
@@ -103,6 +115,8 @@ class Replaying:
         except Exception as error:  # a capture runs nothing, and the plain call raises what is the caller's
             self._give_up(error)
             return None
+        if kind.moves >= _MOVES_BEFORE_A_WARNING:
+            self._warn("it changes an input that is another tensor at each call")
         if capture is None or not capture.is_free_for(inputs):
             return None
         results = capture.replay(inputs)
@@ -123,4 +137,9 @@ class Replaying:
         self._has_given_up = True
         while self._kinds:
             self._kinds.popitem()[1].drop()
-        warnings.warn(f"torch.compile runs a function without replay on anygpu: {reason}", stacklevel=1)
+        self._warn(reason)
+
+    def _warn(self, reason: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"torch.compile runs a function without replay on anygpu: {reason}", stacklevel=1)

@@ -20,6 +20,13 @@ Function = Callable[..., Sequence[Any]]
 _SHARED_POOL = graphs.graph_pool_handle()
 
 
+class WritesACopy(Exception):
+    """An input that the call changes must be read in place."""
+
+    def __init__(self, written: set[int]) -> None:
+        self.written = written
+
+
 class Capture:
     """It raises if a replay could differ from the call. It holds no input that is read in place."""
 
@@ -64,9 +71,8 @@ class Capture:
     def _note_writes(self, stand_ins: dict[int, Tensor]) -> None:
         self.written = {i for i, x in stand_ins.items() if self.writes(x)}
         self._written_storages = {storage_of(stand_ins[i]) for i in self.written}
-        require(
-            not self.written & self.buffers.keys(), "it changes an input that is another tensor at each call"
-        )
+        if not self.written.isdisjoint(self.buffers):
+            raise WritesACopy(self.written)
 
     def _note_results(self, results: list[Any], stand_ins: dict[int, Tensor]) -> None:
         numbers = {id(x): i for i, x in stand_ins.items()}

@@ -99,6 +99,39 @@ def test_a_cache_is_offloaded():
     assert got.past_key_values.layers[-1].keys.is_cpu
 
 
+class Tokens(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+@pytest.mark.filterwarnings("error:.*without replay")
+def test_a_static_cache_stops_where_the_cpu_does_without_waiting_for_each_token(monkeypatch):
+    reference, model = tiny.llama(initializer_range=0.5), tiny.llama(initializer_range=0.5).to(DEVICE)
+    options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True}
+    answer = reference.generate(TOKENS, eos_token_id=None, **options).sequences[0, -6:].tolist()
+
+    def generate(model, end, **cache):
+        streamed, prompt = Tokens(), TOKENS.to(model.device)
+        result = model.generate(
+            prompt, eos_token_id=end, streamer=streamed, output_scores=True, **options, **cache
+        )
+        return (result.sequences.tolist(), streamed, int(result.cache.get_seq_length())), result.scores
+
+    checks, finish = [], transformers.generation.utils.DeferredStopCheck.finish
+    monkeypatch.setattr(
+        transformers.generation.utils.DeferredStopCheck, "finish", lambda it: checks.append(it) or finish(it)
+    )
+    for end in *answer, None:
+        got, scores = generate(model, end, cache_implementation="static")
+        want, wanted_scores = generate(reference, end)
+        assert got == want
+        assert_same(scores, wanted_scores, rtol=1e-3, atol=1e-3)
+    assert len(checks) == 7 and all(flag.is_pinned() for check in checks for flag, *_ in check.slots)
+
+
 def test_pipelines_take_the_device_unless_told_otherwise(saved):
     texts = []
     for device, expected in ((None, DEVICE), (0, DEVICE), (DEVICE, DEVICE), (-1, "cpu"), ("cpu", "cpu")):

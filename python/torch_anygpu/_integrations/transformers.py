@@ -1,11 +1,13 @@
 """transformers chooses among the devices that it lists, in Trainer and in pipelines."""
 
 import inspect
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from torch_anygpu import _int4_checkpoints
 from torch_anygpu._choice import is_ours, is_preferred, on_other_devices, translated
@@ -147,6 +149,23 @@ class _AsIfOnCuda:
 @around("transformers.generation.utils", "GenerationMixin._valid_auto_compile_criteria")
 def _replays_with_a_static_cache(original: Function, model: Any, *arguments: Any, **options: Any) -> Any:
     return original(_AsIfOnCuda(model) if is_ours(model.device) else model, *arguments, **options)
+
+
+def _stops_a_step_late(original: Function, device: torch.device, *arguments: Any, **options: Any) -> Any:
+    """The host then prepares each token's step while the GPU runs the one before."""
+    return original(_AsIfOnCuda.device if is_ours(device) else device, *arguments, **options)
+
+
+def _pins_its_slots(original: Function, check: Any, input_ids: Any, *arguments: Any, **options: Any) -> None:
+    """A copy to other memory would wait for the GPU."""
+    original(check, input_ids, *arguments, **options)
+    if is_ours(input_ids.device):
+        check.slots = deque(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, list(check.slots)))
+
+
+if not is_before("transformers", 5, 26):  # earlier releases wait for each token
+    around("transformers.generation.utils", "DeferredStopCheck.is_supported", "device")(_stops_a_step_late)
+    around("transformers.generation.utils", "DeferredStopCheck.__init__", "input_ids")(_pins_its_slots)
 
 
 @around("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa", "attention_mask", "key")

@@ -65,6 +65,8 @@ def assert_survives_saving_and_moving(model, folder, **tolerance):
     want = logits(model).cpu()
     model.save_pretrained(folder / "saved")
     assert_same(logits(load(folder / "saved", DEVICE)), want, rtol=0, atol=0)
+    torch.save(model, folder / "whole.pt")
+    assert_same(logits(torch.load(folder / "whole.pt", weights_only=False)), want, rtol=0, atol=0)
     torch.testing.assert_close(logits(model.to("cpu")), want, **tolerance or CLOSE)
     model.to(DEVICE)
 

@@ -179,6 +179,27 @@ def test_quantized_activations_take_the_librarys_way(tmp_path):
     assert_same(logits(model), logits(reference), **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: float8(folder, llama(), [8, 16]),
+        lambda folder: float8(folder, llama(), [8, 16], modules_to_not_convert=["lm_head"]),
+        lambda folder: compressed(folder, 4, 16, False),
+    ],
+    ids=["float8", "float8 with a list", "compressed"],
+)
+def test_a_new_head_is_floats_and_is_saved(tmp_path, write):
+    load_classifier = transformers.AutoModelForSequenceClassification.from_pretrained
+    _, reference = write(tmp_path)
+    logits(reference)  # which expands it
+    model = load_classifier(tmp_path, device_map=DEVICE)
+    assert model.score.weight.requires_grad and 0.1 < model.score.weight.std() < 0.3
+    want = reference.model(checkpoints.PROMPT).last_hidden_state[:, -1] @ model.score.weight.cpu().T
+    assert_same(logits(model), want.detach(), **CLOSE)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same(logits(load_classifier(tmp_path / "saved", device_map=DEVICE)), want.detach(), **CLOSE)
+
+
 def test_offloading_to_disk(tmp_path):
     _, reference = compressed(tmp_path, 4, 16, False)
     places = {"model.layers": "disk"} | dict.fromkeys(

@@ -150,6 +150,23 @@ def test_what_needs_the_embeddings_as_floats_is_refused(tmp_path):
     assert_same(logits(tuned), logits(reference), **CLOSE)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_of_the_embeddings_holds_no_blocks(tmp_path):
+    (tmp_path / "other").mkdir()
+    (model, reference), (other, expanded) = models(tmp_path, "llama"), models(tmp_path / "other", "llama")
+    config = peft.LoraConfig(target_modules=["embed_tokens", "lm_head"])
+    tuned = peft.get_peft_model(model, config)
+    for parameter in (parameter for parameter in tuned.parameters() if parameter.requires_grad):
+        parameter.data.normal_(std=0.2)
+    tuned.save_pretrained(tmp_path / "packed")
+    loaded = [peft.PeftModel.from_pretrained(x, tmp_path / "packed") for x in (other, expanded, reference)]
+    assert_same(logits(loaded[0]), logits(loaded[1]), **CLOSE)
+    assert_same(logits(tuned), logits(loaded[2]), **CLOSE)
+    loaded[2].save_pretrained(tmp_path / "floats")
+    with pytest.raises(ValueError, match=r"its own lm_head\.weight"):
+        tuned.load_adapter(tmp_path / "floats", "second")
+
+
 def test_a_layer_whose_weight_the_model_reads_is_expanded():
     with torch.device("meta"):
         model = transformers.T5EncoderModel(transformers.T5Config(num_layers=1))

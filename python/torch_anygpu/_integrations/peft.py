@@ -75,3 +75,33 @@ def _refuse_merging(original: Function, module: Any, *arguments: Any, **options:
     if isinstance(module.get_base_layer(), PackedLayer):
         raise ValueError(f"An adapter cannot be merged into a packed weight. {HOW_TO_EXPAND}")
     return original(module, *arguments, **options)
+
+
+def _plain_name(name: str) -> str:
+    """Without what peft and `torch.compile` add to it."""
+    return name.replace("_orig_mod.", "").replace(".base_layer", "").removeprefix("base_model.model.")
+
+
+def _packed_weights(model: nn.Module) -> set[str]:
+    return {
+        _plain_name(f"{stem}.{name}")
+        for stem, layer in model.named_modules()
+        if isinstance(layer, PackedLayer)
+        for name in ("weight", *layer.parts())
+    }
+
+
+@around("peft.utils.save_and_load", "get_peft_model_state_dict", "model")
+def _saves_no_codes(original: Function, model: nn.Module, *arguments: Any, **options: Any) -> Any:
+    """It saves adapted embeddings, in case they were resized. Codes mean nothing in another format."""
+    packed, tensors = _packed_weights(model), original(model, *arguments, **options)
+    return {name: x for name, x in tensors.items() if _plain_name(name) not in packed}
+
+
+@around("peft.utils.save_and_load", "set_peft_model_state_dict", "model", "peft_model_state_dict")
+def _refuse_overwriting(
+    original: Function, model: nn.Module, peft_model_state_dict: Any, *arguments: Any, **options: Any
+) -> Any:
+    if names := _packed_weights(model).intersection(map(_plain_name, peft_model_state_dict)):
+        raise ValueError(f"This adapter has its own {min(names)}, which is packed here. {HOW_TO_EXPAND}")
+    return original(model, peft_model_state_dict, *arguments, **options)

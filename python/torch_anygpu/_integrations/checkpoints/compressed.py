@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import claim, is_only_called
+from torch_anygpu._choice import is_in_device_map
+from torch_anygpu._integrations.checkpoints.loading import claim, is_only_called, new_heads
 from torch_anygpu._patching import Function, around
 
 _PARAMETERS = {"bias", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"}
@@ -68,6 +69,9 @@ def _can_pack(module: Any) -> bool:
 )
 def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) -> None:
     """All layers or none: the library notes and saves only whether the whole model is expanded."""
+    config = quantizer.compressor.quantization_config
+    if config is not None and is_in_device_map(options.get("device_map")):
+        config.ignore = [*(config.ignore or ()), *new_heads(model, options.get("checkpoint_files"))]
     original(quantizer, model, **options)
     layers = {name: one for name, one in model.named_modules() if getattr(one, "quantization_scheme", None)}
     can_pack = all(_can_pack(layer) and is_only_called(model, name) for name, layer in layers.items())

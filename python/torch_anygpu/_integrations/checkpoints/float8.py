@@ -1,12 +1,13 @@
 """float8 weights with a scale for each block. As on the CPU, activations are not quantized."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import PACKING, claim, is_only_called
+from torch_anygpu._integrations.checkpoints.loading import PACKING, claim, is_only_called, new_heads
 from torch_anygpu._patching import Function, around
 
 _QUANTIZER = "transformers.quantizers.quantizer_finegrained_fp8"
@@ -46,7 +47,8 @@ class Float8Linear(_packed.PackedLinear):
 class Float8Experts(_packed.PackedExperts):
     def __init__(self, theirs: Any, plain: Any) -> None:
         super().__init__(theirs.num_experts)
-        self.block_size, self.apply_gate = tuple(theirs.block_size), plain._apply_gate
+        self.block_size = tuple(theirs.block_size)
+        self.apply_gate = partial(type(plain)._apply_gate, plain)  # pickle cannot find the bound method
         _adopt(self, theirs)
 
     def packed(self, projection: str) -> _packed.Weight:
@@ -97,6 +99,8 @@ def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) 
     if odd:
         logger.warning(f"This float8 model is expanded, because anygpu cannot keep {odd[0]} packed.")
         config.dequantize = True
+    if config.modules_to_not_convert is not None:  # or transformers finds the heads by itself
+        config.modules_to_not_convert += new_heads(model, options.get("checkpoint_files"))
     original(quantizer, model, **options)
     for name, module in list(model.named_modules()):
         if isinstance(module, FP8Linear):

@@ -51,3 +51,15 @@ def is_only_called(model: nn.Module, name: str) -> bool:
     *path, last = name.split(".")
     owners = (model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1))
     return not any(last in names for names in map(_weights_read_by, map(type, owners)))
+
+
+def new_heads(model: Any, files: list[str] | None) -> list[str]:
+    """A task's layers that the checkpoint lacks, such as a classifier's. They are floats, to be trained."""
+    from transformers.modeling_utils import load_state_dict
+
+    stored = {*model.base_model.modules(), model.get_output_embeddings()}
+    heads = [name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one not in stored]
+    if not heads or not files:
+        return []
+    keys = [f".{key}" for file in files for key in load_state_dict(file, map_location="meta")]
+    return [name for name in heads if not any(f".{name}." in key for key in keys)]

@@ -40,6 +40,8 @@ void Queue::refuse_in_capture(const std::string& what) const {
 
 void Queue::replay(Graph& graph) {
   const Lock lock(mutex_);
+  // Otherwise whoever waits for that event would wait for this graph too.
+  stream_.submit(latest_event_);
   flush();
   graph.replay([&](LaunchRecord& record) { faults_.adopt(record), issue(record); });
 }

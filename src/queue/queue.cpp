@@ -310,7 +310,7 @@ void Queue::record(Event& event, bool timed) {
   const Lock lock(mutex_);
   flush();
   if (timed) event.timer = stream_.stamp(event.timer);
-  event.serial = stream_.latest();
+  event.serial = latest_event_ = stream_.latest();
   event.suspicion = faults_.of_caller();
   if (timed) stream_.submit();
 }

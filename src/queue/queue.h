@@ -147,6 +147,7 @@ class Queue final : public kernels::Launcher {
   Faults faults_;
   Tuner tuner_;
   Block* nothing_;
+  Serial latest_event_ = 0;
   std::unique_ptr<Profiler> profiler_;
   std::unique_ptr<Recorder> recorder_;
   std::atomic<std::thread::id> recording_thread_;

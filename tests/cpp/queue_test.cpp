@@ -172,6 +172,20 @@ TEST(Queue, AGraphRunsAsOftenAsItIsAsked) {
   EXPECT_EQ(x.read(), (std::vector{9, 18, 27}));
 }
 
+TEST(Queue, AnEventEndsBeforeALaterGraph) {
+  const Array x(std::vector{1, 2, 3});
+  open(0).begin_capture(1, [] { return true; });
+  add_into(x, x, x);
+  const std::shared_ptr<Graph> graph = open(0).end_capture();
+  Event before, after;
+  add_into(x, x, x);
+  open(0).record(before, false);
+  open(0).replay(*graph);
+  open(0).record(after, false);
+  EXPECT_LT(before.serial, after.serial);
+  EXPECT_EQ(x.read(), (std::vector{4, 8, 12}));
+}
+
 TEST(Queue, ARecordingSharesBindingsAndUndoesItsWrites) {
   const Array x(std::vector{1, 2, 3});
   open(0).start_recording(true);

@@ -69,6 +69,19 @@ def test_caches_that_serve_one_call_do_not_end_replay(short_lives):
     assert cache.tolist() == [4, 4, 4]
 
 
+@pytest.mark.parametrize("reaches_a_kernel", [False, True])
+def test_an_integer_that_only_counts_needs_no_capture_of_its_own(reaches_a_kernel):
+    def step(x, count, stride):
+        later = count + stride
+        return (x * (later if reaches_a_kernel else stride)).cumsum(0), later, later * 2 - count, count
+
+    compiled, x = replayed(step, dynamic=True), torch.arange(3.0, device=DEVICE)
+    for count, stride in zip(range(5, 14), [2, 2, 2, 3, 3, 3, 2, 3, 2], strict=True):
+        (got, *numbers), (want, *wanted) = compiled(x, count, stride), step(x, count, stride)
+        assert (got.tolist(), numbers) == (want.tolist(), wanted)
+    assert ("aten::cumsum" in operators_run_by(lambda: compiled(x, 50, 2))) == reaches_a_kernel
+
+
 @pytest.mark.parametrize("calls", [1, 2])
 def test_reduce_overhead_trains(calls):
     def train(prepare):

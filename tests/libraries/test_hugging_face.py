@@ -132,6 +132,21 @@ def test_a_static_cache_stops_where_the_cpu_does_without_waiting_for_each_token(
     assert len(checks) == 7 and all(flag.is_pinned() for check in checks for flag, *_ in check.slots)
 
 
+@pytest.mark.filterwarnings("error:.*without replay")
+def test_a_sliding_window_is_replayed_before_and_after_it_fills(monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 28, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    config = transformers.MistralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, sliding_window=14, initializer_range=0.5
+    )
+    model, replays, replay = transformers.MistralForCausalLM(config), [], torch.anygpu.Graph.replay
+    monkeypatch.setattr(torch.anygpu.Graph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
+    want = model.generate(TOKENS, **options)
+    assert_same(model.to(DEVICE).generate(TOKENS.to(DEVICE), cache_implementation="static", **options), want)
+    assert len(replays) >= 12 and len(set(replays)) == 2
+
+
 def test_pipelines_take_the_device_unless_told_otherwise(saved):
     texts = []
     for device, expected in ((None, DEVICE), (0, DEVICE), (DEVICE, DEVICE), (-1, "cpu"), ("cpu", "cpu")):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .backward import Call
 from .capture import Capture, Function, WritesACopy
+from .counters import Counters
 from .limits import Modes, check_operations, is_in_backward, is_thread_plain
 
 _MOST_KINDS = 8
@@ -94,7 +95,7 @@ class Replaying:
     def __init__(self, graph: torch.fx.GraphModule, device: torch.device) -> None:
         self._graph, self._device = graph, device
         self._kinds: dict[Hashable, _Kind] = {}
-        self._patience = _Patience()
+        self._patience, self._counters = _Patience(), Counters(graph.graph)
         self._has_given_up = self._has_warned = False
         try:
             check_operations(graph)
@@ -122,12 +123,16 @@ class Replaying:
         results = capture.replay(inputs)
         if results is None:
             kind.drop()
-        elif capture.backward is not None:
+            return None
+        self._counters.update(results, inputs)
+        if capture.backward is not None:
             Call(self._graph.forward, capture, inputs, kind.drop).attach(results)
         return results
 
     def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
-        key = Modes.current(), *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs)
+        counters = self._counters.inputs
+        telling = [x for number, x in enumerate(inputs) if number not in counters] if counters else inputs
+        key = Modes.current(), *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in telling)
         self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind(self._patience)
         if len(self._kinds) > _MOST_KINDS:
             self._kinds.pop(next(iter(self._kinds))).drop()

@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+import tiny
 import torch
 import transformers
 from parity import DEVICE, assert_same
@@ -86,3 +87,14 @@ def assert_needs(folder, name):
     save_file(tensors, file)
     with pytest.raises(ValueError, match=f"has no {name}"):
         load(folder, DEVICE)
+
+
+def assert_trainer_trains_an_adapter(model, reference, folder):
+    def losses(base):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        trainer = tiny.trainer(tuned, folder, max_steps=2, logging_steps=1)
+        trainer.train()
+        return [step[name] for step in trainer.state.log_history[:2] for name in ("loss", "grad_norm")]
+
+    assert losses(model) == pytest.approx(losses(reference.to(DEVICE)), rel=1e-2)

@@ -43,6 +43,10 @@ def test_mxfp4(tmp_path):
     checkpoints.assert_survives_saving_and_moving(model, tmp_path)
 
 
+def test_mxfp4_in_trainer(tmp_path):
+    checkpoints.assert_trainer_trains_an_adapter(*mxfp4(tmp_path), tmp_path)
+
+
 def float8(folder, model, block, dtype=torch.float8_e4m3fn, **more):
     def pack(x):
         scales = torch.rand(len(x) // block[0], x.shape[1] // block[1]) / 8 + 1 / 16

@@ -137,6 +137,10 @@ def test_generating_with_replay_and_then_lora(tmp_path):
     checkpoints.assert_same_lora_gradients(model, reference)
 
 
+def test_trainer(tmp_path):
+    checkpoints.assert_trainer_trains_an_adapter(*models(tmp_path, "llama"), tmp_path)
+
+
 def test_what_needs_the_embeddings_as_floats_is_refused(tmp_path):
     model, reference = models(tmp_path, "llama")
     model.resize_token_embeddings(32)

@@ -147,6 +147,25 @@ def test_a_sliding_window_is_replayed_before_and_after_it_fills(monkeypatch):
     assert len(replays) >= 12 and len(set(replays)) == 2
 
 
+def test_a_static_cache_heeds_hooks_that_come_after_its_first_call():
+    def answers(device):
+        config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(tiny.llama(num_hidden_layers=1), config).eval().to(device)
+
+        def generate(**more):
+            options = {"max_new_tokens": 4, "eos_token_id": None, "cache_implementation": "static"}
+            result = model.generate(
+                TOKENS.to(device), output_logits=True, return_dict_in_generate=True, **options, **more
+            )
+            return [*result.logits, *(step[-1] for step in result.hidden_states or ())]
+
+        found = generate() + generate(adapter_names=["__base__"]) + generate(output_hidden_states=True)
+        model.get_decoder().layers[0].register_forward_hook(lambda layer, inputs, output: output + 1)
+        return found + generate()
+
+    assert_same(answers(DEVICE), answers("cpu"), **CLOSE)
+
+
 def test_pipelines_take_the_device_unless_told_otherwise(saved):
     texts = []
     for device, expected in ((None, DEVICE), (0, DEVICE), (DEVICE, DEVICE), (-1, "cpu"), ("cpu", "cpu")):

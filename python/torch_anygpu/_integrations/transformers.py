@@ -146,9 +146,22 @@ class _AsIfOnCuda:
         return getattr(self._model, name)
 
 
+def _has_hooks(model: torch.nn.Module) -> bool:
+    """Dynamo misses those that come after its first call, as peft's do for `adapter_names`."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    tables += [
+        table for layer in model.modules() for table in (layer._forward_pre_hooks, layer._forward_hooks)
+    ]
+    owners = {getattr(hook, "__module__", None) for table in tables for hook in table.values()}
+    # These stay for good, but act only in calls that ask for hidden states, and those are compiled apart.
+    return bool(owners - {"transformers.utils.output_capturing"})
+
+
 @around("transformers.generation.utils", "GenerationMixin._valid_auto_compile_criteria")
 def _replays_with_a_static_cache(original: Function, model: Any, *arguments: Any, **options: Any) -> Any:
-    return original(_AsIfOnCuda(model) if is_ours(model.device) else model, *arguments, **options)
+    compiles = is_ours(model.device) and not _has_hooks(model)
+    return original(_AsIfOnCuda(model) if compiles else model, *arguments, **options)
 
 
 def _stops_a_step_late(original: Function, device: torch.device, *arguments: Any, **options: Any) -> Any:

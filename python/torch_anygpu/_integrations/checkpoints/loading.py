@@ -30,7 +30,9 @@ def _claim_gptqmodels(original: Function, quantizer: Any, *arguments: Any, **opt
 
 
 @replace("transformers.quantizers.base", "HfQuantizer.is_compileable")
-def _replays(original: Any) -> property:
+@replace("transformers.quantizers.quantizer_gguf", "GgufHfQuantizer.is_trainable")
+@replace("transformers.quantizers.quantizer_mxfp4", "Mxfp4HfQuantizer.is_trainable")
+def _holds_when_packed(original: Any) -> property:
     return property(lambda quantizer: quantizer in PACKING or original.fget(quantizer))
 
 

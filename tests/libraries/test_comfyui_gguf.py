@@ -31,9 +31,9 @@ class GGMLTensor(torch.Tensor):
         new.tensor_type, new.tensor_shape, new.patches = tensor_type, tensor_shape, []
         return new
     def to(self, device):
-        new = GGMLTensor(self.as_subclass(torch.Tensor).to(device), tensor_type=self.tensor_type,
-                         tensor_shape=self.tensor_shape)
-        new.patches = self.patches
+        new = super().to(device)
+        new.tensor_shape = self.tensor_shape if new.data.dim() else None  # Dynamo resumes before this
+        new.tensor_type, new.patches = self.tensor_type, self.patches
         return new
     shape = property(lambda self: self.tensor_shape)
 
@@ -103,6 +103,14 @@ assert rows_expanded("Linear", x[..., :48], stored("Q4_0", 20, 48, in_file=(30, 
 assert rows_expanded("Embedding", tokens, weight, max_norm=0.5) == [20]
 weight.patches = [torch.randn(20, 256) / 16]  # a LoRA
 assert rows_expanded("Linear", x, weight) == [20]
+
+layer = node.GGMLOps.Linear()
+layer.weight, layer.bias = stored("Q8_0", 20, 256), stored("F32", 20)
+block = lambda x: layer.forward_ggml_cast_weights(x.sin()).cos()
+node.expanded.clear()
+compiled = torch.compile(block)(x.cuda())
+assert node.expanded == []
+torch.testing.assert_close(compiled.cpu(), block(x))
 
 layer = node.GGMLOps.Linear()
 layer.weight = stored("Q4_0", 20, 256, in_file=(10, 256))

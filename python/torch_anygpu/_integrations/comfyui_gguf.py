@@ -17,8 +17,10 @@ async def _find_the_node(original: Function, *arguments: Any, **options: Any) ->
     result = await original(*arguments, **options)
     for name in sys.modules.keys() - before:
         if name.endswith(".ops") and "GGMLOps" in vars(sys.modules[name]):
-            around(name, "GGMLOps.Linear.forward_ggml_cast_weights", "input")(_linear)
-            around(name, "GGMLOps.Embedding.forward_ggml_cast_weights", "input", "out_dtype")(_embedding)
+            # Dynamo fails where it resumes inside the node's subclass of tensors.
+            linear, embedding = map(torch.compiler.disable, (_linear, _embedding))
+            around(name, "GGMLOps.Linear.forward_ggml_cast_weights", "input")(linear)
+            around(name, "GGMLOps.Embedding.forward_ggml_cast_weights", "input", "out_dtype")(embedding)
     return result
 
 

@@ -25,11 +25,11 @@ class Counters:
 
         self.inputs = frozenset(number for number, x in enumerate(inputs) if only_counts(x))
         assert isinstance(results, tuple | list)
-        arithmetic.output({number: copies[y] for number, y in enumerate(results) if y in integers})
+        arithmetic.output([(number, copies[y]) for number, y in enumerate(results) if y in integers])
         self._count = GraphModule({}, arithmetic).forward
 
     def update(self, results: list[Any], inputs: Sequence[Any]) -> None:
-        for number, value in self._count(*inputs).items():
+        for number, value in self._count(*inputs):
             results[number] = value
 
 

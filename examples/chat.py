@@ -30,6 +30,8 @@ if source.lower().endswith(".gguf"):
     if not Path(source).is_file():
         parser.error(f"there is no file {source}")
     source, loading["gguf_file"] = Path(source).parent, str(Path(source).absolute())
+elif not Path(source, "config.json").exists() and (file := next(Path(source).glob("*.gguf"), None)):
+    parser.error(f"name a file in that folder, such as {file}")
 tokenizer: Any = AutoTokenizer.from_pretrained(source, **loading)
 if tokenizer.chat_template is None:
     parser.error("this model has no chat template; choose one with Instruct or Chat in its name")

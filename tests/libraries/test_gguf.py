@@ -127,13 +127,13 @@ def test_offloading(tmp_path, architecture):
 
 
 @pytest.mark.filterwarnings("error:.*without replay")
-def test_generating_with_replay_and_then_lora(tmp_path):
+def test_generating_with_replay_and_then_lora(tmp_path, replays):
     model, reference = models(tmp_path, "llama")
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     whole = transformers.CompileConfig(fullgraph=True)
     got = model.generate(PROMPT.to(DEVICE), cache_implementation="static", compile_config=whole, **options)
     assert_same(got, reference.generate(PROMPT, **options))
-    assert hasattr(model, "_compiled_call")
+    assert replays
     checkpoints.assert_same_lora_gradients(model, reference)
 
 

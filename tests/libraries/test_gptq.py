@@ -70,13 +70,13 @@ def test_checkpoints(tmp_path, monkeypatch, method, bits, group, options):
 
 @pytest.mark.filterwarnings("error:.*without replay")
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_generating_with_replay(tmp_path, method):
+def test_generating_with_replay(tmp_path, method, replays):
     write(tmp_path, method, 4, 32, backend="auto")
     model, prompt = load(tmp_path, DEVICE), checkpoints.PROMPT.to(DEVICE)
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     want = model.generate(prompt, **options).cpu()
     assert_same(model.generate(prompt, cache_implementation="static", **options), want)
-    assert hasattr(model, "_compiled_call")
+    assert replays
 
 
 def test_a_group_out_of_range_is_refused(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import gc
 import warnings
 
@@ -133,14 +134,13 @@ def test_a_static_cache_stops_where_the_cpu_does_without_waiting_for_each_token(
 
 
 @pytest.mark.filterwarnings("error:.*without replay")
-def test_a_sliding_window_is_replayed_before_and_after_it_fills(monkeypatch):
+def test_a_sliding_window_is_replayed_before_and_after_it_fills(replays):
     torch.manual_seed(0)
     sizes = {"vocab_size": 28, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
     config = transformers.MistralConfig(
         **sizes, num_attention_heads=2, num_key_value_heads=1, sliding_window=14, initializer_range=0.5
     )
-    model, replays, replay = transformers.MistralForCausalLM(config), [], torch.anygpu.Graph.replay
-    monkeypatch.setattr(torch.anygpu.Graph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    model = transformers.MistralForCausalLM(config)
     options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
     want = model.generate(TOKENS, **options)
     assert_same(model.to(DEVICE).generate(TOKENS.to(DEVICE), cache_implementation="static", **options), want)
@@ -164,6 +164,23 @@ def test_a_static_cache_heeds_hooks_that_come_after_its_first_call():
         return found + generate()
 
     assert_same(answers(DEVICE), answers("cpu"), **CLOSE)
+
+
+def test_a_copy_of_a_model_that_has_generated_uses_its_own_weights(tmp_path, replays):
+    def generate(model):
+        options = {"max_new_tokens": 5, "eos_token_id": None, "cache_implementation": "static"}
+        return model.generate(TOKENS.to(model.device), **options)
+
+    model = tiny.llama(initializer_range=0.5).to(DEVICE)
+    generate(model)
+    torch.save(model, tmp_path / "whole.pt")
+    for other in copy.deepcopy(model), torch.load(tmp_path / "whole.pt", weights_only=False):
+        other.lm_head.weight.data.neg_()
+        replays.clear()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            got = generate(other)
+        assert replays
+        assert_same(got, generate(other.cpu()))
 
 
 def test_pipelines_take_the_device_unless_told_otherwise(saved):

@@ -40,6 +40,15 @@ def _replays_with_a_static_cache(original: Function, model: Any, *arguments: Any
     return original(_AsIfOnCuda(model) if compiles else model, *arguments, **options)
 
 
+@around("transformers.modeling_utils", "PreTrainedModel.get_compiled_call")
+def _keeps_no_compiled_call(original: Function, model: Any, *arguments: Any, **options: Any) -> Any:
+    """A copy of the model would get it too, and decode with this one's weights. Dynamo keeps the graphs."""
+    call = original(model, *arguments, **options)
+    if is_ours(model.device):
+        vars(model).pop("_compiled_call", None)
+    return call
+
+
 def _stops_a_step_late(original: Function, device: torch.device, *arguments: Any, **options: Any) -> Any:
     """The host then prepares each token's step while the GPU runs the one before."""
     return original(_AsIfOnCuda.device if is_ours(device) else device, *arguments, **options)

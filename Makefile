@@ -35,7 +35,7 @@ $(create_from) $<
 cp $< $@
 endef
 
-.PHONY: build demo test test-slow test-libraries test-gptq test-triton test-torch test-install npm npm-reference test-npm test-npm-slow sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
+.PHONY: build demo test test-slow test-web-examples test-libraries test-gptq test-triton test-torch test-install npm npm-reference test-npm test-npm-slow sanitize other-gpus platforms wheel conformance benchmark benchmark-web lint format clean
 
 build: $(ENVIRONMENT)/environment.yml
 	$(TOOLCHAIN) "$(BIN)/python" -m pip install --verbose --no-build-isolation \
@@ -67,7 +67,10 @@ test: build
 	ANYGPU_TEST_BUILD=$(BUILD) $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: build
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not example"
+
+test-web-examples: build
+	$(PYTEST) -m example
 
 site_packages = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 

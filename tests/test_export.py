@@ -271,6 +271,7 @@ def test_errors_in_the_browser_are_clear(page, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_digits_example_learns_and_reads_a_drawing(page, run_python, tmp_path):
     run_python("examples/digits_web.py", tmp_path)
     drawings = {

@@ -169,6 +169,7 @@ def test_shapes_that_javascript_cannot_tell_apart_are_refused(tmp_path, shapes, 
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_the_generation_example_gives_the_cpus_tokens(page, run_python, tmp_path):
     run_python("examples/generate_web.py", tmp_path, VK_INSTANCE_LAYERS="")
     prompt, name = "Zoë's café opens at 7, and", "distilbert/distilgpt2"

@@ -96,7 +96,7 @@ class Replaying:
         self._graph, self._device = graph, device
         self._kinds: dict[Hashable, _Kind] = {}
         self._patience, self._counters = _Patience(), Counters(graph.graph)
-        self._has_given_up = self._has_warned = False
+        self._has_given_up = False
         try:
             check_operations(graph)
         except RuntimeError as error:
@@ -116,8 +116,8 @@ class Replaying:
         except Exception as error:  # a capture runs nothing, and the plain call raises what is the caller's
             self._give_up(error)
             return None
-        if kind.moves >= _MOVES_BEFORE_A_WARNING:
-            self._warn("it changes an input that is another tensor at each call")
+        if kind.moves == _MOVES_BEFORE_A_WARNING:
+            _warn("it changes an input that is another tensor at each call")
         if capture is None or not capture.is_free_for(inputs):
             return None
         results = capture.replay(inputs)
@@ -142,9 +142,8 @@ class Replaying:
         self._has_given_up = True
         while self._kinds:
             self._kinds.popitem()[1].drop()
-        self._warn(reason)
+        _warn(reason)
 
-    def _warn(self, reason: object) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"torch.compile runs a function without replay on anygpu: {reason}", stacklevel=1)
+
+def _warn(reason: object) -> None:
+    warnings.warn(f"torch.compile runs a function without replay on anygpu: {reason}", stacklevel=1)

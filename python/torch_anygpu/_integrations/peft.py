@@ -26,6 +26,15 @@ def _unpack(original: Function, module: Any) -> Any:
     return module.unpacked() if isinstance(module, PackedLinear) else original(module)
 
 
+def _plain_name(name: str) -> str:
+    """Without what peft and `torch.compile` add to it."""
+    return name.replace("_orig_mod.", "").replace(".base_layer", "").removeprefix("base_model.model.")
+
+
+def _packed_layers_of(model: nn.Module) -> dict[str, PackedLayer]:
+    return {_plain_name(name): one for name, one in model.named_modules() if isinstance(one, PackedLayer)}
+
+
 def _needs_weight(config: Any, layer: PackedLayer) -> bool:
     if config.peft_type not in _ONLY_CALLING:
         return True
@@ -52,8 +61,7 @@ def _refuse_reading(original: Function, tuner: Any, peft_config: Any, model: Any
     """peft calls it for each target, with only the last part of the target's name."""
     original(tuner, peft_config, model, target_name)
     if tuner not in _packed_layers:
-        layers = ((name.replace(".base_layer", ""), layer) for name, layer in model.named_modules())
-        _packed_layers[tuner] = {name: layer for name, layer in layers if isinstance(layer, PackedLayer)}
+        _packed_layers[tuner] = _packed_layers_of(model)
     for name, layer in _packed_layers[tuner].items():
         is_read = name.rpartition(".")[2] == target_name and _needs_weight(peft_config, layer)
         if is_read or _targets_a_part(peft_config, name, layer):
@@ -77,18 +85,9 @@ def _refuse_merging(original: Function, module: Any, *arguments: Any, **options:
     return original(module, *arguments, **options)
 
 
-def _plain_name(name: str) -> str:
-    """Without what peft and `torch.compile` add to it."""
-    return name.replace("_orig_mod.", "").replace(".base_layer", "").removeprefix("base_model.model.")
-
-
 def _packed_weights(model: nn.Module) -> set[str]:
-    return {
-        _plain_name(f"{stem}.{name}")
-        for stem, layer in model.named_modules()
-        if isinstance(layer, PackedLayer)
-        for name in ("weight", *layer.parts())
-    }
+    layers = _packed_layers_of(model).items()
+    return {f"{stem}.{name}" for stem, layer in layers for name in ("weight", *layer.parts())}
 
 
 @around("peft.utils.save_and_load", "get_peft_model_state_dict", "model")

@@ -183,6 +183,25 @@ def test_scores_far_from_the_highest_so_far(kind):
         assert_same(got.double(), want, rtol=1e-2, atol=1e-2 * want.nan_to_num().abs().max().item())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_where_a_huge_number_lowers_all_of_a_querys_keys(dtype):
+    sampler = Sampler(f"lowered {dtype}")
+    for lowest in -1e9, -1e12, torch.finfo(dtype).min:
+        queries, keys = sampler.choices([7, 70, 130], k=2)
+        shapes = [2, 2, queries, 24], [2, 2, keys, 24]
+        tensors = [sampler.tensor(shapes[i], dtype) / 2 for i in (0, 1, 1, 0)]
+        mask = torch.zeros(2, 1, queries, keys, dtype=dtype)
+        mask[1, :, -1] = mask[0, :, 2] = lowest
+        mask[0, :, 2, :3] = -torch.inf
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            expected = results("cpu", torch.float32, tensors, mask)
+        actual = results(DEVICE, dtype, tensors, mask)
+        assert "Overrideable" in actual[0].grad_fn.name()
+        assert_same(
+            [x.float() for x in actual], list(expected), rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype]
+        )
+
+
 @pytest.mark.parametrize(("dtype", "features"), [(torch.float32, 320), (torch.float64, 8)], ids=str)
 def test_wide_and_float64_heads_stay_interleaved(dtype, features):
     def attend(q, k, v, mask):

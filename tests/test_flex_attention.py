@@ -65,6 +65,18 @@ def heads(queries=70, keys=70, dtype=torch.float32, learns=True):
     ]
 
 
+def test_gradients_where_a_score_function_lowers_all_of_a_querys_keys():
+    *sequences, upstream = *heads(), torch.randn(2, 2, 70, 16)
+    shifts = torch.zeros(70).index_fill(0, torch.tensor([3, 69]), -1e9)
+
+    def gradients(device, attend):
+        *inputs, shift = leaves = [x.detach().to(device).requires_grad_() for x in (*sequences, shifts)]
+        out = attend(*inputs, lambda score, b, h, i, j: score + shift[i], window)[0]
+        return torch.autograd.grad(out, leaves, upstream.to(device))
+
+    assert_same(gradients(DEVICE, fused), gradients("cpu", unfused), rtol=2e-4, atol=2e-4)
+
+
 def window(b, h, i, j):
     return (i >= j) & (i - j < 40)
 

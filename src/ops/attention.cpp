@@ -100,6 +100,48 @@ struct Problem : Attention {
   std::optional<BlockTable> blocks;
 };
 
+// Rounding has taken a noticeable part of its total's logarithm, or all of it, as under a mask of -1e9.
+Value is_coarse(Value log_sum) {
+  return !magnitude_below(log_sum, 12) && !is_inf(log_sum) && !is_nan(log_sum);
+}
+
+// From a coarse log-sum, all of a query's probabilities are off by one factor. This finds those denominators
+// again, and gives each query the inverse factor. `room` is scratch of the output's size.
+Array corrections(Attention again, const Array& log_sums, const Array& room) {
+  Launcher& launcher = log_sums.launcher();
+  const Array pairs = empty(launcher, {again.batches, again.heads, again.queries, 2}, DType::F32),
+              factors = empty_like(log_sums);
+  again.output = room.view(), again.log_sums = pairs.view();
+  Operands& operands = again.functions.operands;
+  // In WGSL, what is loaded may not decide whether a group reaches a barrier.
+  if (!launcher.target().is_web) {
+    again.functions.key_range = [sums = operands.table(log_sums.view()),
+                                 heads = operands.add(Operand::word(again.heads)),
+                                 queries = operands.add(Operand::word(again.queries)),
+                                 keys = operands.add(Operand::word(again.keys))](
+                                    Value batch, Value head, Value first_query, Value last_query) {
+      Variable end(u32(0));
+      loop(first_query, last_query + 1, 1, [&](Value query) {
+        const Value log_sum = sums.load((batch * heads + head) * queries + min(query, last_query));
+        end = select(is_coarse(log_sum), keys, end);
+      });
+      return Values{u32(0), end};
+    };
+  }
+  attend_with_totals(launcher, again);
+  Domain each(factors);
+  each.map({factors}, [log_sum = each.element(log_sums), maximum = each.element(pairs.select(3, 0)),
+                       total = each.element(pairs.select(3, 1))] {
+    return select(is_coarse(log_sum), exp(log_sum - maximum) / total, 1);
+  });
+  return factors;
+}
+
+void multiply(const Array& out, const Array& array, const Array& factors) {
+  Domain each(out);
+  each.map({out}, [x = each.element(array), factor = each.element(factors)] { return x * factor; });
+}
+
 }  // namespace
 
 void attend_with(AttentionFunctions functions, const AttentionResults& results,
@@ -118,14 +160,21 @@ void attend_backward_with(AttentionFunctions functions, const AttentionGradients
                           const AttentionResults& upstream, const AttentionResults& results,
                           const DotProductAttention& inputs) {
   Problem problem(inputs, std::move(functions));
-  const Array sums = contiguous(results.log_sums), grad = aligned(upstream.out, problem.features),
-              dots = empty_like(sums);
+  const Array sums = contiguous(results.log_sums), dots = empty_like(sums);
+  Array grad = aligned(upstream.out, problem.features), of_sums = upstream.log_sums;
+  // Only a bias or a score function makes scores huge. The gradients are linear in each query's upstream
+  // ones.
+  if (problem.functions.score) {
+    const Array corrected = empty_like(grad), factors = corrections(problem, sums, corrected);
+    multiply(corrected, grad, factors.unflatten(2, problem.queries, 1));
+    grad = corrected;
+    if (of_sums.exists()) multiply(of_sums = empty_like(sums), upstream.log_sums, factors);
+  }
   dot(dots, results.out, grad.slice(3, 0, results.out.size(3)), only_axis(3));
   // The log-sum's derivative by a score is its probability, so dS = P (dP - D) only needs another D.
-  if (upstream.log_sums.exists()) {
+  if (of_sums.exists()) {
     Domain each(dots);
-    each.map({dots},
-             [dot = each.element(dots), more = each.element(upstream.log_sums)] { return dot - more; });
+    each.map({dots}, [dot = each.element(dots), more = each.element(of_sums)] { return dot - more; });
   }
   problem.skip_hidden_blocks(inputs.bias, {inputs.query, inputs.key, inputs.value, grad, dots});
   const Array queries = room_for(gradients.of_query, problem.features),

@@ -56,6 +56,7 @@ void attend_in_splits(Launcher& launcher, const Attention& attention, const Atte
   Attention parts = attention;
   parts.output = outputs.view;
   parts.log_sums = denominators.view;
+  parts.keeps_totals = true;
   for (uint32_t feature = 0; feature < attention.features; feature += schedule.held)
     attend_forward(launcher, parts, schedule, {0, attention.keys, feature});
   join_splits(launcher, attention, parts, schedule.splits);
@@ -87,6 +88,7 @@ void attend_in_spans(Launcher& launcher, const Attention& attention, AttentionPa
   const Scratch denominators(launcher, DType::F32, 2 * rows, {});
   Attention running = attention;
   running.log_sums = denominators.view;
+  running.keeps_totals = true;
   launch_spans(launcher, running, pass, schedule, size);
   Operands operands;
   const auto join = [pairs = operands.table(denominators.view), pair = operands.add(Operand::position({2}))] {
@@ -134,6 +136,14 @@ SmallVector<View*, 2> results_of(Attention& attention, AttentionPass pass) {
 void attend(Launcher& launcher, const Attention& attention) {
   for (const auto& [pass, schedule] : launcher.schedule(attention, false))
     attend(launcher, attention, pass, schedule);
+}
+
+void attend_with_totals(Launcher& launcher, Attention attention) {
+  constexpr AttentionPass kPass = AttentionPass::Output;
+  attention.keeps_totals = true;
+  AttentionSchedule schedule = choose(launcher.target(), attention, kPass);
+  schedule.splits = 1;
+  launch_spans(launcher, attention, kPass, schedule, longest_span(attention, kPass, schedule));
 }
 
 void attend_backward(Launcher& launcher, const Attention& attention) {

@@ -49,6 +49,7 @@ struct Attention {
   // The logarithm of each softmax's denominator, as dense float32 over (batch, head, query). A query that
   // sees no key has an output of zeros, and infinity here.
   View log_sums;
+  bool keeps_totals = false;  // whether each of those is a pair (maximum, total) instead
   // If given, words laid out as log_sums. Each is raised to the `peak_word` of its query's highest score.
   View peaks;
 
@@ -122,5 +123,7 @@ std::string describe(const AttentionSchedule& schedule);
 // These have the launcher choose, and run: one for `output` and `log_sums`, and one for the three gradients.
 void attend(Launcher& launcher, const Attention& attention);
 void attend_backward(Launcher& launcher, const Attention& attention);
+// As `attend`, but `log_sums` gets each denominator as a pair, which stands for exp(maximum) * total.
+void attend_with_totals(Launcher& launcher, Attention attention);
 
 }  // namespace anygpu::kernels

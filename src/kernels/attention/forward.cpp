@@ -138,7 +138,7 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
                                        ? keys_of_a_round
                                        : ceil_div(span.end - span.begin, keys_of_a_round) * schedule.columns),
               batches = launch.count(attention.batches);
-  const bool is_partial = launch.specialize(schedule.splits > 1 || span.end - span.begin < attention.keys);
+  const bool is_partial = launch.specialize(attention.keeps_totals);
   std::optional<Bound> peak_words;
   if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
 

@@ -111,6 +111,14 @@ def test_a_cpu_with_slow_16_bit_products_checks_in_float32_and_holds_no_gpu_back
     assert f"- {FLOAT16}, on anygpu: compared with the CPU only up to" in text
 
 
+def test_a_busy_cpu_is_left_behind_unless_there_is_no_time_to_grow(simulate):
+    def problem(seconds):
+        report = simulate(Model("anygpu", 1e-2), Model("cpu", 2e-5), seconds=seconds, only="sum")
+        return report["rows"]["sum"]["cells"]["cpu"]["problem"]
+
+    assert (problem(1), problem(1e-9)) == ("too slow", None)
+
+
 def test_sizes_keep_within_free_memory(simulate):
     small = Model("cuda", 1, free_mib=600)
     simulate(Model("anygpu", 1), small, Model("cpu", 1))
@@ -266,9 +274,12 @@ def test_ctrl_c_leaves_a_table_and_no_traceback():
 
 
 def test_bench_passes_on_this_machine(run_python):
-    done = run_python("-m", "torch_anygpu", "bench", "--json", "--seconds", "1", "--only", "sum")
+    """With no time to spend, all devices stay at the first size. With some, a busy CPU may be left behind."""
+    done = run_python("-m", "torch_anygpu", "bench", "--json", "--seconds", "1e-9", "--only", "sum")
     report = json.loads(done.stdout)
     assert report["devices"]["anygpu"]["name"] == torch.anygpu.get_device_name()
     (row,) = report["rows"]
-    assert row["name"] == "sum" and row["cells"]["anygpu"]["checked_at"]
-    assert row["cells"]["anygpu"]["calls"] >= 3 and row["cells"]["cpu"]["calls"] >= 1
+    ours, cpu = row["cells"]["anygpu"], row["cells"]["cpu"]
+    assert (ours["problem"], cpu["problem"]) == (None, None), row
+    assert row["name"] == "sum" and row["size"] == ours["checked_at"] == ROWS[NUMBERS["sum"]].sizes[0].label
+    assert ours["calls"] >= 3 and cpu["calls"] >= 1

@@ -9,7 +9,10 @@ import tiny
 import torch
 import transformers
 from checkpoints import CLOSE, load, logits, size, words
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationScheme
 from parity import DEVICE, assert_same
+from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 28, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_experts_per_tok": 2}
@@ -18,6 +21,12 @@ UP = "model.layers.0.mlp.up_proj"
 
 def llama():
     return tiny.llama(**SIZES, intermediate_size=64, attention_bias=True)
+
+
+def qwen_moe():
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(**SIZES, **HEADS, moe_intermediate_size=48, num_experts=4)
+    return transformers.Qwen3MoeForCausalLM(config)
 
 
 def mxfp4(folder):
@@ -57,8 +66,7 @@ def float8(folder, model, block, dtype=torch.float8_e4m3fn, **more):
 
 
 def test_float8_with_experts(tmp_path):
-    config = transformers.Qwen3MoeConfig(**SIZES, **HEADS, moe_intermediate_size=48, num_experts=4)
-    model, reference = float8(tmp_path, transformers.Qwen3MoeForCausalLM(config), [8, 16])
+    model, reference = float8(tmp_path, qwen_moe(), [8, 16])
     assert_same(logits(model), logits(reference), **CLOSE)
     assert size(model) < size(reference) / 2
     checkpoints.assert_survives_saving_and_moving(model, tmp_path)
@@ -150,7 +158,7 @@ def test_an_adapter_for_packed_experts_is_not_dropped_in_silence(tmp_path):
         peft.get_peft_model(mxfp4(tmp_path)[0], config)
 
 
-def compressed(folder, bits, group, symmetric, **more):
+def save_compressed(folder, model, bits, group, symmetric, **more):
     def pack(x):
         rows, groups = len(x), x.shape[1] // group if group else 1
         parts = {
@@ -163,7 +171,12 @@ def compressed(folder, bits, group, symmetric, **more):
     weights = {"num_bits": bits, "symmetric": symmetric, "strategy": "group" if group else "channel"}
     groups = {"all": {"targets": ["Linear"], "weights": weights | {"group_size": group}, **more}}
     config = {"format": "pack-quantized", "quantization_status": "compressed", "ignore": ["lm_head"]}
-    checkpoints.save(folder, llama(), pack, quant_method="compressed-tensors", config_groups=groups, **config)
+    checkpoints.save(folder, model, pack, quant_method="compressed-tensors", config_groups=groups, **config)
+    return groups["all"]
+
+
+def compressed(folder, *scheme, **more):
+    save_compressed(folder, llama(), *scheme, **more)
     return load(folder, DEVICE), load(folder, "cpu")
 
 
@@ -175,6 +188,47 @@ def test_compressed_tensors(tmp_path, bits, group, symmetric):
     checkpoints.assert_survives_saving_and_moving(model, tmp_path)
     if bits == 4:
         checkpoints.assert_same_lora_gradients(model, reference)
+
+
+def compressed_experts(folder, *scheme):
+    """transformers refuses experts with zero points, so the library expands each layer into a file of floats."""
+    plain, file = qwen_moe(), folder / "model.safetensors"
+    plain.config.save_pretrained(folder / "floats")
+    scheme = QuantizationScheme(**save_compressed(folder, plain, *scheme))
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    for stem in [name.removesuffix("weight_packed") for name in tensors if name.endswith("weight_packed")]:
+        parts = {name.removeprefix(stem): tensors.pop(name) for name in [*tensors] if name.startswith(stem)}
+        tensors[f"{stem}weight"] = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
+    save_file(tensors, folder / "floats" / file.name)
+    return load(folder, DEVICE), load(folder / "floats", "cpu")
+
+
+@pytest.mark.parametrize(("bits", "group", "symmetric"), [(4, 16, True), (8, None, False)])
+def test_compressed_experts(tmp_path, bits, group, symmetric):
+    model, reference = compressed_experts(tmp_path, bits, group, symmetric)
+    assert_same(logits(model), logits(reference), **CLOSE)
+    assert size(model) < size(reference) / 2
+    checkpoints.assert_survives_saving_and_moving(model, tmp_path)
+    saved, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "saved", tmp_path))
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+    if symmetric:
+        assert_same(logits(model), logits(load(tmp_path, "cpu")), **CLOSE)
+        with pytest.raises(ValueError, match=r"packed weight of model\.layers\.0\.mlp\.experts"):
+            peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+        checkpoints.assert_same_lora_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    "lost", ["experts.2.down_proj.weight_scale", "experts.3.", "up_proj.weight_zero_point"]
+)
+def test_compressed_experts_that_lack_a_part_are_refused(tmp_path, lost):
+    save_compressed(tmp_path, qwen_moe(), 4, 16, False)
+    file = tmp_path / "model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(file).items() if lost not in name}
+    file.unlink()
+    save_file(tensors, file)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes|conversion of the weights"):
+        load(tmp_path, DEVICE)
 
 
 def test_quantized_activations_take_the_librarys_way(tmp_path):
@@ -204,8 +258,9 @@ def test_a_new_head_is_floats_and_is_saved(tmp_path, write):
     assert_same(logits(load_classifier(tmp_path / "saved", device_map=DEVICE)), want.detach(), **CLOSE)
 
 
-def test_offloading_to_disk(tmp_path):
-    _, reference = compressed(tmp_path, 4, 16, False)
+@pytest.mark.parametrize("write", [compressed, compressed_experts])
+def test_offloading_to_disk(tmp_path, write):
+    _, reference = write(tmp_path, 4, 16, False)
     places = {"model.layers": "disk"} | dict.fromkeys(
         ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0
     )

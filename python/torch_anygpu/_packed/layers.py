@@ -1,6 +1,7 @@
 """The bases of layers that stand in a model where its library has none for the device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,14 +50,12 @@ class PackedLinear(PackedLayer, nn.Linear):
 class PackedExperts(PackedLayer):
     """Experts with a "gate_up_proj" and a "down_proj", called as transformers calls its own."""
 
-    def __init__(self, num_experts: int) -> None:
+    def __init__(self, plain: Any) -> None:
         super().__init__()
-        self.num_experts = num_experts
+        self.num_experts = len(plain.down_proj)
+        self.apply_gate = partial(type(plain)._apply_gate, plain)  # pickle cannot find the bound method
 
     def packed(self, projection: str) -> Weight:
-        raise NotImplementedError
-
-    def gated(self, gate_up: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _project(self, projection: str, x: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
@@ -69,7 +68,7 @@ class PackedExperts(PackedLayer):
         everyone = torch.arange(self.num_experts, device=owners.device)
         ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
         gate_up = self._project("gate_up_proj", hidden_states[order // choices], owners, ends)
-        results = self._project("down_proj", self.gated(gate_up), owners, ends)
+        results = self._project("down_proj", self.apply_gate(gate_up), owners, ends)
         by_token = torch.empty_like(results).index_copy(0, order, results).unflatten(0, (tokens, choices))
         total: Tensor = (by_token * top_k_weights.unsqueeze(-1)).sum(1)
         return total.to(hidden_states.dtype)

@@ -1,16 +1,48 @@
 """compressed-tensors' weights of 4 and 8 bits, which its first call of a model would expand."""
 
-from typing import Any
+import math
+import re
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
 from torch_anygpu._choice import is_in_device_map
-from torch_anygpu._integrations.checkpoints.loading import claim, is_only_called, new_heads
+from torch_anygpu._integrations.checkpoints.loading import (
+    are_plain_experts,
+    claim,
+    is_only_called,
+    new_heads,
+    stored_names,
+)
 from torch_anygpu._patching import Function, around
 
 _PARAMETERS = {"bias", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"}
+_EXPERTS_WEIGHT = re.compile(r"\.experts\.\d+\.\w+\.(weight|weight_packed)$")
+
+
+class _Scheme(NamedTuple):
+    bits: int
+    group: int | None  # of inputs that share a scale, if not all do
+    is_symmetric: bool
+
+
+def _scheme_of(theirs: Any) -> _Scheme | None:
+    """None for one that has no kernel."""
+    weights = theirs.weights
+    has_kernel = (
+        theirs.input_activations is None
+        and theirs.output_activations is None
+        and weights.type == "int"
+        and weights.num_bits in (4, 8)
+        and weights.strategy in ("group", "channel")
+    )
+    if not has_kernel:
+        return None
+    return _Scheme(
+        weights.num_bits, weights.group_size if weights.strategy == "group" else None, weights.symmetric
+    )
 
 
 def _decode(weight: _packed.Weight, rows: _packed.Rows) -> Tensor:
@@ -24,16 +56,18 @@ def _decode(weight: _packed.Weight, rows: _packed.Rows) -> Tensor:
     return codes * scales[rows][:, groups]
 
 
+def _weight(scheme: _Scheme, parts: list[Tensor | None], sizes: tuple[int, ...]) -> _packed.Weight:
+    return _packed.Weight(f"COMPRESSED{scheme.bits}", parts, sizes, (1, scheme.group or sizes[-1]), _decode)
+
+
 class CompressedLinear(_packed.PackedLinear):
     weight_packed: Tensor
     weight_scale: Tensor
     weight_zero_point: Tensor | None
 
-    def __init__(self, theirs: Any) -> None:
+    def __init__(self, theirs: Any, scheme: _Scheme) -> None:
         super().__init__(theirs.in_features, theirs.out_features, theirs.bias)
-        scheme = theirs.quantization_scheme.weights
-        self.format = f"COMPRESSED{scheme.num_bits}"
-        self.group = (1, scheme.group_size if scheme.strategy == "group" else self.in_features)
+        self.scheme = scheme
         self.register_parameter("weight_zero_point", None)
         for name, parameter in theirs.named_parameters():
             self.register_parameter(name, parameter)
@@ -45,21 +79,62 @@ class CompressedLinear(_packed.PackedLinear):
 
     def packed(self) -> _packed.Weight:
         parts = [self.weight_packed, self.weight_scale, self.weight_zero_point]
-        return _packed.Weight(self.format, parts, (self.out_features, self.in_features), self.group, _decode)
+        return _weight(self.scheme, parts, (self.out_features, self.in_features))
 
 
-def _can_pack(module: Any) -> bool:
-    scheme = module.quantization_scheme
-    return (
-        type(module) is nn.Linear
-        and hasattr(module, "weight_packed")
-        and module.state_dict().keys() <= _PARAMETERS
-        and scheme.input_activations is None
-        and scheme.output_activations is None
-        and scheme.weights.type == "int"
-        and scheme.weights.num_bits in (4, 8)
-        and scheme.weights.strategy in ("group", "channel")
-    )
+class CompressedExperts(_packed.PackedExperts):
+    """Its parameters have the names by which transformers stacks each part of the checkpoint's layers."""
+
+    def __init__(self, plain: Any, scheme: _Scheme) -> None:
+        super().__init__(plain)
+        self.scheme, self.sizes = scheme, {name: tuple(one.shape) for name, one in plain.named_parameters()}
+        for name, (count, rows, depth) in self.sizes.items():
+            groups, layers = math.ceil(depth / (scheme.group or depth)), 2 if name == "gate_up_proj" else 1
+            parts = {
+                "packed": ((rows, math.ceil(depth * scheme.bits / 32)), torch.int32),
+                "scale": ((rows, groups), plain.down_proj.dtype),
+                "shape": ((2 * layers,), torch.int64),
+            }
+            if not scheme.is_symmetric:
+                parts["zero_point"] = (rows * scheme.bits // 32, groups), torch.int32
+            for part, (shape, dtype) in parts.items():
+                empty = torch.empty(count, *shape, dtype=dtype, device="meta")
+                self.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+
+    def packed(self, projection: str) -> _packed.Weight:
+        parts = [getattr(self, f"{projection}_{part}", None) for part in ("packed", "scale", "zero_point")]
+        rows = [None if part is None else part.flatten(0, 1) for part in parts]
+        return _weight(self.scheme, rows, self.sizes[projection])
+
+
+def _linear_layers(model: Any) -> dict[str, nn.Module | None]:
+    """What stands for each quantized layer, or None for one that cannot stay packed."""
+    layers: dict[str, nn.Module | None] = {}
+    for name, layer in model.named_modules():
+        if getattr(layer, "quantization_scheme", None):
+            is_plain = type(layer) is nn.Linear and is_only_called(model, name)
+            is_packed = hasattr(layer, "weight_packed") and layer.state_dict().keys() <= _PARAMETERS
+            scheme = _scheme_of(layer.quantization_scheme) if is_plain and is_packed else None
+            layers[name] = CompressedLinear(layer, scheme) if scheme else None
+    return layers
+
+
+def _experts(model: Any, config: Any, files: list[str] | None) -> dict[str, nn.Module]:
+    """transformers expands any others while it loads them."""
+    from transformers.integrations.compressed_tensors import get_experts_scheme
+
+    experts = {name: one for name, one in model.named_modules() if are_plain_experts(one)}
+    if not experts:
+        return {}
+    stored = {found[1] for name in stored_names(files) if (found := _EXPERTS_WEIGHT.search(name))}
+    scheme = _scheme_of(get_experts_scheme(config)) if stored == {"weight_packed"} else None
+    if scheme is None:
+        return {}
+    # A word of zeros must not hold rows of two experts, or of a gate and its "up".
+    rows = {size for one in experts.values() for size in one.down_proj.shape[1:]}
+    if not scheme.is_symmetric and any(size * scheme.bits % 32 for size in rows):
+        return {}
+    return {name: CompressedExperts(one, scheme) for name, one in experts.items()}
 
 
 @around(
@@ -67,15 +142,15 @@ def _can_pack(module: Any) -> bool:
     "CompressedTensorsHfQuantizer._process_model_before_weight_loading",
     "model",
 )
-def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) -> None:
+def _our_layers(original: Function, quantizer: Any, model: Any, **options: Any) -> Any:
     """All layers or none: the library notes and saves only whether the whole model is expanded."""
-    config = quantizer.compressor.quantization_config
-    if config is not None and is_in_device_map(options.get("device_map")):
-        config.ignore = [*(config.ignore or ()), *new_heads(model, options.get("checkpoint_files"))]
+    config, files = quantizer.compressor.quantization_config, options.get("checkpoint_files")
+    if config is None or not is_in_device_map(options.get("device_map")):
+        return original(quantizer, model, **options)
+    config.ignore = [*(config.ignore or ()), *new_heads(model, files)]
     original(quantizer, model, **options)
-    layers = {name: one for name, one in model.named_modules() if getattr(one, "quantization_scheme", None)}
-    can_pack = all(_can_pack(layer) and is_only_called(model, name) for name, layer in layers.items())
-    if layers and can_pack and claim(quantizer, options.get("device_map")):
+    layers = _linear_layers(model) | _experts(model, config, files)
+    if layers and None not in layers.values() and claim(quantizer, options.get("device_map")):
         for name, layer in layers.items():
-            model.set_submodule(name, CompressedLinear(layer))
+            model.set_submodule(name, layer)
         quantizer.compressor.remove_decompression_hook(model)

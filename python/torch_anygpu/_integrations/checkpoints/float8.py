@@ -1,13 +1,18 @@
 """float8 weights with a scale for each block. As on the CPU, activations are not quantized."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import PACKING, claim, is_only_called, new_heads
+from torch_anygpu._integrations.checkpoints.loading import (
+    PACKING,
+    are_plain_experts,
+    claim,
+    is_only_called,
+    new_heads,
+)
 from torch_anygpu._patching import Function, around
 
 _QUANTIZER = "transformers.quantizers.quantizer_finegrained_fp8"
@@ -46,17 +51,12 @@ class Float8Linear(_packed.PackedLinear):
 
 class Float8Experts(_packed.PackedExperts):
     def __init__(self, theirs: Any, plain: Any) -> None:
-        super().__init__(theirs.num_experts)
+        super().__init__(plain)
         self.block_size = tuple(theirs.block_size)
-        self.apply_gate = partial(type(plain)._apply_gate, plain)  # pickle cannot find the bound method
         _adopt(self, theirs)
 
     def packed(self, projection: str) -> _packed.Weight:
         return _weight(getattr(self, projection), getattr(self, f"{projection}_scale_inv"), self.block_size)
-
-    def gated(self, gate_up: Tensor) -> Tensor:
-        result: Tensor = self.apply_gate(gate_up)
-        return result
 
 
 def _can_pack(model: Any, name: str, module: Any, block_rows: int) -> bool:
@@ -65,11 +65,7 @@ def _can_pack(model: Any, name: str, module: Any, block_rows: int) -> bool:
             type(module) is nn.Linear and is_only_called(model, name)
         )
     # A block must not hold rows of two experts, or of a gate and its "up".
-    return (
-        {own for own, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
-        and not getattr(module, "is_transposed", True)
-        and all(size % block_rows == 0 for size in module.down_proj.shape[1:])
-    )
+    return are_plain_experts(module) and all(size % block_rows == 0 for size in module.down_proj.shape[1:])
 
 
 @around(_QUANTIZER, "FineGrainedFP8HfQuantizer.validate_environment")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import is_only_called
+from torch_anygpu._integrations.checkpoints.loading import are_plain_experts, is_only_called
 
 
 class Blocks(NamedTuple):
@@ -77,8 +77,7 @@ class GgufEmbedding(_packed.PackedLayer, nn.Embedding):
 
 class GgufExperts(_packed.PackedExperts):
     def __init__(self, gate_up: Blocks, down: Blocks, plain: Any) -> None:
-        super().__init__(len(plain.down_proj))
-        self.act_fn = plain.act_fn
+        super().__init__(plain)
         self.gate_up_proj = gate_up.empty(*plain.gate_up_proj.shape)
         self.down_proj = down.empty(*plain.down_proj.shape)
         self.kinds = {"gate_up_proj": gate_up.kind, "down_proj": down.kind}
@@ -86,11 +85,6 @@ class GgufExperts(_packed.PackedExperts):
 
     def packed(self, projection: str) -> _packed.Weight:
         return _weight(self.kinds[projection], getattr(self, projection), self.depths[projection])
-
-    def gated(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        result: Tensor = self.act_fn(gate) * up
-        return result
 
 
 def _layer_for(module: Any, name: str, plan: dict[str, Blocks]) -> nn.Module | None:
@@ -104,9 +98,8 @@ def _layer_for(module: Any, name: str, plan: dict[str, Blocks]) -> nn.Module | N
         is_scaled = kind.endswith("ScaledWordEmbedding") and hasattr(module, "scalar_embed_scale")
         if (type(module) is nn.Embedding or is_scaled) and module.max_norm is None:
             return GgufEmbedding(blocks, module)
-    elif (gate_up := plan.get(f"{name}.gate_up_proj")) and (down := plan.get(f"{name}.down_proj")):
-        is_plain = getattr(getattr(module, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
-        if is_plain and len(list(module.parameters())) == 2 and not module.is_transposed:
+    elif are_plain_experts(module):
+        if (gate_up := plan.get(f"{name}.gate_up_proj")) and (down := plan.get(f"{name}.down_proj")):
             return GgufExperts(gate_up, down, module)
     return None
 

@@ -55,13 +55,26 @@ def is_only_called(model: nn.Module, name: str) -> bool:
     return not any(last in names for names in map(_weights_read_by, map(type, owners)))
 
 
-def new_heads(model: Any, files: list[str] | None) -> list[str]:
-    """A task's layers that the checkpoint lacks, such as a classifier's. They are floats, to be trained."""
+def are_plain_experts(module: nn.Module) -> bool:
+    """Whether they are transformers' own, and do nothing but two products with a gate between them."""
+    return (
+        getattr(module, "is_transposed", None) is False
+        and not getattr(module, "has_post_expert_norm", False)
+        and module.state_dict().keys() == {"gate_up_proj", "down_proj"}
+    )
+
+
+def stored_names(files: list[str] | None) -> list[str]:
     from transformers.modeling_utils import load_state_dict
 
+    return [name for file in files or () for name in load_state_dict(file, map_location="meta")]
+
+
+def new_heads(model: Any, files: list[str] | None) -> list[str]:
+    """A task's layers that the checkpoint lacks, such as a classifier's. They are floats, to be trained."""
     stored = {*model.base_model.modules(), model.get_output_embeddings()}
     heads = [name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one not in stored]
     if not heads or not files:
         return []
-    keys = [f".{key}" for file in files for key in load_state_dict(file, map_location="meta")]
+    keys = [f".{key}" for key in stored_names(files)]
     return [name for name in heads if not any(f".{name}." in key for key in keys)]

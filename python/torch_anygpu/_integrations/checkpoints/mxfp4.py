@@ -24,8 +24,7 @@ class Mxfp4Experts(_packed.PackedExperts):
     """Its parameters have the checkpoint's names and shapes, so they load and save as they are."""
 
     def __init__(self, plain: Any) -> None:
-        super().__init__(plain.num_experts)
-        self.apply_gate = plain._apply_gate
+        super().__init__(plain)
         for name in "gate_up_proj", "down_proj":
             count, depth, rows = getattr(plain, name).shape
             for part, inner in ("blocks", [_BLOCK // 2]), ("scales", []):
@@ -37,10 +36,6 @@ class Mxfp4Experts(_packed.PackedExperts):
         blocks, scales = getattr(self, f"{projection}_blocks"), getattr(self, f"{projection}_scales")
         count, rows, across = scales.shape
         return _packed.Weight("MXFP4", [blocks, scales], (count, rows, across * _BLOCK), (), _decode)
-
-    def gated(self, gate_up: Tensor) -> Tensor:
-        result: Tensor = self.apply_gate(gate_up)
-        return result
 
 
 @around(_QUANTIZER, "Mxfp4HfQuantizer.validate_environment")

@@ -61,6 +61,8 @@ def grouped_integers(sampler, name, group, shuffles=False):
         order = [0, 2, 4, 6, 1, 3, 5, 7] if name == "AWQ4" else None
         words = packed_along(codes.T, 1, 4, order) if order else packed_along(codes.T, 0, bits)
         parts = [words, scales.T.contiguous(), packed_along(zeros.T, 1, bits, order)]
+        if "V1" in name:
+            parts[2] -= packed_along(torch.ones_like(zeros.T), 1, bits)
     parts.append(listed.int() if shuffles else None)
     return parts, [1, group], scales.float()[:, listed] * (codes - zeros[:, listed])
 

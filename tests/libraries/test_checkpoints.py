@@ -191,7 +191,7 @@ def test_compressed_tensors(tmp_path, bits, group, symmetric):
 
 
 def compressed_experts(folder, *scheme):
-    """transformers refuses experts with zero points, so the library expands each layer into a file of floats."""
+    """transformers refuses experts with zero points, so the library expands them into a file of floats."""
     plain, file = qwen_moe(), folder / "model.safetensors"
     plain.config.save_pretrained(folder / "floats")
     scheme = QuantizationScheme(**save_compressed(folder, plain, *scheme))
@@ -227,7 +227,17 @@ def test_compressed_experts_that_lack_a_part_are_refused(tmp_path, lost):
     tensors = {name: x.clone() for name, x in load_file(file).items() if lost not in name}
     file.unlink()
     save_file(tensors, file)
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes|conversion of the weights"):
+    with pytest.raises(RuntimeError, match=r"ignore_mismatched_sizes|conversion of the weights"):
+        load(tmp_path, DEVICE)
+
+
+def test_zero_points_that_the_config_denies_are_refused(tmp_path):
+    save_compressed(tmp_path, llama(), 4, 16, False)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"symmetric": false', '"symmetric": true'))
+    with pytest.raises(
+        ValueError, match="weight_zero_point, which its quantization config does not describe"
+    ):
         load(tmp_path, DEVICE)
 
 

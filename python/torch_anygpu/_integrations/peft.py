@@ -1,5 +1,6 @@
 """peft loads adapters on any accelerator, even for a model on the CPU, and takes codes for floats."""
 
+import re
 import weakref
 from typing import Any
 
@@ -48,7 +49,7 @@ def _needs_weight(config: Any, layer: PackedLayer) -> bool:
 
 def _targets_a_part(config: Any, name: str, layer: PackedLayer) -> bool:
     return any(
-        f".{name}.{part.removesuffix('_blocks').removesuffix('_packed')}".endswith(f".{target}")
+        f".{name}.{re.sub('_(blocks|packed|qweight)$', '', part)}".endswith(f".{target}")
         for target in getattr(config, "target_parameters", None) or ()
         for part in layer.parts()
     )

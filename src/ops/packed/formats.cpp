@@ -188,18 +188,22 @@ struct Integers {
   Value at(Value row, Value column) const {
     const uint32_t count = 32 / bits;
     if (along == Along::Columns) return field(words.at(row, column / count), column % count, bits);
-    return field(words.at(row / count, column),
+    const Value word = words.at(row / count, column);
+    return field(is_less_one ? word + UINT32_MAX / ((1U << bits) - 1) : word,
                  along == Along::Rows ? row % count : row % 8 / 2 + row % 2 * 4, bits);
   }
 
   Reader::Grid words;
   Along along;
   uint8_t bits;
+  // The zeros of GPTQ's first format. GPTQModel subtracts from whole words, so the ones are added with
+  // carries.
+  bool is_less_one;
 };
 
 // scale * (code - zero), from words, scales, packed zeros and each input's group. Without zeros, the middle
 // code is zero. Without the groups, they are runs of inputs.
-template <uint8_t bits, Integers::Along along, bool is_transposed>
+template <uint8_t bits, Integers::Along along, bool is_transposed, bool is_gptq_v1 = false>
 PackedMatrix grouped_integers(Reader& reader) {
   using enum Integers::Along;
   const int64_t rows = reader.parts.rows, depth = reader.parts.depth,
@@ -207,7 +211,8 @@ PackedMatrix grouped_integers(Reader& reader) {
   const auto integers = [&](size_t number, const std::string& name, int64_t columns, Integers::Along order) {
     const Dims shape = {ceil_div(rows, order == Columns ? 1 : 32 / bits),
                         ceil_div(columns, order == Columns ? 32 / bits : 1)};
-    return Integers{reader.grid(reader.words(number, name), name, shape, is_transposed), order, bits};
+    return Integers{reader.grid(reader.words(number, name), name, shape, is_transposed), order, bits,
+                    is_gptq_v1 && order == Rows};
   };
   const auto weight =
       [codes = integers(0, "words", depth, along),
@@ -264,6 +269,9 @@ constexpr std::array kFormats = {
     PackedFormat{"GPTQ2", grouped_integers<2, Integers::Along::Columns, true>},
     PackedFormat{"GPTQ4", grouped_integers<4, Integers::Along::Columns, true>},
     PackedFormat{"GPTQ8", grouped_integers<8, Integers::Along::Columns, true>},
+    PackedFormat{"GPTQ_V1_2", grouped_integers<2, Integers::Along::Columns, true, true>},
+    PackedFormat{"GPTQ_V1_4", grouped_integers<4, Integers::Along::Columns, true, true>},
+    PackedFormat{"GPTQ_V1_8", grouped_integers<8, Integers::Along::Columns, true, true>},
     PackedFormat{"AWQ4", grouped_integers<4, Integers::Along::AwqRows, true>},
     PackedFormat{"COMPRESSED4", grouped_integers<4, Integers::Along::Columns, false>},
     PackedFormat{"COMPRESSED8", grouped_integers<8, Integers::Along::Columns, false>},

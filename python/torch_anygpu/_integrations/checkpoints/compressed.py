@@ -14,7 +14,7 @@ from torch_anygpu._integrations.checkpoints.loading import (
     claim,
     is_only_called,
     new_heads,
-    stored_names,
+    stored_tensors,
 )
 from torch_anygpu._patching import Function, around
 
@@ -126,7 +126,7 @@ def _experts(model: Any, config: Any, files: list[str] | None) -> dict[str, nn.M
     experts = {name: one for name, one in model.named_modules() if are_plain_experts(one)}
     if not experts:
         return {}
-    stored = {found[1] for name in stored_names(files) if (found := _EXPERTS_WEIGHT.search(name))}
+    stored = {found[1] for name in stored_tensors(files) if (found := _EXPERTS_WEIGHT.search(name))}
     scheme = _scheme_of(get_experts_scheme(config)) if stored == {"weight_packed"} else None
     if scheme is None:
         return {}

@@ -6,10 +6,10 @@ import re
 import weakref
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_anygpu._choice import is_in_device_map
-from torch_anygpu._patching import Function, around, replace
+from torch_anygpu._patching import replace
 
 # The quantizers whose weights stay packed. Any other does what it does without anygpu.
 PACKING: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -20,13 +20,6 @@ def claim(quantizer: Any, device_map: Any) -> bool:
     if quantizer.pre_quantized and not is_expanded and is_in_device_map(device_map):
         PACKING.add(quantizer)
     return quantizer in PACKING
-
-
-@around("transformers.quantizers.quantizer_awq", "AwqQuantizer.validate_environment")
-@around("transformers.quantizers.quantizer_gptq", "GptqHfQuantizer.validate_environment")
-def _claim_gptqmodels(original: Function, quantizer: Any, *arguments: Any, **options: Any) -> Any:
-    claim(quantizer, options.get("device_map"))
-    return original(quantizer, *arguments, **options)
 
 
 @replace("transformers.quantizers.base", "HfQuantizer.is_compileable")
@@ -64,10 +57,11 @@ def are_plain_experts(module: nn.Module) -> bool:
     )
 
 
-def stored_names(files: list[str] | None) -> list[str]:
+def stored_tensors(files: list[str] | None) -> dict[str, Tensor]:
+    """Without their data."""
     from transformers.modeling_utils import load_state_dict
 
-    return [name for file in files or () for name in load_state_dict(file, map_location="meta")]
+    return {name: x for file in files or () for name, x in load_state_dict(file, map_location="meta").items()}
 
 
 def new_heads(model: Any, files: list[str] | None) -> list[str]:
@@ -76,5 +70,5 @@ def new_heads(model: Any, files: list[str] | None) -> list[str]:
     heads = [name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one not in stored]
     if not heads or not files:
         return []
-    keys = [f".{key}" for key in stored_names(files)]
+    keys = [f".{key}" for key in stored_tensors(files)]
     return [name for name in heads if not any(f".{name}." in key for key in keys)]

@@ -13,13 +13,28 @@ _MODELS = "transformers.modeling_utils"
 
 
 def _parts(model: nn.Module) -> dict[str, Tensor]:
-    parts: dict[str, Tensor] = {}
+    layers = {stem: layer for stem, layer in model.named_modules() if isinstance(layer, PackedLayer)}
+    return {f"{stem}.{name}": part for stem, layer in layers.items() for name, part in layer.parts().items()}
+
+
+def _refuse_leftovers(model: Any, unexpected: set[str], lacking: set[str]) -> None:
+    """A model for another task rightly leaves some tensors unread, but none that its own weights need."""
+    for name, _ in model.named_parameters():
+        if f"{name}_scale_inv" in unexpected:
+            raise ValueError(f"The checkpoint has scales for {name}, which is not packed. {HOW_TO_EXPAND}")
     for stem, layer in model.named_modules():
         if isinstance(layer, PackedLayer):
-            parts |= {f"{stem}.{name}": part for name, part in layer.parts().items()}
-        elif hasattr(layer, "qweight"):  # GPTQModel's
-            parts |= {f"{stem}.{name}": part for name, part in layer.named_buffers() if name != "bias"}
-    return parts
+            for name in {f"{stem}.weight_zero_point", f"{stem}.weight_g_idx"} & unexpected:
+                raise ValueError(
+                    f"The checkpoint has {name}, which its quantization config does not describe."
+                )
+    unread = [name for name in unexpected if name.endswith(".qweight")]
+    body = set(model.base_model.parameters())
+    drawn = [name for name, parameter in model.named_parameters() if name in lacking and parameter in body]
+    if unread and drawn:
+        raise ValueError(
+            f"The checkpoint has no {drawn[0]}, and the model has no place for its {min(unread)}."
+        )
 
 
 @around(_MODELS, "PreTrainedModel._finalize_model_loading", "model", "load_config", "loading_info")
@@ -36,9 +51,7 @@ def _refuse_gaps(original: Function, model: Any, load_config: Any, loading_info:
             f"The checkpoint has no {names[0]} of shape {list(parts[names[0]].shape)}. It is damaged, or its "
             "quantization config does not describe it."
         )
-    for name, _ in model.named_parameters():
-        if f"{name}_scale_inv" in report.unexpected_keys:
-            raise ValueError(f"The checkpoint has scales for {name}, which is not packed. {HOW_TO_EXPAND}")
+    _refuse_leftovers(model, report.unexpected_keys, lacking)
     for part in parts.values():
         vars(part)["_is_hf_initialized"] = True  # or it would draw floats for one that stays on disk
     return original(model, load_config, loading_info)

@@ -1,0 +1,32 @@
+"""GPTQ and AWQ. GPTQModel's layers are not offloaded, leave experts out, and change what they load."""
+
+from typing import Any
+
+from torch_anygpu._choice import is_in_device_map
+from torch_anygpu._integrations.checkpoints.loading import PACKING
+from torch_anygpu._patching import Function, around
+
+
+@around("transformers.quantizers.auto", "get_hf_quantizer", "config", "quantization_config", "device_map")
+def _our_quantizer(
+    original: Function,
+    config: Any,
+    quantization_config: Any,
+    device_map: Any,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    owners = config, config.get_text_config(decoder=True)
+    stored = next(
+        (dict(one.quantization_config) for one in owners if getattr(one, "quantization_config", None)), {}
+    )
+    method = stored.get("quant_method")
+    is_asked_for = getattr(quantization_config, "quant_method", method) == method
+    if method not in ("gptq", "awq") or not is_asked_for or not is_in_device_map(device_map):
+        return original(config, quantization_config, device_map, *arguments, **options)
+    from torch_anygpu._integrations.checkpoints.gptq_quantizer import GptqQuantizer
+
+    quantizer = GptqQuantizer(stored)
+    PACKING.add(quantizer)
+    config.quantization_config = quantizer.quantization_config
+    return quantizer, config, device_map

@@ -72,6 +72,16 @@ def assert_survives_saving_and_moving(model, folder, **tolerance):
     model.to(DEVICE)
 
 
+def assert_experts_keep_their_names(model, folder):
+    for saved, options in (model.model, {}), (model, {"save_original_format": False}):
+        with pytest.raises(ValueError, match="whole model, in its original format"):
+            saved.save_pretrained(folder / "refused", **options)
+    model.config.save_pretrained(folder / "by hand")
+    torch.save(model.state_dict(), folder / "by hand" / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"has no .*experts.*no place for"):
+        load(folder / "by hand", DEVICE)
+
+
 def assert_needs(folder, name):
     """The checkpoint is refused if that tensor is short or missing."""
     file = folder / "model.safetensors"

@@ -211,6 +211,7 @@ def test_compressed_experts(tmp_path, bits, group, symmetric):
     checkpoints.assert_survives_saving_and_moving(model, tmp_path)
     saved, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "saved", tmp_path))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
+    checkpoints.assert_experts_keep_their_names(model, tmp_path)
     if symmetric:
         assert_same(logits(model), logits(load(tmp_path, "cpu")), **CLOSE)
         with pytest.raises(ValueError, match=r"packed weight of model\.layers\.0\.mlp\.experts"):

@@ -169,6 +169,39 @@ def test_experts(tmp_path, name, method, options):
     checkpoints.assert_same_lora_gradients(model, reference)
 
 
+def test_experts_that_another_library_has_made_layers(tmp_path, monkeypatch):
+    """`GPTQModel.load` does that to the class."""
+    module = transformers.models.qwen3_moe.modeling_qwen3_moe
+
+    class Layers(torch.nn.ModuleList):
+        def __init__(self, config):
+            super().__init__(module.Qwen3MoeMLP(config) for _ in range(config.num_experts))
+
+        def forward(self, x, chosen, weights):
+            return sum(
+                one(x) * (weights * (chosen == at)).sum(1, keepdim=True) for at, one in enumerate(self)
+            )
+
+    want = logits(write(tmp_path, mixture()))
+    monkeypatch.setattr(module, "Qwen3MoeExperts", Layers)
+    monkeypatch.delattr(module.Qwen3MoePreTrainedModel, "_init_weights")
+    assert_same(logits(load(tmp_path, DEVICE)), want, **CLOSE)
+
+
+def test_experts_are_not_lost_under_names_that_no_loader_knows(tmp_path):
+    write(tmp_path, mixture())
+    checkpoints.assert_experts_keep_their_names(load(tmp_path, DEVICE), tmp_path)
+
+
+def test_a_config_as_other_tools_write_it(tmp_path):
+    options = {"quant_method": "GPTQ", "dataset": "pile", "modules_in_block_to_quantize": [["mlp.up_proj"]]}
+    reference = write(tmp_path, llama(), **options)
+    assert_same(logits(load(tmp_path, DEVICE)), logits(reference), **CLOSE)
+    reference.config.save_pretrained(tmp_path)  # AutoGPTQ once kept its settings in another file
+    with pytest.raises(ValueError, match="quantization_config in config"):
+        load(tmp_path, DEVICE)
+
+
 def test_layers_with_settings_of_their_own(tmp_path):
     special = {"lm_head": (4, 16), "down_proj": (8, 32), "o_proj": None}
     dynamic = {"+:.*down_proj": {"bits": 8, "group_size": 32}, "-:.*o_proj": {}}
@@ -201,6 +234,9 @@ def test_offloading(tmp_path, build, place):
     model = load(tmp_path, places | {"model.layers": place}, offload_folder=tmp_path / "rest")
     assert_same(logits(model), logits(reference), **CLOSE)
     assert all(x.is_meta for x in model.model.layers.state_dict().values())
+    with pytest.warns(UserWarning, match="offloaded modules"):
+        model.save_pretrained(tmp_path / "saved")
+    assert_same(logits(load(tmp_path / "saved", DEVICE)), logits(reference), **CLOSE)
 
 
 def test_loading_other_tensors_changes_the_order(tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch_anygpu._packed.functions import experts, linear, unpacked
 from torch_anygpu._packed.weight import Weight
 
-HOW_TO_EXPAND = "Load the model with dequantize=True in its quantization config."
+HOW_TO_EXPAND = "Load the model with dequantize=True in its quantization config, unless it is GPTQ or AWQ."
 
 
 class PackedLayer(nn.Module):
@@ -49,6 +49,8 @@ class PackedLinear(PackedLayer, nn.Linear):
 
 class PackedExperts(PackedLayer):
     """Experts with a "gate_up_proj" and a "down_proj", called as transformers calls its own."""
+
+    has_own_names = False  # for its parameters, which mean nothing in a checkpoint
 
     def __init__(self, plain: Any) -> None:
         super().__init__()

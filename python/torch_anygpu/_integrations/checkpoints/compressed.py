@@ -85,6 +85,8 @@ class CompressedLinear(_packed.PackedLinear):
 class CompressedExperts(_packed.PackedExperts):
     """Its parameters have the names by which transformers stacks each part of the checkpoint's layers."""
 
+    has_own_names = True
+
     def __init__(self, plain: Any, scheme: _Scheme) -> None:
         super().__init__(plain)
         self.scheme, self.sizes = scheme, {name: tuple(one.shape) for name, one in plain.named_parameters()}

@@ -20,13 +20,13 @@ def _our_quantizer(
     stored = next(
         (dict(one.quantization_config) for one in owners if getattr(one, "quantization_config", None)), {}
     )
-    method = stored.get("quant_method")
+    method = stored.get("quant_method", "").lower()
     is_asked_for = getattr(quantization_config, "quant_method", method) == method
     if method not in ("gptq", "awq") or not is_asked_for or not is_in_device_map(device_map):
         return original(config, quantization_config, device_map, *arguments, **options)
     from torch_anygpu._integrations.checkpoints.gptq_quantizer import GptqQuantizer
 
-    quantizer = GptqQuantizer(stored)
+    quantizer = GptqQuantizer(stored | {"quant_method": method})
     PACKING.add(quantizer)
     config.quantization_config = quantizer.quantization_config
     return quantizer, config, device_map

@@ -138,6 +138,8 @@ class GptqLinear(GptqLayer, _packed.PackedLinear):
 
 
 class GptqExperts(GptqLayer, _packed.PackedExperts):
+    has_own_names = True
+
     def __init__(self, layouts: dict[str, Layout], plain: Any) -> None:
         super().__init__(plain)
         sizes = {f"{name}_": tuple(one.shape) for name, one in plain.named_parameters()}

@@ -63,14 +63,25 @@ def _experts(model: Any, name: str, layouts_for: dict[str, Any]) -> nn.Module:
     return layers.GptqExperts(layouts, plain)
 
 
+class _Unstack(loader.SplitModulelist):
+    def convert(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        """An offloaded model's tensors are written as they come from here."""
+        return {name: x.contiguous() for name, x in super().convert(*arguments, **options).items()}
+
+
+class _Stack(loader.MergeModulelist):
+    @property
+    def reverse_op(self) -> Any:
+        return _Unstack(self.dim)
+
+
 def _stacking(converter: Any, part: str) -> Any:
     """What `converter` does to the experts' weights, for one of their parts."""
     sources = [source.removesuffix("weight") + part for source in converter._original_source_patterns]
     targets = [f"{target}_{part}" for target in converter._original_target_patterns]
-    shift = part != "g_idx"  # the others have their inputs first
-    return converter.copy(
-        sources, targets, operations=[type(one)(one.dim + shift) for one in converter.operations]
-    )
+    dim = 0 if part == "g_idx" else 1  # the others have their inputs first
+    steps = [_Stack(dim), loader.Concatenate(dim + 1)]
+    return converter.copy(sources, targets, operations=steps[: len(converter.operations)])
 
 
 def _stacks_experts(converter: Any) -> bool:
@@ -83,8 +94,10 @@ def _stacks_experts(converter: Any) -> bool:
 
 class GptqQuantizer(HfQuantizer):
     def __init__(self, stored: dict[str, Any]) -> None:
-        # That list would make it ask for optimum.
-        config = AutoQuantizationConfig.from_dict(stored | {"modules_in_block_to_quantize": None})
+        # These only tell how it was made, but would have to suit optimum.
+        config = AutoQuantizationConfig.from_dict(
+            stored | {"modules_in_block_to_quantize": None, "dataset": None}
+        )
         # A saved model needs the settings that transformers does not know.
         vars(config).update(
             {name: one for name, one in stored.items() if getattr(config, name, None) is None}
@@ -120,6 +133,10 @@ class GptqQuantizer(HfQuantizer):
         for stem, parts in stored.items():
             if parts.keys() & {"qweight", "qzeros"}:
                 target, conversion = rename(f"{stem}.weight", meta_state_dict=weights)
+                if target not in weights:  # once GPTQModel has loaded such a model, its experts are layers
+                    target, conversion = rename(
+                        f"{stem}.weight", weight_converters=[], meta_state_dict=weights
+                    )
                 name, _, own = target.rpartition(".")
                 layout_for = partial(_layout, self.quantization_config, self.kind, parts)
                 if target in weights and conversion is None:
@@ -134,6 +151,8 @@ class GptqQuantizer(HfQuantizer):
             model.set_submodule(name, layer)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        if not any(isinstance(layer, layers.GptqExperts) for layer in model.modules()):
+            return weight_conversions
         stacking = filter(_stacks_experts, weight_conversions)
         return [*(_stacking(one, part) for one in stacking for part in layers.PARTS), *weight_conversions]
 

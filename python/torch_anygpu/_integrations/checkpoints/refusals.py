@@ -1,15 +1,18 @@
 """Where transformers would go on with a packed weight that holds something else than the checkpoint meant."""
 
 import copy
+import re
 from typing import Any
 
 from torch import Tensor, nn
 
+from torch_anygpu._choice import is_in_device_map
 from torch_anygpu._integrations.checkpoints.loading import PACKING
-from torch_anygpu._packed import HOW_TO_EXPAND, PackedLayer
+from torch_anygpu._packed import HOW_TO_EXPAND, PackedExperts, PackedLayer
 from torch_anygpu._patching import Function, around
 
 _MODELS = "transformers.modeling_utils"
+_CODES = re.compile(r"(\.|_proj_)(qweight|packed|weight_packed|blocks)$")
 
 
 def _parts(model: nn.Module) -> dict[str, Tensor]:
@@ -17,8 +20,7 @@ def _parts(model: nn.Module) -> dict[str, Tensor]:
     return {f"{stem}.{name}": part for stem, layer in layers.items() for name, part in layer.parts().items()}
 
 
-def _refuse_leftovers(model: Any, unexpected: set[str], lacking: set[str]) -> None:
-    """A model for another task rightly leaves some tensors unread, but none that its own weights need."""
+def _refuse_unread_parts(model: Any, unexpected: set[str]) -> None:
     for name, _ in model.named_parameters():
         if f"{name}_scale_inv" in unexpected:
             raise ValueError(f"The checkpoint has scales for {name}, which is not packed. {HOW_TO_EXPAND}")
@@ -28,19 +30,23 @@ def _refuse_leftovers(model: Any, unexpected: set[str], lacking: set[str]) -> No
                 raise ValueError(
                     f"The checkpoint has {name}, which its quantization config does not describe."
                 )
-    unread = [name for name in unexpected if name.endswith(".qweight")]
-    body = set(model.base_model.parameters())
+
+
+def _refuse_drawing(model: Any, unexpected: set[str], lacking: set[str]) -> None:
+    """A model for another task rightly leaves packed weights unread, but not while it lacks its own."""
+    unread, body = [*filter(_CODES.search, unexpected)], set(model.base_model.parameters())
     drawn = [name for name, parameter in model.named_parameters() if name in lacking and parameter in body]
     if unread and drawn:
         raise ValueError(
-            f"The checkpoint has no {drawn[0]}, and the model has no place for its {min(unread)}."
+            f"The checkpoint has no {drawn[0]}, and the model has no place for its {min(unread)}. Does the "
+            "quantization_config in config.json describe it?"
         )
 
 
 @around(_MODELS, "PreTrainedModel._finalize_model_loading", "model", "load_config", "loading_info")
 def _refuse_gaps(original: Function, model: Any, load_config: Any, loading_info: Any) -> Any:
     """It only warns of a tensor that a file lacks. A packed weight would then be whatever the memory held."""
-    if load_config.hf_quantizer not in PACKING:
+    if not is_in_device_map(load_config.device_map) and load_config.hf_quantizer not in PACKING:
         return original(model, load_config, loading_info)
     parts, report = _parts(model), copy.copy(loading_info)
     model._adjust_missing_and_unexpected_keys(report)
@@ -51,10 +57,23 @@ def _refuse_gaps(original: Function, model: Any, load_config: Any, loading_info:
             f"The checkpoint has no {names[0]} of shape {list(parts[names[0]].shape)}. It is damaged, or its "
             "quantization config does not describe it."
         )
-    _refuse_leftovers(model, report.unexpected_keys, lacking)
+    if load_config.hf_quantizer in PACKING:
+        _refuse_unread_parts(model, report.unexpected_keys)
+    _refuse_drawing(model, report.unexpected_keys, lacking)
     for part in parts.values():
         vars(part)["_is_hf_initialized"] = True  # or it would draw floats for one that stays on disk
     return original(model, load_config, loading_info)
+
+
+@around(_MODELS, "PreTrainedModel.save_pretrained", "save_original_format")
+def _refuse_own_names(original: Function, model: Any, *arguments: Any, **options: Any) -> Any:
+    """Only the model that was loaded knows the checkpoint's names. Under others, the experts are lost."""
+    has_names = options.get("save_original_format", True) and getattr(model, "_weight_conversions", None)
+    if not has_names and any(isinstance(one, PackedExperts) and one.has_own_names for one in model.modules()):
+        raise ValueError(
+            "These packed experts can be saved only with the whole model, in its original format."
+        )
+    return original(model, *arguments, **options)
 
 
 @around(_MODELS, "PreTrainedModel.resize_token_embeddings", "new_num_tokens", "pad_to_multiple_of")

@@ -1,5 +1,7 @@
 """What the tests of quantized checkpoints share."""
 
+import copy
+
 import peft
 import pytest
 import tiny
@@ -60,6 +62,22 @@ def assert_same_lora_gradients(model, reference, config=None, **tolerance):
     tuned, got = gradients(model)
     assert_same(got, gradients(reference)[1], **tolerance or CLOSE)
     return tuned
+
+
+def assert_same_with_other_adapters(*models):
+    names = {"target_modules": ["q_proj"]}
+    for config in (
+        peft.IA3Config(**names, feedforward_modules=[]),
+        peft.VeraConfig(**names, r=4),
+        peft.OFTConfig(**names, oft_block_size=4),
+        peft.BOFTConfig(**names),
+    ):
+        tuned = [peft.get_peft_model(copy.deepcopy(model), config) for model in models]
+        for one in tuned:
+            torch.manual_seed(0)
+            for parameter in (parameter for parameter in one.parameters() if parameter.requires_grad):
+                parameter.data.copy_(torch.randn(parameter.shape) / 8)
+        assert_same(*map(logits, tuned), **CLOSE)
 
 
 def assert_survives_saving_and_moving(model, folder, **tolerance):

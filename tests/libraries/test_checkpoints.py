@@ -79,19 +79,7 @@ def test_float8_with_dora(tmp_path):
 
 
 def test_other_adapters_that_only_call_the_layer(tmp_path):
-    models, names = float8(tmp_path, llama(), [8, 16]), {"target_modules": ["q_proj"]}
-    for config in (
-        peft.IA3Config(**names, feedforward_modules=[]),
-        peft.VeraConfig(**names, r=4),
-        peft.OFTConfig(**names, oft_block_size=4),
-        peft.BOFTConfig(**names),
-    ):
-        tuned = [peft.get_peft_model(copy.deepcopy(model), config) for model in models]
-        for one in tuned:
-            torch.manual_seed(0)
-            for parameter in (parameter for parameter in one.parameters() if parameter.requires_grad):
-                parameter.data.copy_(torch.randn(parameter.shape) / 8)
-        assert_same(*map(logits, tuned), **CLOSE)
+    checkpoints.assert_same_with_other_adapters(*float8(tmp_path, llama(), [8, 16]))
 
 
 def test_float8_blocks_have_the_size_in_the_config(tmp_path):

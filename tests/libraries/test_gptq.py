@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
 UP = "model.layers.0.mlp.up_proj"
+OUTSIDE_LAYERS = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0)
 ACT_ORDER = {"desc_act": True, "checkpoint_format": "gptq_v2"}
 KINDS = [
     ("gptq", 4, 16, {}),
@@ -230,8 +231,7 @@ def test_awq_scales_of_an_activation(tmp_path):
 @pytest.mark.parametrize("build", [llama, mixture])
 def test_offloading(tmp_path, build, place):
     reference = write(tmp_path, build())
-    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0)
-    model = load(tmp_path, places | {"model.layers": place}, offload_folder=tmp_path / "rest")
+    model = load(tmp_path, OUTSIDE_LAYERS | {"model.layers": place}, offload_folder=tmp_path / "rest")
     assert_same(logits(model), logits(reference), **CLOSE)
     assert all(x.is_meta for x in model.model.layers.state_dict().values())
     with pytest.warns(UserWarning, match="offloaded modules"):
@@ -252,6 +252,7 @@ def test_adapters(tmp_path):
         peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(modules_to_save=["up_proj"]))
     everywhere = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules="all-linear"))
     assert len(everywhere.targeted_module_names) == 7
+    checkpoints.assert_same_with_other_adapters(model, reference)
     checkpoints.assert_same_lora_gradients(model, reference, {"use_dora": True})
 
 
@@ -268,7 +269,7 @@ def test_generating_with_replay(tmp_path, build, method, replays):
 def test_a_group_out_of_range_is_refused(tmp_path):
     write(tmp_path, llama())
     rewrite(tmp_path, lambda tensors: tensors[f"{UP}.g_idx"].add_(1))
-    for places in DEVICE, {"model": "disk", "lm_head": 0}:
+    for places in DEVICE, OUTSIDE_LAYERS | {"model.layers": "disk"}:
         with pytest.raises(ValueError, match="g_idx"):
             load(tmp_path, places, offload_folder=tmp_path / "rest")
 

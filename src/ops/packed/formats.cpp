@@ -196,8 +196,7 @@ struct Integers {
   Reader::Grid words;
   Along along;
   uint8_t bits;
-  // The zeros of GPTQ's first format. GPTQModel subtracts from whole words, so the ones are added with
-  // carries.
+  // As the zeros of GPTQ's first format are. GPTQModel subtracts from whole words, so the ones may carry.
   bool is_less_one;
 };
 

@@ -7,6 +7,13 @@ from torch_anygpu._integrations.checkpoints.loading import PACKING
 from torch_anygpu._patching import Function, around
 
 
+def _stored_settings(config: Any) -> dict[str, Any]:
+    for owner in config, config.get_text_config(decoder=True):
+        if settings := getattr(owner, "quantization_config", None):
+            return dict(settings)
+    return {}
+
+
 @around("transformers.quantizers.auto", "get_hf_quantizer", "config", "quantization_config", "device_map")
 def _our_quantizer(
     original: Function,
@@ -16,13 +23,9 @@ def _our_quantizer(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    owners = config, config.get_text_config(decoder=True)
-    stored = next(
-        (dict(one.quantization_config) for one in owners if getattr(one, "quantization_config", None)), {}
-    )
-    method = stored.get("quant_method", "").lower()
-    is_asked_for = getattr(quantization_config, "quant_method", method) == method
-    if method not in ("gptq", "awq") or not is_asked_for or not is_in_device_map(device_map):
+    stored = _stored_settings(config) if is_in_device_map(device_map) else {}
+    method = (stored.get("quant_method") or "").lower()
+    if method not in ("gptq", "awq") or getattr(quantization_config, "quant_method", method) != method:
         return original(config, quantization_config, device_map, *arguments, **options)
     from torch_anygpu._integrations.checkpoints.gptq_quantizer import GptqQuantizer
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ _KINDS = {("gptq", "gptq"): layers.GPTQ_V1, ("gptq", "gptq_v2"): layers.GPTQ_V2,
 _GROUPS = [1 << power for power in range(4, 16)]
 
 Parts = dict[str, Tensor]  # of one layer in the checkpoint, without their data
+LayoutForDepth = Callable[[int], layers.Layout]
 
 
 def _refuse(what: str) -> NoReturn:
@@ -41,19 +43,18 @@ def _layout(config: Any, kind: str, stored: Parts, depth: int) -> layers.Layout:
     return layers.Layout(kind, bits, group, stored.get("scales", words.half()).dtype, has_g_idx)
 
 
-def _linear(model: Any, name: str, layout_for: Any) -> nn.Module:
+def _linear(model: Any, name: str, layout_for: LayoutForDepth) -> nn.Module:
+    """A subclass may compute anything, so only those that are known are replaced."""
     plain, is_read = model.get_submodule(name), not is_only_called(model, name)
     sizes = tuple(plain.weight.shape)
     if type(plain) is Conv1D and not is_read:
         sizes = sizes[::-1]
-    elif (
-        type(plain) is not nn.Linear and type(plain).__name__ != "FalconLinear"
-    ):  # a subclass may do anything
+    elif type(plain) is not nn.Linear and type(plain).__name__ != "FalconLinear":
         _refuse(f"{name} is packed, but is of the class {type(plain).__name__}")
     return layers.GptqLinear(layout_for(sizes[1]), sizes, plain, is_read)
 
 
-def _experts(model: Any, name: str, layouts_for: dict[str, Any]) -> nn.Module:
+def _experts(model: Any, name: str, layouts_for: dict[str, LayoutForDepth]) -> nn.Module:
     plain = model.get_submodule(name)
     if not are_plain_experts(plain) or len(layouts_for) != 2:
         _refuse(f"transformers rearranges the weights of {name} in a way that packed ones cannot follow")
@@ -61,6 +62,32 @@ def _experts(model: Any, name: str, layouts_for: dict[str, Any]) -> nn.Module:
     if any(size * layout.bits % 32 for size in plain.down_proj.shape[1:] for layout in layouts.values()):
         _refuse(f"the zero points of {name} do not fill whole words")
     return layers.GptqExperts(layouts, plain)
+
+
+class _Names:
+    """The model's names for the checkpoint's."""
+
+    def __init__(self, model: Any) -> None:
+        mapping = get_model_conversion_mapping(model)
+        self._renamings = [one for one in mapping if isinstance(one, loader.WeightRenaming)]
+        self._converters = [one for one in mapping if isinstance(one, loader.WeightConverter)]
+        self._weights, self._modules = model.state_dict(), dict(model.named_modules())
+        self._prefix = model.base_model_prefix
+
+    def of_weight(self, stem: str) -> tuple[str, str, bool] | None:
+        """Its module, its name there, and whether transformers converts it on the way."""
+        for converters in self._converters, []:  # once GPTQModel has loaded a model, its experts are layers
+            name, conversion = loader.rename_source_key(
+                f"{stem}.weight", self._renamings, converters, self._prefix, self._weights
+            )
+            if name in self._weights:
+                module, _, own = name.rpartition(".")
+                return module, own, conversion is not None
+        return None
+
+    def of_activation(self, stem: str) -> str | None:
+        name, _ = loader.rename_source_key(stem, self._renamings, [], self._prefix, self._modules)
+        return name if name in self._modules and not self._modules[name].state_dict() else None
 
 
 class _Unstack(loader.SplitModulelist):
@@ -120,32 +147,21 @@ class GptqQuantizer(HfQuantizer):
             stored[stem][part] = tensor
         if not any("qweight" in parts for parts in stored.values()):
             _refuse("its files have no qweight, so its quantization config does not describe them")
-        mapping = get_model_conversion_mapping(model)
-        rename = partial(  # type: ignore[call-arg]  # newer than the environment's release
-            loader.rename_source_key,
-            weight_renamings=[one for one in mapping if isinstance(one, loader.WeightRenaming)],
-            weight_converters=[one for one in mapping if isinstance(one, loader.WeightConverter)],
-            base_model_prefix=model.base_model_prefix,
-        )
-        weights, modules = model.state_dict(), dict(model.named_modules())
+        names = _Names(model)
         replaced: dict[str, nn.Module] = {}
-        stacked: dict[str, dict[str, Any]] = defaultdict(dict)
+        stacked: dict[str, dict[str, LayoutForDepth]] = defaultdict(dict)
         for stem, parts in stored.items():
-            if parts.keys() & {"qweight", "qzeros"}:
-                target, conversion = rename(f"{stem}.weight", meta_state_dict=weights)
-                if target not in weights:  # once GPTQModel has loaded such a model, its experts are layers
-                    target, conversion = rename(
-                        f"{stem}.weight", weight_converters=[], meta_state_dict=weights
-                    )
-                name, _, own = target.rpartition(".")
+            if parts.keys() & {"qweight", "qzeros"} and (found := names.of_weight(stem)):
+                name, own, is_converted = found
                 layout_for = partial(_layout, self.quantization_config, self.kind, parts)
-                if target in weights and conversion is None:
-                    replaced[name] = _linear(model, name, layout_for)
-                elif target in weights:
+                if is_converted:
                     stacked[name][own] = layout_for
-            elif parts.keys() == {"scales"} and (name := rename(stem, meta_state_dict=modules)[0]) in modules:
-                if not modules[name].state_dict():
-                    replaced[name] = layers.ScaledActivation(modules[name], parts["scales"])
+                else:
+                    replaced[name] = _linear(model, name, layout_for)
+            elif parts.keys() == {"scales"} and (activation := names.of_activation(stem)):
+                replaced[activation] = layers.ScaledActivation(
+                    model.get_submodule(activation), parts["scales"]
+                )
         replaced |= {name: _experts(model, name, layouts_for) for name, layouts_for in stacked.items()}
         for name, layer in replaced.items():
             model.set_submodule(name, layer)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 PROMPT = torch.tensor([[3, 9, 4, 17, 5]])
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
+OUTSIDE_LAYERS = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0)
 
 
 def load(folder, device, **options):
@@ -29,6 +30,14 @@ def size(model):
 
 def words(*shape):
     return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def rewrite(folder, change):
+    file = folder / "model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    change(tensors)
+    file.unlink()
+    save_file(tensors, file)
 
 
 def save(folder, model, pack, **quantization):
@@ -90,6 +99,12 @@ def assert_survives_saving_and_moving(model, folder, **tolerance):
     model.to(DEVICE)
 
 
+def assert_saves_the_same_tensors(model, folder):
+    assert_survives_saving_and_moving(model, folder)
+    saved, original = (load_file(one / "model.safetensors") for one in (folder / "saved", folder))
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+
 def assert_experts_keep_their_names(model, folder):
     for saved, options in (model.model, {}), (model, {"save_original_format": False}):
         with pytest.raises(ValueError, match="whole model, in its original format"):
@@ -102,17 +117,12 @@ def assert_experts_keep_their_names(model, folder):
 
 def assert_needs(folder, name):
     """The checkpoint is refused if that tensor is short or missing."""
-    file = folder / "model.safetensors"
-    tensors = {key: x.clone() for key, x in load_file(file).items()}
-    short = tensors.pop(name)[1:].clone()
-    file.unlink()
-    save_file(tensors | {name: short}, file)
+    rewrite(folder, lambda tensors: tensors.update({name: tensors[name][1:].clone()}))
     with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         load(folder, DEVICE)
     with pytest.raises(ValueError, match=f"has no {name}"):
         load(folder, DEVICE, ignore_mismatched_sizes=True)
-    file.unlink()
-    save_file(tensors, file)
+    rewrite(folder, lambda tensors: tensors.pop(name))
     with pytest.raises(ValueError, match=f"has no {name}"):
         load(folder, DEVICE)
 

@@ -196,9 +196,7 @@ def test_compressed_experts(tmp_path, bits, group, symmetric):
     model, reference = compressed_experts(tmp_path, bits, group, symmetric)
     assert_same(logits(model), logits(reference), **CLOSE)
     assert size(model) < size(reference) / 2
-    checkpoints.assert_survives_saving_and_moving(model, tmp_path)
-    saved, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "saved", tmp_path))
-    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+    checkpoints.assert_saves_the_same_tensors(model, tmp_path)
     checkpoints.assert_experts_keep_their_names(model, tmp_path)
     if symmetric:
         assert_same(logits(model), logits(load(tmp_path, "cpu")), **CLOSE)
@@ -212,10 +210,7 @@ def test_compressed_experts(tmp_path, bits, group, symmetric):
 )
 def test_compressed_experts_that_lack_a_part_are_refused(tmp_path, lost):
     save_compressed(tmp_path, qwen_moe(), 4, 16, False)
-    file = tmp_path / "model.safetensors"
-    tensors = {name: x.clone() for name, x in load_file(file).items() if lost not in name}
-    file.unlink()
-    save_file(tensors, file)
+    checkpoints.rewrite(tmp_path, lambda tensors: [tensors.pop(name) for name in [*tensors] if lost in name])
     with pytest.raises(RuntimeError, match=r"ignore_mismatched_sizes|conversion of the weights"):
         load(tmp_path, DEVICE)
 
@@ -260,9 +255,7 @@ def test_a_new_head_is_floats_and_is_saved(tmp_path, write):
 @pytest.mark.parametrize("write", [compressed, compressed_experts])
 def test_offloading_to_disk(tmp_path, write):
     _, reference = write(tmp_path, 4, 16, False)
-    places = {"model.layers": "disk"} | dict.fromkeys(
-        ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0
-    )
+    places = {"model.layers": "disk"} | checkpoints.OUTSIDE_LAYERS
     assert_same(logits(load(tmp_path, places, offload_folder=tmp_path / "rest")), logits(reference), **CLOSE)
 
 

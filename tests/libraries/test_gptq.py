@@ -13,13 +13,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from checkpoints import CLOSE, load, logits, size
+from checkpoints import CLOSE, OUTSIDE_LAYERS, load, logits, rewrite, size
 from parity import DEVICE, assert_same
 from safetensors.torch import load_file, save_file
 
 SIZES = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
 UP = "model.layers.0.mlp.up_proj"
-OUTSIDE_LAYERS = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), 0)
 ACT_ORDER = {"desc_act": True, "checkpoint_format": "gptq_v2"}
 KINDS = [
     ("gptq", 4, 16, {}),
@@ -76,14 +75,6 @@ def drawn_layer(shape, method, bits, group, desc_act=False, checkpoint_format="g
     return {"qweight": words, "qzeros": zero_words, "scales": scales, "g_idx": groups.int()}, weight
 
 
-def rewrite(folder, change):
-    file = folder / "model.safetensors"
-    tensors = {name: x.clone() for name, x in load_file(file).items()}
-    change(tensors)
-    file.unlink()
-    save_file(tensors, file)
-
-
 def write(folder, model, method="gptq", bits=4, group=16, special=None, **options):
     """Returns the same model in floats. `special` has some layers' own bits and group, or None for floats."""
     model.save_pretrained(folder / "floats")
@@ -109,9 +100,8 @@ def write(folder, model, method="gptq", bits=4, group=16, special=None, **option
 
 
 def assert_saves_what_it_loaded(model, folder):
-    checkpoints.assert_survives_saving_and_moving(model, folder)
+    checkpoints.assert_saves_the_same_tensors(model, folder)
     places = folder / "saved", folder
-    torch.testing.assert_close(*(load_file(one / "model.safetensors") for one in places), rtol=0, atol=0)
     saved, original = (json.loads((one / "config.json").read_text())["quantization_config"] for one in places)
     assert original.items() <= saved.items()
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from torch_anygpu._choice import is_preferred
-from torch_anygpu._packed import HOW_TO_EXPAND, PackedLayer, PackedLinear
+from torch_anygpu._packed import HOW_TO_EXPAND, PackedLayer, PackedLinear, layers_of
 from torch_anygpu._patching import Function, around
 
 # Other methods read or change the weight of the layer that they adapt.
@@ -33,7 +33,7 @@ def _plain_name(name: str) -> str:
 
 
 def _packed_layers_of(model: nn.Module) -> dict[str, PackedLayer]:
-    return {_plain_name(name): one for name, one in model.named_modules() if isinstance(one, PackedLayer)}
+    return {_plain_name(name): one for name, one in layers_of(model).items()}
 
 
 def _needs_weight(config: Any, layer: PackedLayer) -> bool:
@@ -73,7 +73,7 @@ def _refuse_reading(original: Function, tuner: Any, peft_config: Any, model: Any
 def _refuse_training(
     original: Function, wrapper: Any, module_to_save: nn.Module, *arguments: Any, **options: Any
 ) -> None:
-    if any(isinstance(layer, PackedLayer) for layer in module_to_save.modules()):
+    if layers_of(module_to_save):
         raise ValueError(f"A packed weight cannot be trained. {HOW_TO_EXPAND}")
     original(wrapper, module_to_save, *arguments, **options)
 

@@ -1,7 +1,7 @@
 """Layers whose weights stay as a quantized checkpoint stores them. Only the integrations import this."""
 
 from torch_anygpu._packed.functions import embedding, experts, linear, unpacked
-from torch_anygpu._packed.layers import HOW_TO_EXPAND, PackedExperts, PackedLayer, PackedLinear
+from torch_anygpu._packed.layers import HOW_TO_EXPAND, PackedExperts, PackedLayer, PackedLinear, layers_of
 from torch_anygpu._packed.weight import Rows, Weight
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Weight",
     "embedding",
     "experts",
+    "layers_of",
     "linear",
     "unpacked",
 ]

@@ -74,3 +74,7 @@ class PackedExperts(PackedLayer):
         by_token = torch.empty_like(results).index_copy(0, order, results).unflatten(0, (tokens, choices))
         total: Tensor = (by_token * top_k_weights.unsqueeze(-1)).sum(1)
         return total.to(hidden_states.dtype)
+
+
+def layers_of(model: nn.Module) -> dict[str, PackedLayer]:
+    return {name: one for name, one in model.named_modules() if isinstance(one, PackedLayer)}

@@ -12,9 +12,12 @@ from torch_anygpu._choice import is_in_device_map
 from torch_anygpu._integrations.checkpoints.loading import (
     are_plain_experts,
     claim,
+    have_whole_words,
     is_only_called,
     new_heads,
+    placeholder,
     stored_tensors,
+    words_for,
 )
 from torch_anygpu._patching import Function, around
 
@@ -93,15 +96,14 @@ class CompressedExperts(_packed.PackedExperts):
         for name, (count, rows, depth) in self.sizes.items():
             groups, layers = math.ceil(depth / (scheme.group or depth)), 2 if name == "gate_up_proj" else 1
             parts = {
-                "packed": ((rows, math.ceil(depth * scheme.bits / 32)), torch.int32),
+                "packed": ((rows, words_for(depth, scheme.bits)), torch.int32),
                 "scale": ((rows, groups), plain.down_proj.dtype),
                 "shape": ((2 * layers,), torch.int64),
             }
             if not scheme.is_symmetric:
-                parts["zero_point"] = (rows * scheme.bits // 32, groups), torch.int32
+                parts["zero_point"] = (words_for(rows, scheme.bits), groups), torch.int32
             for part, (shape, dtype) in parts.items():
-                empty = torch.empty(count, *shape, dtype=dtype, device="meta")
-                self.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+                self.register_parameter(f"{name}_{part}", placeholder((count, *shape), dtype))
 
     def packed(self, projection: str) -> _packed.Weight:
         parts = [getattr(self, f"{projection}_{part}", None) for part in ("packed", "scale", "zero_point")]
@@ -132,9 +134,7 @@ def _experts(model: Any, config: Any, files: list[str] | None) -> dict[str, nn.M
     scheme = _scheme_of(get_experts_scheme(config)) if stored == {"weight_packed"} else None
     if scheme is None:
         return {}
-    # A word of zeros must not hold rows of two experts, or of a gate and its "up".
-    rows = {size for one in experts.values() for size in one.down_proj.shape[1:]}
-    if not scheme.is_symmetric and any(size * scheme.bits % 32 for size in rows):
+    if not scheme.is_symmetric and not all(have_whole_words(one, scheme.bits) for one in experts.values()):
         return {}
     return {name: CompressedExperts(one, scheme) for name, one in experts.items()}
 

@@ -10,6 +10,7 @@ from torch_anygpu._integrations.checkpoints.loading import (
     PACKING,
     are_plain_experts,
     claim,
+    have_whole_blocks,
     is_only_called,
     new_heads,
 )
@@ -64,8 +65,7 @@ def _can_pack(model: Any, name: str, module: Any, block_rows: int) -> bool:
         return not isinstance(module, nn.Linear) or (
             type(module) is nn.Linear and is_only_called(model, name)
         )
-    # A block must not hold rows of two experts, or of a gate and its "up".
-    return are_plain_experts(module) and all(size % block_rows == 0 for size in module.down_proj.shape[1:])
+    return are_plain_experts(module) and have_whole_blocks(module, block_rows)
 
 
 @around(_QUANTIZER, "FineGrainedFP8HfQuantizer.validate_environment")

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import are_plain_experts, is_only_called
+from torch_anygpu._integrations.checkpoints.loading import (
+    are_plain_experts,
+    is_only_called,
+    linear_sizes,
+    placeholder,
+)
 
 
 class Blocks(NamedTuple):
@@ -16,7 +21,7 @@ class Blocks(NamedTuple):
 
     def empty(self, *sizes: int) -> nn.Parameter:
         shape = (*sizes[:-1], sizes[-1] // self.elements * self.bytes)
-        return nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), requires_grad=False)
+        return placeholder(shape, torch.uint8)
 
 
 def _weight(kind: str, blocks: Tensor, depth: int) -> _packed.Weight:
@@ -88,13 +93,11 @@ class GgufExperts(_packed.PackedExperts):
 
 
 def _layer_for(module: Any, name: str, plan: dict[str, Blocks]) -> nn.Module | None:
-    """A subclass may compute anything, so only those that are known are replaced."""
+    """Only embeddings of known classes are replaced, as with linear layers."""
     kind = type(module).__name__
     if blocks := plan.get(f"{name}.weight"):
-        if type(module) is nn.Linear or kind == "FalconLinear":
-            return GgufLinear(blocks, module.out_features, module.in_features, module.bias)
-        if kind == "Conv1D":
-            return GgufLinear(blocks, module.nf, module.nx, module.bias)
+        if sizes := linear_sizes(module):
+            return GgufLinear(blocks, *sizes, module.bias)
         is_scaled = kind.endswith("ScaledWordEmbedding") and hasattr(module, "scalar_embed_scale")
         if (type(module) is nn.Embedding or is_scaled) and module.max_norm is None:
             return GgufEmbedding(blocks, module)

@@ -8,14 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_anygpu import _packed
+from torch_anygpu._integrations.checkpoints.loading import placeholder, words_for
 
 # The first GPTQ format stores each zero point less one.
 AWQ, GPTQ_V1, GPTQ_V2 = "AWQ", "GPTQ_V1_", "GPTQ"
 PARTS = "qweight", "scales", "qzeros", "g_idx"
-
-
-def words_for(count: int, bits: int) -> int:
-    return math.ceil(count * bits / 32)
 
 
 def _fields(words: Tensor, places: Tensor, bits: int) -> Tensor:
@@ -45,14 +42,11 @@ class Layout(NamedTuple):
         }
         if self.has_g_idx:
             parts["g_idx"] = (*experts, layers * depth), torch.int32
-        return {
-            name: nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
-            for name, (shape, dtype) in parts.items()
-        }
+        return {name: placeholder(shape, dtype) for name, (shape, dtype) in parts.items()}
 
     def weight(self, parts: list[Tensor], g_idx: Tensor | None, sizes: tuple[int, ...]) -> _packed.Weight:
-        is_read = g_idx is None or g_idx.dim() == 1
-        format = f"{self.kind}{self.bits}" if is_read else "act-order for each expert"
+        has_one_order = g_idx is None or g_idx.dim() == 1
+        format = f"{self.kind}{self.bits}" if has_one_order else "act-order for each expert"
         groups = None if g_idx is None else g_idx.int()
         return _packed.Weight(format, [*parts, groups], sizes, (1, self.group), self.decode)
 
@@ -154,7 +148,7 @@ class ScaledActivation(nn.Module):
 
     def __init__(self, activation: nn.Module, like: Tensor) -> None:
         super().__init__()
-        self.act, self.scales = activation, nn.Parameter(torch.empty_like(like), requires_grad=False)
+        self.act, self.scales = activation, placeholder(like.shape, like.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.act(x) / self.scales

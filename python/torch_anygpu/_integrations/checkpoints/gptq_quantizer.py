@@ -11,12 +11,18 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loader
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.accelerate import load_offloaded_parameter
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoQuantizationConfig
 from transformers.quantizers.base import HfQuantizer
 
 from torch_anygpu._integrations.checkpoints import gptq_layers as layers
-from torch_anygpu._integrations.checkpoints.loading import are_plain_experts, is_only_called, stored_tensors
+from torch_anygpu._integrations.checkpoints.loading import (
+    are_plain_experts,
+    have_whole_words,
+    is_only_called,
+    linear_sizes,
+    stored_tensors,
+    words_for,
+)
 
 _KINDS = {("gptq", "gptq"): layers.GPTQ_V1, ("gptq", "gptq_v2"): layers.GPTQ_V2, ("awq", "gemm"): layers.AWQ}
 _GROUPS = [1 << power for power in range(4, 16)]
@@ -36,7 +42,7 @@ def _layout(config: Any, kind: str, stored: Parts, depth: int) -> layers.Layout:
     if words.dtype != torch.int32:
         _refuse(f"its codes are packed in {words.dtype}, and not in torch.int32")
     if kind != layers.AWQ:
-        bits = next((one for one in (bits, 2, 3, 4, 8) if layers.words_for(depth, one) == len(words)), bits)
+        bits = next((one for one in (bits, 2, 3, 4, 8) if words_for(depth, one) == len(words)), bits)
     count = len(stored.get("qzeros", ()))
     group = next((one for one in (group, *_GROUPS, depth) if math.ceil(depth / one) == count), group)
     has_g_idx = kind != layers.AWQ and ("g_idx" in stored or config.desc_act)
@@ -44,12 +50,9 @@ def _layout(config: Any, kind: str, stored: Parts, depth: int) -> layers.Layout:
 
 
 def _linear(model: Any, name: str, layout_for: LayoutForDepth) -> nn.Module:
-    """A subclass may compute anything, so only those that are known are replaced."""
     plain, is_read = model.get_submodule(name), not is_only_called(model, name)
-    sizes = tuple(plain.weight.shape)
-    if type(plain) is Conv1D and not is_read:
-        sizes = sizes[::-1]
-    elif type(plain) is not nn.Linear and type(plain).__name__ != "FalconLinear":
+    sizes = linear_sizes(plain)
+    if sizes is None or (is_read and not isinstance(plain, nn.Linear)):  # Conv1D's weight lies transposed
         _refuse(f"{name} is packed, but is of the class {type(plain).__name__}")
     return layers.GptqLinear(layout_for(sizes[1]), sizes, plain, is_read)
 
@@ -59,7 +62,7 @@ def _experts(model: Any, name: str, layouts_for: dict[str, LayoutForDepth]) -> n
     if not are_plain_experts(plain) or len(layouts_for) != 2:
         _refuse(f"transformers rearranges the weights of {name} in a way that packed ones cannot follow")
     layouts = {own: layouts_for[own](one.shape[-1]) for own, one in plain.named_parameters()}
-    if any(size * layout.bits % 32 for size in plain.down_proj.shape[1:] for layout in layouts.values()):
+    if not all(have_whole_words(plain, layout.bits) for layout in layouts.values()):
         _refuse(f"the zero points of {name} do not fill whole words")
     return layers.GptqExperts(layouts, plain)
 

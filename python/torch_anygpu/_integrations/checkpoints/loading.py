@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import math
 import re
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torch_anygpu._choice import is_in_device_map
@@ -48,6 +50,23 @@ def is_only_called(model: nn.Module, name: str) -> bool:
     return not any(last in names for names in map(_weights_read_by, map(type, owners)))
 
 
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> nn.Parameter:
+    """A part of a packed weight, which the loader fills."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+
+
+def words_for(count: int, bits: int) -> int:
+    return math.ceil(count * bits / 32)
+
+
+def linear_sizes(module: Any) -> tuple[int, int] | None:
+    """Its outputs and inputs. A subclass may compute anything, so only those that are known have any."""
+    kind = type(module).__name__
+    if type(module) is nn.Linear or kind == "FalconLinear":
+        return module.out_features, module.in_features
+    return (module.nf, module.nx) if kind == "Conv1D" else None
+
+
 def are_plain_experts(module: nn.Module) -> bool:
     """Whether they are transformers' own, and do nothing but two products with a gate between them."""
     return (
@@ -55,6 +74,16 @@ def are_plain_experts(module: nn.Module) -> bool:
         and not getattr(module, "has_post_expert_norm", False)
         and module.state_dict().keys() == {"gate_up_proj", "down_proj"}
     )
+
+
+def have_whole_blocks(experts: Any, rows: int) -> bool:
+    """Whether no block of that many rows holds some of two experts, or of a gate and its "up"."""
+    return all(size % rows == 0 for size in experts.down_proj.shape[1:])
+
+
+def have_whole_words(experts: Any, bits: int) -> bool:
+    """The same, for zero points that are packed along the rows."""
+    return have_whole_blocks(experts, 32 // math.gcd(32, bits))
 
 
 def stored_tensors(files: list[str] | None) -> dict[str, Tensor]:

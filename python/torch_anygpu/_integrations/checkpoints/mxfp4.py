@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_anygpu import _packed
-from torch_anygpu._integrations.checkpoints.loading import PACKING, claim
+from torch_anygpu._integrations.checkpoints.loading import PACKING, claim, placeholder
 from torch_anygpu._patching import Function, around
 
 _QUANTIZER = "transformers.quantizers.quantizer_mxfp4"
@@ -28,8 +28,8 @@ class Mxfp4Experts(_packed.PackedExperts):
         for name in "gate_up_proj", "down_proj":
             count, depth, rows = getattr(plain, name).shape
             for part, inner in ("blocks", [_BLOCK // 2]), ("scales", []):
-                empty = torch.empty(count, rows, depth // _BLOCK, *inner, dtype=torch.uint8, device="meta")
-                self.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+                shape = count, rows, depth // _BLOCK, *inner
+                self.register_parameter(f"{name}_{part}", placeholder(shape, torch.uint8))
             self.register_parameter(f"{name}_bias", getattr(plain, f"{name}_bias"))
 
     def packed(self, projection: str) -> _packed.Weight:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torch_anygpu._choice import is_in_device_map
 from torch_anygpu._integrations.checkpoints.loading import PACKING
-from torch_anygpu._packed import HOW_TO_EXPAND, PackedExperts, PackedLayer
+from torch_anygpu._packed import HOW_TO_EXPAND, PackedExperts, PackedLayer, layers_of
 from torch_anygpu._patching import Function, around
 
 _MODELS = "transformers.modeling_utils"
@@ -16,7 +16,7 @@ _CODES = re.compile(r"(\.|_proj_)(qweight|packed|weight_packed|blocks)$")
 
 
 def _parts(model: nn.Module) -> dict[str, Tensor]:
-    layers = {stem: layer for stem, layer in model.named_modules() if isinstance(layer, PackedLayer)}
+    layers = layers_of(model)
     return {f"{stem}.{name}": part for stem, layer in layers.items() for name, part in layer.parts().items()}
 
 
@@ -24,12 +24,13 @@ def _refuse_unread_parts(model: Any, unexpected: set[str]) -> None:
     for name, _ in model.named_parameters():
         if f"{name}_scale_inv" in unexpected:
             raise ValueError(f"The checkpoint has scales for {name}, which is not packed. {HOW_TO_EXPAND}")
-    for stem, layer in model.named_modules():
-        if isinstance(layer, PackedLayer):
-            for name in {f"{stem}.weight_zero_point", f"{stem}.weight_g_idx"} & unexpected:
-                raise ValueError(
-                    f"The checkpoint has {name}, which its quantization config does not describe."
-                )
+    optional = {
+        f"{stem}.{part}" for stem in layers_of(model) for part in ("weight_zero_point", "weight_g_idx")
+    }
+    if unread := optional & unexpected:
+        raise ValueError(
+            f"The checkpoint has {min(unread)}, which its quantization config does not describe."
+        )
 
 
 def _refuse_drawing(model: Any, unexpected: set[str], lacking: set[str]) -> None:

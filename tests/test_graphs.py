@@ -32,6 +32,41 @@ def test_a_capture_runs_nothing_and_a_replay_reads_todays_inputs():
     assert count.item() == 6
 
 
+def test_later_replays_are_one_batch_and_keep_their_place_among_other_work():
+    parts = torch.randn(32, 5, device=DEVICE).unbind()
+
+    def work():
+        for _ in range(10):
+            x = torch.stack(parts).cumsum(0)  # so many parts make a long list of parameters
+            parts[0].copy_(x[-1].sin())
+        return x
+
+    graph, result = captured(work)
+    for turn in range(4):
+        start = torch.randn(5, device=DEVICE)
+        parts[0].copy_(start)
+        expected = [work(), work()]
+        parts[0].copy_(start)
+        torch.anygpu.synchronize()
+        before = torch.anygpu.stats()["batches"]
+        graph.replay()
+        assert turn == 0 or torch.anygpu.stats()["batches"] == before + 1
+        first = result.clone()
+        graph.replay()
+        assert_equal([first, result], expected)
+
+
+def test_a_replay_follows_an_input_into_shared_memory():
+    x = torch.ones(7, device=DEVICE)
+    graph, result = captured(lambda: x * 2)
+    for turn in range(1, 6):
+        if turn == 4:
+            x.share_memory_()
+        x.fill_(turn)
+        graph.replay()
+        assert result.tolist() == [2 * turn] * 7
+
+
 def test_a_replay_touches_no_tensor_that_was_made_later():
     x = torch.ones(5000, device=DEVICE)
     graph, result = captured(lambda: (x.cumsum(0) * 2).cumsum(0)[:3].clone())
@@ -251,9 +286,13 @@ def test_a_cpu_tensor_that_the_captured_code_fills_keeps_each_of_its_values():
         assert result.tolist() == [10] * 3
 
 
-def test_a_fault_goes_to_the_thread_that_replays():
-    x, index, errors = torch.arange(4.0, device=DEVICE), torch.tensor([9], device=DEVICE), []
+@pytest.mark.parametrize("earlier_replays", [0, 3])
+def test_a_fault_goes_to_the_thread_that_replays(earlier_replays):
+    x, index, errors = torch.arange(4.0, device=DEVICE), torch.tensor([1], device=DEVICE), []
     graph, _ = captured(lambda: x[index])
+    for _ in range(earlier_replays):
+        graph.replay(), torch.anygpu.synchronize()
+    index.fill_(9)
 
     def replay():
         graph.replay()

@@ -43,7 +43,11 @@ void Queue::replay(Graph& graph) {
   // Otherwise whoever waits for that event would wait for this graph too.
   stream_.submit(latest_event_);
   flush();
-  graph.replay([&](LaunchRecord& record) { faults_.adopt(record), issue(record); });
+  for (LaunchRecord& record : graph.records()) faults_.adopt(record);
+  const bool is_watched = profiler_ || recorder_ || capture_;
+  if (is_watched || !graph.replay_encoded())
+    return graph.replay([&](LaunchRecord& record) { issue(record); });
+  for (const LaunchRecord& record : graph.records()) note_launch(record);
 }
 
 void Queue::outside_capture(const std::function<void()>& action) {

@@ -60,15 +60,25 @@ struct Pipeline {
 };
 using FuturePipeline = std::shared_future<std::unique_ptr<Pipeline>>;
 
+// Dispatches and barriers that the driver has encoded once, for any number of batches. The GPU must be done
+// with them when they are destroyed.
+struct Commands {
+  virtual ~Commands() = default;
+};
+
 // When a kernel is to run. One for later is compiled beside the others, and holds none of them up.
 enum class Need : uint8_t { Never, Later, Now };
 
 // Only `is_done` and `wait` may be called from several threads at once.
 class Device {
  public:
-  // A list of parameters that is too long to be inline takes a multiple of kParameterAlignment bytes of its
-  // batch's kParameterSpace, and needs kMostParameterBytes to be left.
-  static constexpr uint32_t kParameterSpace = 64 << 10, kParameterAlignment = 256, kMostParameterBytes = 4096;
+  // A list of parameters that is too long to be inline takes some of its batch's kParameterSpace, and needs
+  // kMostParameterBytes to be left.
+  static constexpr uint32_t kParameterSpace = 64 << 10, kMostParameterBytes = 4096;
+  static uint32_t space_for(size_t words, const lang::Target& target) {
+    constexpr int64_t kAlignment = 256;
+    return words > target.inline_parameters ? kernels::ceil_div(4 * words, kAlignment) * kAlignment : 0;
+  }
 
   struct Properties {
     std::string name;
@@ -91,9 +101,13 @@ class Device {
   virtual int64_t cache_hits() const = 0;
   virtual Timer create_timer() = 0;
 
+  // Keeps the dispatches and barriers that `add` makes, which go into no batch.
+  virtual std::unique_ptr<Commands> encode(uint32_t parameter_space, const std::function<void()>& add) = 0;
+
   // These add to the open batch. A device finds buffers by the addresses in `parameters`, or in `buffers`.
   virtual void dispatch(const Pipeline& pipeline, std::span<const uint32_t> parameters,
                         std::span<const kernels::BoundStorage> buffers, uint32_t groups) = 0;
+  virtual void run(const Commands& commands) = 0;
   virtual void copy(Location to, Location from, uint64_t bytes) = 0;
   // Later commands wait for earlier ones, of earlier batches too.
   virtual void barrier() = 0;

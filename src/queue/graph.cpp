@@ -77,6 +77,25 @@ void Graph::replay(const std::function<void(LaunchRecord&)>& issue) {
     ++count;
     if (was_idle && count >= 8 && count <= 64 && std::has_single_bit(count)) stream_.submit();
   }
+  end_replay();
+}
+
+bool Graph::replay_encoded() {
+  std::vector<uint64_t> addresses;
+  for (const LaunchRecord& record : records_) {
+    for (const auto& [slot, storage] : record.buffers) {
+      if (block_of(storage).is_shared || block_of(storage).failure) return false;
+      addresses.push_back(storage->address);
+    }
+  }
+  if (!encoded_.commands) encoded_ = stream_.encode(records_), encoded_addresses_ = addresses;
+  // Another thread has another place for its faults.
+  if (!encoded_.commands || addresses != encoded_addresses_ || !stream_.run(encoded_)) return false;
+  end_replay();
+  return true;
+}
+
+void Graph::end_replay() {
   last_replay_ = stream_.latest();
   for (Block* block : on_host_) block->last_use = last_replay_;
   stream_.submit();

@@ -16,7 +16,11 @@ class Graph {
   void add(LaunchRecord record);
   // Moves each launch up to the first barrier after which it may run, which leaves the fewest barriers.
   void finish();
+  std::span<LaunchRecord> records() { return records_; }
   void replay(const std::function<void(LaunchRecord&)>& issue);
+  // Replays it as one command, which spares the host. False, with nothing done, where that would not do the
+  // same as its launches one by one.
+  bool replay_encoded();
 
   // What is allocated during the capture comes from here.
   const std::shared_ptr<Pool>& pool() const { return pool_; }
@@ -25,6 +29,8 @@ class Graph {
   bool has_lost_inputs() const;
 
  private:
+  void end_replay();
+
   Allocator& allocator_;
   Stream& stream_;
   std::shared_ptr<Pool> pool_;
@@ -34,6 +40,8 @@ class Graph {
   std::vector<Block*> given_;  // those from other pools
   std::vector<Block*> on_host_;
   Serial last_replay_ = 0;
+  EncodedLaunches encoded_;
+  std::vector<uint64_t> encoded_addresses_;
 };
 
 }  // namespace anygpu::queue

@@ -116,11 +116,15 @@ void Queue::issue(LaunchRecord& record) {
   if (is_capturing()) return capture_->add(record);
   if (is_recording()) recorder_->launched(record, web_target_.max_groups);
   if (!runs_launches()) return;
+  note_launch(record);
+  profiler_ ? profiler_->launch(record, fusion_.running()) : stream_.launch(record);
+}
+
+void Queue::note_launch(const LaunchRecord& record) {
   for (const Use& use : record.uses) {
     if (use.writes) note_write(use.storage);
   }
   faults_.follow(record.uses);
-  profiler_ ? profiler_->launch(record, fusion_.running()) : stream_.launch(record);
   ++counts_.launches;
 }
 

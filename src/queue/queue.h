@@ -127,6 +127,7 @@ class Queue final : public kernels::Launcher {
   void raise_failure_of(std::span<const Use> uses);
   void raise_for(const Suspicion& suspicion, uint64_t done);
   void issue(LaunchRecord& record);
+  void note_launch(const LaunchRecord& record);
   void note_write(const Storage* storage);
   void record_upload(const Block& to, uint64_t offset, std::string_view contents);
   void capture_upload(const Block& to, uint64_t offset, std::string_view contents);

@@ -9,7 +9,7 @@ using kernels::ceil_div;
 // fast core's time on every core, and a launch is cut into slices of four times that.
 constexpr int64_t kEarlyWork = 32 << 20, kBatchWorkPerCore = 32 << 20,
                   kSliceWorkPerCore = 4 * kBatchWorkPerCore;
-constexpr int64_t kEarlyCommands = 128, kMostCommands = 512;
+constexpr int64_t kEarlyCommands = 128, kMostCommands = 512, kMostEncoded = 4 * kMostCommands;
 constexpr int64_t kLongGroup = kSliceWorkPerCore / kMostCommands;
 // The bus is about this much slower than the GPU's own memory.
 constexpr int64_t kBusCost = 32;
@@ -22,6 +22,23 @@ const Pipeline& pipeline_of(const Kernel& kernel) {
   kernel.compiled = kernel.pipeline.get().get();
   kernel.has_failed = false;
   return *kernel.compiled;
+}
+
+SmallVector<Access, 8> accesses_of(const LaunchRecord& record) {
+  SmallVector<Access, 8> accesses;
+  for (const Use& use : record.uses) {
+    if (needs_order(use))
+      accesses.push_back({use.storage->address + use.begin, use.storage->address + use.end, use.writes});
+  }
+  return accesses;
+}
+
+// A kept record may have been pointed at other blocks, and a block moves when it is first shared.
+void fill_in_addresses(LaunchRecord& record) {
+  for (const auto& [slot, storage] : record.buffers) {
+    record.parameters[slot] = static_cast<uint32_t>(storage->address);
+    record.parameters[slot + 1] = static_cast<uint32_t>(storage->address >> 32);
+  }
 }
 
 }  // namespace
@@ -77,18 +94,9 @@ void Stream::catch_up(size_t length) {
 
 void Stream::launch(LaunchRecord& record, const std::function<void(const std::function<void()>&)>& around) {
   catch_up(kLongestBacklog);
-  SmallVector<Access, 8> accesses;
-  for (const Use& use : record.uses) {
-    if (needs_order(use))
-      accesses.push_back({use.storage->address + use.begin, use.storage->address + use.end, use.writes});
-  }
-  // A kept record may have been pointed at other blocks, and a block moves when it is first shared.
-  for (const auto& [slot, storage] : record.buffers) {
-    record.parameters[slot] = static_cast<uint32_t>(storage->address);
-    record.parameters[slot + 1] = static_cast<uint32_t>(storage->address >> 32);
-  }
+  fill_in_addresses(record);
   borrowing_shared(record.uses, [&] {
-    order(accesses);
+    order(accesses_of(record));
     if (!around) return count(dispatch(record));
     int64_t work = 0;
     around([&] { work = dispatch(record); });
@@ -96,9 +104,48 @@ void Stream::launch(LaunchRecord& record, const std::function<void(const std::fu
   });
 }
 
+EncodedLaunches Stream::encode(std::span<LaunchRecord> records) {
+  int64_t work = 0;
+  uint32_t parameter_space = Device::kMostParameterBytes;
+  for (const LaunchRecord& record : records) {
+    if (record.kernel->compiled == nullptr || record.groups > target_.max_groups) return {};
+    work += work_of(record, record.groups);
+    parameter_space += Device::space_for(record.parameters.size(), target_);
+  }
+  if (work > kBatchWorkPerCore * target_.cores || std::ssize(records) > kMostEncoded) return {};
+  EncodedLaunches encoded;
+  encoded.commands = device_.encode(parameter_space, [&] {
+    Hazards hazards;
+    for (LaunchRecord& record : records) {
+      if (hazards.needs_barrier(accesses_of(record))) device_.barrier(), ++encoded.barriers;
+      fill_in_addresses(record);
+      record.parameters[0] = 0;
+      device_.dispatch(*record.kernel->compiled, record.parameters, record.buffers, record.groups);
+    }
+  });
+  return encoded;
+}
+
+bool Stream::run(const EncodedLaunches& launches) {
+  catch_up();
+  if (!backlog_.empty()) return false;
+  order(std::array{Access{0, UINT64_MAX, true}});
+  is_open_ = true;
+  device_.run(*launches.commands);
+  barriers_ += launches.barriers;
+  submit();
+  return true;
+}
+
+// Too few long groups to fill the cores take as long as enough would.
+int64_t Stream::work_of(const LaunchRecord& record, int64_t groups) const {
+  const int64_t each = record.work / record.groups;
+  return each * (each < kLongGroup ? groups : std::max<int64_t>(groups, target_.cores));
+}
+
 // Long launches are cut up, so that no batch outlasts the watchdog. Returns the last slice's work.
 int64_t Stream::dispatch(LaunchRecord& record) {
-  const int64_t groups = record.groups, cores = target_.cores, each = record.work / groups;
+  const int64_t groups = record.groups, cores = target_.cores;
   const int64_t slices = record.work / (kSliceWorkPerCore * cores) + 1;
   // Whole rounds of the cores.
   const int64_t slice = std::min<int64_t>(target_.max_groups, ceil_div(groups, slices * cores) * cores);
@@ -106,17 +153,16 @@ int64_t Stream::dispatch(LaunchRecord& record) {
     const int64_t size = std::min(slice, groups - first);
     record.parameters[0] = first;
     dispatch_slice(record, size);
-    // Too few long groups to fill the cores take as long as enough would.
-    const int64_t work = each * (each < kLongGroup ? size : std::max(size, cores));
+    const int64_t work = work_of(record, size);
     if (first + size == groups) return work;
     count(work);
   }
 }
 
 void Stream::dispatch_slice(const LaunchRecord& record, uint32_t groups) {
-  if (const auto words = std::ssize(record.parameters); words > target_.inline_parameters) {
+  if (const uint32_t bytes = Device::space_for(record.parameters.size(), target_)) {
     if (batch_parameter_bytes_ + Device::kMostParameterBytes > Device::kParameterSpace) submit();
-    batch_parameter_bytes_ += ceil_div(4 * words, Device::kParameterAlignment) * Device::kParameterAlignment;
+    batch_parameter_bytes_ += bytes;
   }
   is_open_ = true;
   const auto issue = [this, groups](const LaunchRecord& launch) {

@@ -14,6 +14,12 @@ inline bool needs_order(const Use& use) { return block_of(use.storage).faults.sl
 // Of the queue's one mutex. It is recursive, since what Fusion holds back comes in again as launches.
 using Lock = std::unique_lock<std::recursive_mutex>;
 
+// Launches that a driver has encoded once, with the barriers between them.
+struct EncodedLaunches {
+  std::unique_ptr<Commands> commands;
+  int64_t barriers = 0;
+};
+
 // Puts commands in order, with barriers between them, in batches that suit the watchdog. From a launch whose
 // kernel is still compiling, commands wait in a backlog, and the host goes on. A command on shared memory has
 // finished when its call returns, as on the CPU, since the process may signal another next, or be ended.
@@ -23,6 +29,10 @@ class Stream {
 
   // `around` is given the dispatch to make, and may put commands on either side, in the same batch.
   void launch(LaunchRecord& record, const std::function<void(const std::function<void()>&)>& around = {});
+  // It has no commands unless one batch has room for the launches, and their kernels have run before.
+  EncodedLaunches encode(std::span<LaunchRecord> records);
+  // Runs them, and ends the batch. False, with nothing done, while earlier commands wait for a kernel.
+  bool run(const EncodedLaunches& launches);
   void copy(const Block& to, uint64_t to_offset, const Block& from, uint64_t from_offset, uint64_t bytes);
   void barrier();
   // Takes a spare timer unless it is given one.
@@ -56,6 +66,7 @@ class Stream {
   template <class Commands>
   void borrowing_shared(std::span<const Use> uses, const Commands& commands);
   void order(std::span<const Access> accesses);
+  int64_t work_of(const LaunchRecord& record, int64_t groups) const;
   int64_t dispatch(LaunchRecord& record);
   void dispatch_slice(const LaunchRecord& record, uint32_t groups);
   void count(int64_t work);

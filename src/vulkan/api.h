@@ -22,7 +22,7 @@ namespace anygpu::vulkan {
   X(CmdFillBuffer) X(FreeMemory) X(GetMemoryFdKHR) X(InvalidateMappedMemoryRanges) \
   X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements) X(GetDeviceQueue) X(GetPipelineCacheData) \
   X(GetQueryPoolResults) X(GetSemaphoreCounterValue) X(MapMemory) X(QueueSubmit) X(UpdateDescriptorSets) \
-  X(WaitSemaphores)
+  X(WaitSemaphores) X(CmdExecuteCommands) X(FreeCommandBuffers) X(DestroyDescriptorPool)
 // clang-format on
 
 #define ANYGPU_DECLARE(name) PFN_vk##name name = nullptr;

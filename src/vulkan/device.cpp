@@ -9,10 +9,6 @@ namespace {
 constexpr uint32_t kMaxBatches = 64, kMaxSoftwareBatches = 8;
 // Metal allows 32 pools of at most this many.
 constexpr uint32_t kTimersInPool = 4096;
-constexpr VkPipelineStageFlags kStages =
-    VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
-constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
-constexpr VkAccessFlags kReads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
 
 VkBuffer buffer_at(queue::Location at) { return static_cast<const Memory*>(at.memory)->buffer(); }
 
@@ -29,13 +25,6 @@ Device::Device(const Adapter& adapter)
                                             .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
                                             .queueFamilyIndex = adapter.queue_family};
   check(vk_.CreateCommandPool(device_.handle, &commands, nullptr, &command_pool_), "create a command pool");
-  const VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, kMaxBatches};
-  const VkDescriptorPoolCreateInfo descriptors = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
-                                                  .maxSets = kMaxBatches,
-                                                  .poolSizeCount = 1,
-                                                  .pPoolSizes = &size};
-  check(vk_.CreateDescriptorPool(device_.handle, &descriptors, nullptr, &descriptor_pool_),
-        "create a descriptor pool");
   const VkSemaphoreTypeCreateInfo type = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
                                           .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
   const VkSemaphoreCreateInfo semaphore = {VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
@@ -58,80 +47,51 @@ bool Device::has_receipt(Serial serial) const {
   return static_cast<int32_t>(receipt - static_cast<uint32_t>(serial)) >= 0;
 }
 
-VkCommandBuffer Device::recording() {
+CommandBuffer& Device::recording() {
   if (is_lost_) check(VK_ERROR_DEVICE_LOST, "take work");
-  if (open_) return batches_.back().commands;
-  Batch batch;
+  if (encoded_ != nullptr) return *encoded_;
+  if (open_) return *batches_.back().commands;
+  Batch batch = {.serial = submitted_ + 1};
   if (batches_.size() == (adapter_.is_software() ? kMaxSoftwareBatches : kMaxBatches))
     wait(batches_.front().serial);
   if (!batches_.empty() && is_done(batches_.front().serial)) {
-    batch = std::move(batches_.front());
+    batch.commands = std::move(batches_.front().commands);
     batches_.pop_front();
   } else {
-    const VkCommandBufferAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
-                                              .commandPool = command_pool_,
-                                              .commandBufferCount = 1};
-    check(vk_.AllocateCommandBuffers(device_.handle, &info, &batch.commands), "allocate a command buffer");
+    batch.commands = std::make_unique<CommandBuffer>(device_, command_pool_, VK_COMMAND_BUFFER_LEVEL_PRIMARY,
+                                                     kParameterSpace);
   }
-  const VkCommandBufferBeginInfo begin = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
-                                          .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
-  check(vk_.BeginCommandBuffer(batch.commands, &begin), "begin a command buffer");
-  batch.serial = submitted_ + 1;
+  batch.commands->begin();
   open_ = true;
-  bound_ = VK_NULL_HANDLE;
-  parameter_bytes_ = 0;
-  return batches_.emplace_back(std::move(batch)).commands;
+  return *batches_.emplace_back(std::move(batch)).commands;
 }
 
-void Device::bind_long_parameters(std::span<const uint32_t> parameters) {
-  recording();
-  Batch& batch = batches_.back();
-  if (batch.parameter_set == VK_NULL_HANDLE) {
-    batch.parameters = std::make_unique<Memory>(device_, kParameterSpace, Placement::Parameters);
-    const VkDescriptorSetAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
-                                              .descriptorPool = descriptor_pool_,
-                                              .descriptorSetCount = 1,
-                                              .pSetLayouts = &device_.parameter_layout};
-    check(vk_.AllocateDescriptorSets(device_.handle, &info, &batch.parameter_set),
-          "allocate a descriptor set");
-    const VkDescriptorBufferInfo buffer = {batch.parameters->buffer(), 0, kMostParameterBytes};
-    const VkWriteDescriptorSet write = {.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
-                                        .dstSet = batch.parameter_set,
-                                        .descriptorCount = 1,
-                                        .descriptorType = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
-                                        .pBufferInfo = &buffer};
-    vk_.UpdateDescriptorSets(device_.handle, 1, &write, 0, nullptr);
-  }
-  std::memcpy(batch.parameters->mapped + parameter_bytes_, parameters.data(), parameters.size_bytes());
-  vk_.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, device_.layout, 0, 1,
-                            &batch.parameter_set, 1, &parameter_bytes_);
-  parameter_bytes_ += kernels::ceil_div(parameters.size_bytes(), kParameterAlignment) * kParameterAlignment;
+std::unique_ptr<queue::Commands> Device::encode(uint32_t parameter_space, const std::function<void()>& add) {
+  auto commands = std::make_unique<CommandBuffer>(device_, command_pool_, VK_COMMAND_BUFFER_LEVEL_SECONDARY,
+                                                  parameter_space);
+  commands->begin();
+  const auto resume = [this](CommandBuffer*) { encoded_ = nullptr; };
+  const std::unique_ptr<CommandBuffer, decltype(resume)> detour(encoded_ = commands.get(), resume);
+  add();
+  check(vk_.EndCommandBuffer(commands->handle()), "finish a command buffer");
+  return commands;
 }
 
 void Device::dispatch(const queue::Pipeline& pipeline, std::span<const uint32_t> parameters,
                       std::span<const kernels::BoundStorage>, uint32_t groups) {
-  if (parameters.size() > adapter_.target.inline_parameters) {
-    bind_long_parameters(parameters);
-  } else {
-    vk_.CmdPushConstants(recording(), device_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, parameters.size_bytes(),
-                         parameters.data());
-  }
-  VkPipeline handle = static_cast<const Pipeline&>(pipeline).handle();
-  if (handle != bound_) vk_.CmdBindPipeline(recording(), VK_PIPELINE_BIND_POINT_COMPUTE, bound_ = handle);
-  vk_.CmdDispatch(recording(), groups, 1, 1);
+  recording().dispatch(static_cast<const Pipeline&>(pipeline), parameters, groups);
+}
+
+void Device::run(const queue::Commands& commands) {
+  recording().run(static_cast<const CommandBuffer&>(commands));
 }
 
 void Device::copy(queue::Location to, queue::Location from, uint64_t bytes) {
   const VkBufferCopy region = {from.offset, to.offset, bytes};
-  vk_.CmdCopyBuffer(recording(), buffer_at(from), buffer_at(to), 1, &region);
+  vk_.CmdCopyBuffer(recording().handle(), buffer_at(from), buffer_at(to), 1, &region);
 }
 
-void Device::memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access) {
-  const VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, kWrites, later_access};
-  vk_.CmdPipelineBarrier(recording(), kStages, later_stages, 0, 1, &barrier, 0, nullptr, 0, nullptr);
-}
-
-void Device::barrier() { memory_barrier(kStages, kReads | kWrites); }
+void Device::barrier() { recording().barrier(); }
 
 void Device::hand_over(queue::Location first, uint64_t bytes, bool to_others) {
   const uint32_t ours = adapter_.queue_family, theirs = VK_QUEUE_FAMILY_EXTERNAL;
@@ -143,7 +103,7 @@ void Device::hand_over(queue::Location first, uint64_t bytes, bool to_others) {
                                          .buffer = buffer_at(first),
                                          .offset = first.offset,
                                          .size = bytes};
-  vk_.CmdPipelineBarrier(recording(), kStages, kStages, 0, 0, nullptr, 1, &barrier, 0, nullptr);
+  vk_.CmdPipelineBarrier(recording().handle(), kStages, kStages, 0, 0, nullptr, 1, &barrier, 0, nullptr);
 }
 
 queue::Timer Device::create_timer() {
@@ -165,8 +125,8 @@ std::pair<VkQueryPool, uint32_t> Device::query_of(queue::Timer timer) const {
 
 void Device::stamp(queue::Timer timer) {
   const auto [pool, query] = query_of(timer);
-  vk_.CmdResetQueryPool(recording(), pool, query, 1);
-  vk_.CmdWriteTimestamp(recording(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, query);
+  vk_.CmdResetQueryPool(recording().handle(), pool, query, 1);
+  vk_.CmdWriteTimestamp(recording().handle(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, query);
 }
 
 double Device::milliseconds_between(queue::Timer start, queue::Timer end) const {
@@ -185,19 +145,20 @@ double Device::milliseconds_between(queue::Timer start, queue::Timer end) const 
 
 void Device::submit() {
   const Serial serial = submitted_ + 1;
-  vk_.CmdFillBuffer(recording(), receipts_.buffer(), serial % kMaxBatches * sizeof(uint32_t),
+  vk_.CmdFillBuffer(recording().handle(), receipts_.buffer(), serial % kMaxBatches * sizeof(uint32_t),
                     sizeof(uint32_t), static_cast<uint32_t>(serial));
-  memory_barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+  recording().barrier(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
   const Batch& batch = batches_.back();
+  VkCommandBuffer commands = batch.commands->handle();
   open_ = false;
-  check_work(vk_.EndCommandBuffer(batch.commands), "finish a command buffer");
+  check_work(vk_.EndCommandBuffer(commands), "finish a command buffer");
   const VkTimelineSemaphoreSubmitInfo signal = {.sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
                                                 .signalSemaphoreValueCount = 1,
                                                 .pSignalSemaphoreValues = &batch.serial};
   const VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                              .pNext = &signal,
                              .commandBufferCount = 1,
-                             .pCommandBuffers = &batch.commands,
+                             .pCommandBuffers = &commands,
                              .signalSemaphoreCount = 1,
                              .pSignalSemaphores = &timeline_};
   check_work(vk_.QueueSubmit(device_.queue, 1, &info, VK_NULL_HANDLE), "submit work");

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "vulkan/memory.h"
-#include "vulkan/pipeline.h"
+#include "vulkan/command_buffer.h"
 
 namespace anygpu::vulkan {
 
@@ -29,9 +28,12 @@ class Device final : public queue::Device {
   }
   int64_t cache_hits() const override { return compiler_.cache_hits(); }
   queue::Timer create_timer() override;
+  std::unique_ptr<queue::Commands> encode(uint32_t parameter_space,
+                                          const std::function<void()>& add) override;
 
   void dispatch(const queue::Pipeline& pipeline, std::span<const uint32_t> parameters,
                 std::span<const kernels::BoundStorage>, uint32_t groups) override;
+  void run(const queue::Commands& commands) override;
   void copy(queue::Location to, queue::Location from, uint64_t bytes) override;
   void barrier() override;
   void stamp(queue::Timer timer) override;
@@ -45,18 +47,14 @@ class Device final : public queue::Device {
 
  private:
   struct Batch {
-    VkCommandBuffer commands = VK_NULL_HANDLE;
+    std::unique_ptr<CommandBuffer> commands;
     Serial serial = 0;
-    std::unique_ptr<Memory> parameters;
-    VkDescriptorSet parameter_set = VK_NULL_HANDLE;
   };
 
   void check_work(VkResult result, const char* action) const;
   std::pair<VkQueryPool, uint32_t> query_of(queue::Timer timer) const;
   bool has_receipt(Serial serial) const;
-  VkCommandBuffer recording();
-  void bind_long_parameters(std::span<const uint32_t> parameters);
-  void memory_barrier(VkPipelineStageFlags later_stages, VkAccessFlags later_access);
+  CommandBuffer& recording();
 
   const Adapter& adapter_;
   LogicalDevice device_;
@@ -65,14 +63,12 @@ class Device final : public queue::Device {
   // Each batch ends by writing its number here. A driver that has lost the device may say that all is done.
   Memory receipts_;
   VkCommandPool command_pool_ = VK_NULL_HANDLE;
-  VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
   VkSemaphore timeline_ = VK_NULL_HANDLE;
   std::vector<VkQueryPool> timer_pools_;
   queue::Timer timers_ = 0;
   std::deque<Batch> batches_;  // oldest first; the last is the open one, if any is
   bool open_ = false;
-  VkPipeline bound_ = VK_NULL_HANDLE;
-  uint32_t parameter_bytes_ = 0;
+  CommandBuffer* encoded_ = nullptr;  // takes the open batch's place during `encode`
   Serial submitted_ = 0;
   mutable std::atomic<Serial> known_done_ = 0;
   mutable std::atomic<bool> is_lost_ = false;

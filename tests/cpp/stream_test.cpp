@@ -19,6 +19,11 @@ struct Notebook final : Device {
                 uint32_t groups) override {
     notes += std::to_string(groups);
   }
+  std::unique_ptr<Commands> encode(uint32_t, const std::function<void()>& add) override {
+    notes += '(', add(), notes += ')';
+    return std::make_unique<Commands>();
+  }
+  void run(const Commands&) override { notes += 'R'; }
   void copy(Location, Location, uint64_t) override {}
   void barrier() override { notes += '|'; }
   void stamp(Timer) override {}
@@ -75,6 +80,24 @@ TEST_F(Backlog, AKernelThatFailsSpoilsWhatStemsFromItAndNothingElse) {
   EXPECT_EQ(device_.notes, "|3.");
   EXPECT_TRUE(b_.failure && c_.failure && failures_.take());
   EXPECT_FALSE(a_.failure || d_.failure);
+}
+
+TEST_F(Backlog, EncodedLaunchesNeitherPassAWaitingOneNorOutlastABatch) {
+  const Pipeline pipeline;
+  const auto kernel = std::make_shared<Kernel>(Kernel{.compiled = &pipeline});
+  std::array<LaunchRecord, 2> records = {
+      {{kernel, {0}, {{&a_, 0, 4, true}}, {}, 7, 7}, {kernel, {0}, {{&a_, 0, 4, false}}, {}, 8, 8}}};
+  const EncodedLaunches encoded = stream_.encode(records);
+  launch(1, a_, b_);
+  EXPECT_FALSE(stream_.run(encoded));
+  finish_compiling(1);
+  EXPECT_TRUE(stream_.run(encoded));
+  finish_compiling(2);
+  launch(2, c_, d_);
+  stream_.wait(stream_.latest());
+  EXPECT_EQ(device_.notes, "(7|8)1|R.|2.");
+  records[0].work = int64_t{1} << 40;
+  EXPECT_FALSE(stream_.encode(records).commands);
 }
 
 }  // namespace

@@ -38,6 +38,13 @@ def test_reduce_overhead_replays_and_keeps_earlier_results():
         assert_equal([compiled(x) for x in inputs], [model(x) for x in inputs])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_another_view_of_the_same_memory_gets_no_old_replay(dynamic):
+    compiled, x = replayed(lambda x: x.cumsum(0), dynamic=dynamic), torch.randn(6, 6, device=DEVICE)
+    for view in x, x.T, x[:4], x[:, :4], x[::2]:
+        assert_equal([compiled(view) for _ in range(4)], [view.cumsum(0)] * 4)
+
+
 def test_reduce_overhead_follows_the_tensors_that_it_changes():
     def push(cache, x):
         cache.add_(x)

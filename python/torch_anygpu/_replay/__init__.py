@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from .backward import Call
 from .capture import Capture, Function, WritesACopy
@@ -96,6 +97,8 @@ class Replaying:
         self._graph, self._device = graph, device
         self._kinds: dict[Hashable, _Kind] = {}
         self._patience, self._counters = _Patience(), Counters(graph.graph)
+        examples = [x.meta.get("example_value") for x in graph.graph.find_nodes(op="placeholder")]
+        self._telling = [n for n, x in enumerate(examples) if n not in self._counters.inputs and _may_vary(x)]
         self._has_given_up = False
         try:
             check_operations(graph)
@@ -130,8 +133,7 @@ class Replaying:
         return results
 
     def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
-        counters = self._counters.inputs
-        telling = [x for number, x in enumerate(inputs) if number not in counters] if counters else inputs
+        telling = map(inputs.__getitem__, self._telling)
         key = Modes.current(), *((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in telling)
         self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind(self._patience)
         if len(self._kinds) > _MOST_KINDS:
@@ -143,6 +145,11 @@ class Replaying:
         while self._kinds:
             self._kinds.popitem()[1].drop()
         _warn(reason)
+
+
+def _may_vary(example: object) -> bool:
+    """Dynamo's guards hold a tensor to the sizes and strides that are not symbols, as those of weights are."""
+    return not isinstance(example, Tensor) or has_free_symbols(example)
 
 
 def _warn(reason: object) -> None:

@@ -50,6 +50,13 @@ def test_matrices_without_16_bit_storage(run_python):
     assert " passed" in run_python(*arguments, ANYGPU_DISABLE="storage16").stdout
 
 
+def test_small_maps_with_a_thread_for_each_place(run_python):
+    """The software driver's own row keeps vectors for them, so that the other tests reach those."""
+    selection = "where_and_masked_fill or (forms and (add or mul))"
+    arguments = ["-m", "pytest", "-q", "-k", selection, "tests/test_pointwise.py"]
+    assert " passed" in run_python(*arguments, ANYGPU_TEST_FAMILY="GCN", ANYGPU_DISABLE="storage8").stdout
+
+
 def test_attention_whose_factors_pass_through_shared_memory(run_python):
     arguments = ["-m", "pytest", "-q", "-k", "rising or (causal and dtype1)", "tests/test_attention.py"]
     assert " passed" in run_python(*arguments, ANYGPU_DISABLE="matrix_layout").stdout

@@ -39,10 +39,10 @@ uint32_t chunks_per_thread(const Map& map, uint32_t width) {
   return std::clamp(64 / std::max(bytes, 1U), 1U, std::min(most, affordable));
 }
 
-void map_lines(Map& map, bool is_lengthy) {
+void map_lines(Map& map, bool is_scalar) {
   const Walk walk(map.launch, map.layout, map.streams,
-                  {.width = is_lengthy ? 1 : vector_width(map.launch.target(), map.streams)});
-  const uint32_t unroll = map.launch.specialize(is_lengthy ? 1 : chunks_per_thread(map, walk.width()));
+                  {.width = is_scalar ? 1 : vector_width(map.launch.target(), map.streams)});
+  const uint32_t unroll = map.launch.specialize(is_scalar ? 1 : chunks_per_thread(map, walk.width()));
   map.launch.run(ceil_div(walk.chunks(), kThreads * unroll), kThreads, map.work, [&](Value group) {
     const Value first = group * (kThreads * unroll) + thread_id();
     when(first < walk.count(), [&] {
@@ -179,13 +179,15 @@ void launch_map(Launcher& launcher, const Dims& shape, const Views& outputs, con
                           std::ranges::any_of(expression.operands, [](const Operand& operand) {
                             return operand.kind >= Operand::Kind::Table;
                           });
-  const size_t axis = is_lengthy ? 0 : transposed_axis(map);
+  const Target& target = launcher.target();
+  const int64_t few = target.tuning.scalar_places_per_core;
+  const bool is_scalar = is_lengthy || (!target.is_web && product(shape) <= few * target.cores);
+  const size_t axis = is_scalar ? 0 : transposed_axis(map);
   const uint32_t rows = 32, columns = tile_bytes(map, axis, 64, rows) <= 16384 ? 64 : 32;
-  if (map.launch.specialize(axis != 0 &&
-                            tile_bytes(map, axis, columns, rows) <= launcher.target().shared_bytes)) {
+  if (map.launch.specialize(axis != 0 && tile_bytes(map, axis, columns, rows) <= target.shared_bytes)) {
     Tiles(map, axis, columns, rows);
   } else {
-    map_lines(map, is_lengthy);
+    map_lines(map, is_scalar);
   }
 }
 

@@ -63,8 +63,9 @@ struct ProductTuning {
 // A group's block of attention's scores, without cooperative matrices.
 struct AttentionTile {
   uint32_t rows, columns, threads;
-  uint32_t threads_across;  // that share a row
-  uint32_t speed;           // the quickest has 100
+  uint32_t threads_across;          // that share a row
+  uint32_t speed;                   // the first of kAttentionTiles has 100
+  uint32_t most_held = UINT32_MAX;  // the features of its results, beyond which it is slower than that
 };
 
 inline constexpr std::array kAttentionTiles = {
@@ -121,6 +122,9 @@ struct Tuning {
   const char* family = "WebGPU";
   ProductTuning products;
   AttentionTuning attention;
+  // A map with at most so many places for each core takes a thread for each, since it only waits for the
+  // slowest of those.
+  uint32_t scalar_places_per_core = 256;
   // Whether there are registers to spare for loading ahead, and for loops that are written out.
   bool has_spare_registers = true;
   // Whether SPIRV-Cross turns the kernels into Metal.

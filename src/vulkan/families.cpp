@@ -48,6 +48,16 @@ constexpr std::array kTilesOfNvidia = {
     lang::ProductTile{.rows = 128, .columns = 128, .depth = 64, .threads = 256, .speed = 430},
 };
 
+// With its many registers, one more tile suits heads of 128, and one those that are no multiple of 32.
+constexpr auto kAttentionTilesOfNvidia = [] {
+  std::array<lang::AttentionTile, lang::kAttentionTiles.size() + 2> tiles = {{
+      {.rows = 128, .columns = 128, .threads = 256, .threads_across = 16, .speed = 105, .most_held = 128},
+      {.rows = 128, .columns = 64, .threads = 128, .threads_across = 4, .speed = 99, .most_held = 80},
+  }};
+  std::ranges::copy(lang::kAttentionTiles, tiles.begin() + 2);
+  return tiles;
+}();
+
 // Lavapipe's time to compile grows with the square of the matrices that a kernel loads.
 constexpr std::array kShortSteps = {
     lang::MatrixAttentionTile{.subgroups = 8, .columns = 2, .step = 1, .prefetches = true},
@@ -69,13 +79,15 @@ constexpr std::array kFamilies = {
                       .products = lean_products(),
                       .attention = lean_attention(),
                       .has_spare_registers = false}},
-    Family{
-        .has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
-        .tuning = {.family = "NVIDIA",
-                   .products = {.matrix_tiles = kTilesOfNvidia, .matrix_sums = 128},
-                   .attention = {.register_sums = 192, .matrix_registers = 224, .most_shared_bytes = 49152}},
-        .rounds_unasked = true,
-        .has_one_layout = true},
+    Family{.has = [](Gpu gpu) { return is_by(gpu, kNvidia); },
+           .tuning = {.family = "NVIDIA",
+                      .products = {.matrix_tiles = kTilesOfNvidia, .matrix_sums = 128},
+                      .attention = {.register_tiles = kAttentionTilesOfNvidia,
+                                    .register_sums = 192,
+                                    .matrix_registers = 224,
+                                    .most_shared_bytes = 49152}},
+           .rounds_unasked = true,
+           .has_one_layout = true},
     Family{.has = is_rdna3,
            .tuning = {.family = "RDNA 3",
                       .products = {.matrix_sums = 64},
@@ -108,13 +120,14 @@ constexpr std::array kFamilies = {
                       .products = lean_products(0, 16),
                       .attention = lean_attention(),
                       .has_spare_registers = false}},
-    Family{
-        .has = [](Gpu gpu) { return gpu.basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; },
-        .matrix_subgroup = 8,
-        .tuning = {.family = "software",
-                   .products = {.matrix_sums = 128},
-                   .attention = {.matrix_tiles = kShortSteps, .register_sums = 64, .matrix_registers = 96}},
-        .has_one_layout = true},
+    // Its small maps keep their vectors, so that small tests reach those.
+    Family{.has = [](Gpu gpu) { return gpu.basics().deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU; },
+           .matrix_subgroup = 8,
+           .tuning = {.family = "software",
+                      .products = {.matrix_sums = 128},
+                      .attention = {.matrix_tiles = kShortSteps, .register_sums = 64, .matrix_registers = 96},
+                      .scalar_places_per_core = 0},
+           .has_one_layout = true},
     Family{.has = [](Gpu) { return true; },
            .tuning = {.family = "other",
                       .products = lean_products(32),

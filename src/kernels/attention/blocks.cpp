@@ -25,6 +25,33 @@ struct Shapes {
   SharedBlock::Shape kept, streamed, exchange, panel;
 };
 
+// Passes the numbered parts of a sequence through a block, in order. A part beyond the sequence is empty.
+class Feed {
+ public:
+  Feed(const SharedBlock& block, const AttentionSchedule& schedule,
+       std::function<SharedBlock::Source(Value)> part)
+      : block_(block), unrolls_(schedule.unrolls), part_(std::move(part)) {
+    if (schedule.prefetches) ahead_.emplace(block.fetch(part_(u32(0))));
+  }
+
+  // The block may still be in use, so that the loads are on their way while the slower threads finish.
+  void start(Value number) {
+    if (unrolls_) fetched_ = ahead_ ? Values(*ahead_) : block_.fetch(part_(number));
+  }
+
+  void finish(Value number) {
+    unrolls_ ? block_.fill(part_(number), fetched_) : block_.load(part_(number), false);
+    if (ahead_) *ahead_ = block_.fetch(part_(number + 1));
+  }
+
+ private:
+  const SharedBlock& block_;
+  bool unrolls_;
+  std::function<SharedBlock::Source(Value)> part_;
+  std::optional<Variables> ahead_;
+  Values fetched_;
+};
+
 uint32_t count_kept(const AttentionSchedule& schedule, AttentionPass pass) {
   return schedule.home == Home::Registers ? 0 : schedule.home == Home::Slices ? 1 : count_products(pass);
 }
@@ -67,7 +94,7 @@ SharedBlock::Source Blocks::streamed_source(Side side, const Head& head, Value c
 }
 
 void Blocks::request(const Head& head, Value first_column) {
-  if (!pass_.schedule.prefetches) return;
+  if (!pass_.schedule.prefetches || is_sliced_) return;
   Values words;
   for (const Side side : {kKeySide, kValueSide}) {
     for (const Value word : streamed_[side].fetch(streamed_source(side, head, first_column, u32(0))))
@@ -96,19 +123,14 @@ void Blocks::advance(const Head& head, Value first_column, Value next, const Blo
 void Blocks::for_slices(Side side,
                         const std::function<void(const SharedBlock&, const SharedBlock&)>& multiply) const {
   if (!is_sliced_) return multiply(kept_.empty() ? streamed_[side] : kept_[side], streamed_[side]);
+  const uint32_t width = pass_.schedule.slice;
+  Feed rows(kept_[0], pass_.schedule, [&](Value slice) { return kept_source(side, u32(0), slice * width); }),
+      columns(streamed_[0], pass_.schedule,
+              [&](Value slice) { return streamed_source(side, head_, first_column_, slice * width); });
   loop(pass_.slices, [&](Value slice) {
-    const Value feature = slice * pass_.schedule.slice;
-    const SharedBlock::Source rows = kept_source(side, u32(0), feature),
-                              columns = streamed_source(side, head_, first_column_, feature);
-    if (pass_.schedule.unrolls) {
-      // The loads are on their way while the slower threads finish.
-      const Values of_rows = kept_[0].fetch(rows), of_columns = streamed_[0].fetch(columns);
-      barrier();
-      kept_[0].fill(rows, of_rows), streamed_[0].fill(columns, of_columns);
-    } else {
-      barrier();
-      load(kept_[0], rows), load(streamed_[0], columns);
-    }
+    rows.start(slice), columns.start(slice);
+    barrier();
+    rows.finish(slice), columns.finish(slice);
     barrier();
     multiply(kept_[0], streamed_[0]);
   });
@@ -117,10 +139,12 @@ void Blocks::for_slices(Side side,
 void Blocks::for_held_slices(Side side,
                              const std::function<void(uint32_t, const SharedBlock&)>& multiply) const {
   if (!is_sliced_) return multiply(0, streamed_[side]);
+  Feed columns(streamed_[0], pass_.schedule, [&](Value slice) {
+    return streamed_source(side, head_, first_column_, pass_.first_feature + slice * pass_.schedule.slice);
+  });
   for (uint32_t i = 0; i < pass_.schedule.held / pass_.schedule.slice; ++i) {
     barrier();
-    load(streamed_[0],
-         streamed_source(side, head_, first_column_, pass_.first_feature + i * pass_.schedule.slice));
+    columns.start(u32(i)), columns.finish(u32(i));
     barrier();
     multiply(i, streamed_[0]);
   }
@@ -135,11 +159,14 @@ void Blocks::for_panels(Side side, uint32_t first,
   const Shapes shapes(pass_.schedule, DType::F32);
   const SharedBlock panel = streamed_[0].reshaped(shapes.panel);
   const Value feature = pass_.schedule.held < pass_.features ? pass_.first_feature : u32(0);
-  loop(shapes.exchange.columns / panel.rows(), [&](Value number) {
-    const Value passed = number * panel.rows();
-    load(panel, streamed_source(side, head_, first_column_ + first + passed, feature));
+  const uint32_t count = shapes.exchange.columns / panel.rows();
+  Feed panels(panel, pass_.schedule, [&](Value number) {
+    return streamed_source(side, head_, first_column_ + first + number * panel.rows(), feature);
+  });
+  loop(count, [&](Value number) {
+    panels.start(number), panels.finish(number);
     barrier();
-    multiply(passed, panel);
+    multiply(number * panel.rows(), panel);
     barrier();
   });
 }

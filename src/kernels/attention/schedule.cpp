@@ -10,6 +10,8 @@ using Home = AttentionSchedule::Home;
 constexpr int64_t kWidestHead = kMostTrips;
 // For register tiles. With more elements in its two slices, too few groups fit on a core.
 constexpr int64_t kMostInSlices = 6144, kSliceUnit = 8;
+// A taller tile would need more splits to fill the GPU, and their memory.
+constexpr uint32_t kMostRowsInSplits = 64;
 constexpr std::array kSlices = {64U, 32U};
 
 struct Estimate {
@@ -62,6 +64,11 @@ class Fitter {
     return schedule;
   }
 
+  // The passes for gradients have too few registers left.
+  bool can_load_slices_ahead() const {
+    return target_.tuning.has_spare_registers && pass_ == AttentionPass::Output;
+  }
+
   bool fits_shared_memory(const AttentionSchedule& schedule) const {
     return Blocks::bytes(schedule, attention_.query.dtype, pass_) +
                Tile::shared_bytes(target_, schedule, pass_) <=
@@ -97,12 +104,13 @@ class Fitter {
     AttentionSchedule schedule = shaped(tile.rows, tile.columns, tile.columns, tile.threads);
     schedule.threads_across = tile.threads_across;
     schedule.home = Home::Slices;
+    schedule.prefetches = can_load_slices_ahead();
     const int64_t products = count_products(pass_), results = count_results(pass_),
                   unit = int64_t{4} * tile.threads_across,
                   room =
                       (int64_t{tuning_.register_sums} * tile.threads / tile.rows - products * tile.columns) /
                       results;
-    int64_t most_held = room;
+    int64_t most_held = std::min<int64_t>(room, tile.most_held / results);
     while (most_held >= unit && !fit_slices(schedule, even_part(most_held, unit)))
       most_held = schedule.held - unit;
     if (most_held < unit) return {};
@@ -125,9 +133,12 @@ class Fitter {
                          (products * padded(attention_.features, schedule.slice) + results * schedule.held),
                  idleness = std::max(
                      1.0, tuning_.threads_for_full_speed * target_.cores / static_cast<double>(threads));
-    const double cost = terms / static_cast<double>((products + results) * attention_.features) *
+    // A mask's edge, such as the diagonal, leaves about one block of each row half empty.
+    const double edge = attention_.functions.block_mask ? std::max(tile.rows, tile.columns) : 0;
+    const double cost = (1 + edge / static_cast<double>(columns)) * terms /
+                        static_cast<double>((products + results) * attention_.features) *
                         waste(rows, tile.rows) * waste(columns, tile.columns) * idleness * 100 / tile.speed;
-    return Estimate{schedule, true, cost, 0};
+    return Estimate{schedule, schedule.splits == 1 || tile.rows <= kMostRowsInSplits, cost, 0};
   }
 
   void add_best_home(Estimates& all, AttentionSchedule schedule, bool is_meant) const {
@@ -143,7 +154,7 @@ class Fitter {
     const int64_t whole = ceil_div(attention_.features, 16) * 16;
     consider(Home::Registers, whole);
     if (may_do_better()) consider(Home::SharedMemory, whole);
-    schedule.prefetches = false;
+    schedule.prefetches = can_load_slices_ahead();
     for (const uint32_t slice : kSlices) {
       if (schedule.step == schedule.columns && may_do_better()) consider(Home::Slices, slice);
     }

@@ -152,8 +152,13 @@ def test_causal_jagged_attention_with_shared_heads(compiles):
     compare(ours, lambda *sequences: one_by_one(*sequences, window=(-1, 0), aligns_ends=False), tokens(4))
 
 
+def heads_for_long_work():
+    """Only that looks for hidden blocks."""
+    return 4 * os.cpu_count() if "llvmpipe" in torch.anygpu.get_device_name() else 640
+
+
 def test_a_dense_mask_skips_the_blocks_that_it_hides_and_changes_no_bit():
-    heads = os.cpu_count() if "llvmpipe" in torch.anygpu.get_device_name() else 512  # only long work looks
+    heads = heads_for_long_work()
     sequences, documents = torch.randn(3, 1, heads, 1024, 32), torch.arange(1024) // 100
     is_shown = documents[:, None] == documents
 
@@ -170,7 +175,7 @@ def test_a_dense_mask_skips_the_blocks_that_it_hides_and_changes_no_bit():
 
 def test_the_blocks_that_a_dense_mask_hides_are_not_read():
     """Every hidden score would overflow, and make a NaN with the mask."""
-    heads = os.cpu_count() if "llvmpipe" in torch.anygpu.get_device_name() else 512
+    heads = heads_for_long_work()
     documents = torch.arange(1024, device=DEVICE) // 256
     own = F.one_hot(documents, 32).float().expand(1, heads, -1, -1)
     leaves = [x.requires_grad_() for x in (own * 2.0**40, (1 - own) * 2.0**40, own.clone())]

@@ -87,7 +87,7 @@ struct Problem : Attention {
   // Finding the blocks that a bias hides takes a dozen small launches, so only long work looks for them.
   // Split keys would be summed in another order.
   void skip_hidden_blocks(const Array& bias, Arrays factors) {
-    constexpr int64_t kFewestQueries = 256, kFewestTermsPerCore = 1 << 25;
+    constexpr int64_t kFewestQueries = 256, kFewestTermsPerCore = 1 << 27;
     const Target& target = arrays[0].launcher().target();
     if (bias.storage == nullptr || functions.block_mask || target.is_web || queries < kFewestQueries ||
         batches * heads * queries * keys * features < kFewestTermsPerCore * target.cores ||
@@ -127,6 +127,7 @@ Array corrections(Attention again, const Array& log_sums, const Array& room) {
       });
       return Values{u32(0), end};
     };
+    again.skips_idle_groups = true;
   }
   attend_with_totals(launcher, again);
   Domain each(factors);

@@ -49,7 +49,8 @@ struct Attention {
   // The logarithm of each softmax's denominator, as dense float32 over (batch, head, query). A query that
   // sees no key has an output of zeros, and infinity here.
   View log_sums;
-  bool keeps_totals = false;  // whether each of those is a pair (maximum, total) instead
+  bool keeps_totals = false;       // whether each of those is a pair (maximum, total) instead
+  bool skips_idle_groups = false;  // whether nothing is written for a group whose `key_range` is empty
   // If given, words laid out as log_sums. Each is raised to the `peak_word` of its query's highest score.
   View peaks;
 

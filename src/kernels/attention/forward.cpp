@@ -141,15 +141,10 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
   const bool is_partial = launch.specialize(attention.keeps_totals);
   std::optional<Bound> peak_words;
   if (launch.specialize(attention.peaks.storage != nullptr)) peak_words = launch.bind(attention.peaks, true);
+  const bool skips_idle_groups = launch.specialize(attention.skips_idle_groups);
 
-  pass.run(launch, [&](const BoundPass::Place& place) {
+  const auto attend_to = [&](const BoundPass::Place& place, Value begin, Value end) {
     const Head head = place.head, key_head = pass.key_head(head);
-    // Each of the sequences that lie end to end is split by its own length.
-    const Value keys_of_a_split =
-        pass.functions.part ? (pass.end - pass.begin + share - 1) / share * schedule.columns : Value(share);
-    const Value start = pass.begin + place.split * keys_of_a_split;
-    const auto [begin, end] =
-        pass.narrowed(head, place.first_row, start, min(pass.end, start + keys_of_a_split));
     const Value first = pass.next_block(head, place.first_row, begin, end);
     Blocks blocks(pass, place);
     blocks.request(key_head, first);
@@ -175,6 +170,17 @@ void attend_forward(Launcher& launcher, const Attention& attention, const Attent
     if (peaks) peaks->store(*peak_words, head);
     // Each split's results follow the last one's, as further batches.
     finish(pass, *tile, softmax, {head.batch + place.split * batches, head.number}, is_partial);
+  };
+
+  pass.run(launch, [&](const BoundPass::Place& place) {
+    // Each of the sequences that lie end to end is split by its own length.
+    const Value keys_of_a_split =
+        pass.functions.part ? (pass.end - pass.begin + share - 1) / share * schedule.columns : Value(share);
+    const Value start = pass.begin + place.split * keys_of_a_split;
+    const std::array keys =
+        pass.narrowed(place.head, place.first_row, start, min(pass.end, start + keys_of_a_split));
+    const Block work = [&] { attend_to(place, keys[0], keys[1]); };
+    skips_idle_groups ? when(keys[0] < keys[1], work) : work();
   });
 }
 

@@ -66,8 +66,9 @@ void write_sums(const TileWriter& writer, const Shared& memory, const ProductTil
                 const TilePlace& place, Value block_row, Value block_column, const Values& sums) {
   const Target& gpu = target();
   const SubgroupTile share(gpu, tile);
-  const uint32_t across = share.columns / gpu.matrix_columns, pitch = tile.columns / kSumsPerEntry + 1,
-                 per_row = tile.columns / kWidth;
+  const uint32_t across = share.columns / gpu.matrix_columns, pitch = tile.columns / kSumsPerEntry + 1;
+  // Without vectors, neighbours in memory must go to neighbouring threads.
+  const uint32_t width = writer.has_vectors() ? kWidth : 1, per_row = tile.columns / width;
   const uint32_t pieces = tile.rows / share.rows * gpu.matrix_rows * per_row;
   for (uint32_t band = 0; band < sums.size() / across; ++band) {
     for (uint32_t i = 0; i < across; ++i) {
@@ -77,11 +78,13 @@ void write_sums(const TileWriter& writer, const Shared& memory, const ProductTil
     }
     barrier();
     loop(thread_id(), pieces, tile.threads, [&](Value piece) {
-      const Value row = piece / per_row, column = piece % per_row * kWidth;
+      const Value row = piece / per_row, column = piece % per_row * width,
+                  first = row * pitch + column / kSumsPerEntry;
       Values values;
-      for (uint32_t entry = 0; entry < kWidth / kSumsPerEntry; ++entry) {
-        for (const Value word : memory.load_vector(row * pitch + column / kSumsPerEntry + entry))
-          values.push_back(bitcast(word, Type::F32));
+      if (width == 1)
+        values.push_back(bitcast(memory.load_component(first, column % kSumsPerEntry), Type::F32));
+      for (uint32_t entry = 0; entry < width / kSumsPerEntry; ++entry) {
+        for (const Value word : memory.load_vector(first + entry)) values.push_back(bitcast(word, Type::F32));
       }
       for (Value& sum : values) sum = place.halves ? place.halves->restored(sum) : sum;
       writer.write(

@@ -78,8 +78,11 @@ TileGrid::TileGrid(Launch& launch, const TilePass& pass, const ByTiles& schedule
   // Most GPUs do float64 at a sixteenth of float32's rate, or less.
   const Type type = value_type(contraction.left.view.dtype);
   work_ *= (is_wide(real_type(type)) ? 16 : 1) * (is_complex(type) ? 4 : 1);
-  across_ = launch.divisor(across);
-  down_ = launch.divisor(down);
+  // Groups that run together share a panel of the larger factor, and the smaller one stays in the cache.
+  const bool goes_down = down < across;
+  goes_down_ = launch.param(goes_down ? 1 : 0);
+  fewer_ = launch.divisor(goes_down ? down : across);
+  more_ = launch.divisor(goes_down ? across : down);
   splits_ = launch.divisor(schedule.splits);
   steps_ = launch.count(steps);
   split_stride_ = launch.param(split_stride);
@@ -100,8 +103,9 @@ void TileGrid::run(Launch& launch, const std::function<void(const TilePlace&)>& 
 }
 
 void TileGrid::at(Value group, const std::function<void(const TilePlace&)>& multiply) const {
-  const auto [band, column] = across_.divide(group);
-  const auto [sheet, row] = down_.divide(band);
+  const auto [band, fast] = fewer_.divide(group);
+  const auto [sheet, slow] = more_.divide(band);
+  const Value row = select(goes_down_ != 0, fast, slow), column = select(goes_down_ != 0, slow, fast);
   const auto [batch, split] = splits_.divide(sheet);
   TilePlace place = {.batch = batch,
                      .row = row * tile_.rows,

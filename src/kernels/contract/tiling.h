@@ -36,6 +36,7 @@ class TileWriter {
  public:
   TileWriter(Launch& launch, const Contraction& contraction, const MatrixAxes& axes, uint32_t width);
 
+  bool has_vectors() const { return vectors_[0]; }
   void write(const TilePlace& place, Value row, Value column, const Values& sums) const;
 
  private:
@@ -64,8 +65,8 @@ class TileGrid {
 
   ProductTile tile_;
   int64_t groups_, work_;
-  Divisor across_, down_, splits_;
-  Param steps_, split_stride_, rows_, columns_, depth_;
+  Divisor fewer_, more_, splits_;  // the tiles along the two sides of the output
+  Param goes_down_, steps_, split_stride_, rows_, columns_, depth_;
   Along ragged_ = Along::None;
   Bound ends_;
   std::optional<Bound> exponents_;

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from parity import DEVICE, Sampler, assert_same, check, summed
+from parity import DEVICE, Sampler, assert_same, check, check_error, summed, with_gradients
 
 # Every radix, looped ones, a convolution, and lengths that do not fit in shared memory.
 LENGTHS = [1, 2, 6, 35, 64, 400, 2 * 11 * 13, 127, 2 * 131, 4096, 12000, 127 * 127]
@@ -29,6 +29,40 @@ def test_several_axes_in_double_precision():
     x = Sampler("axes").tensor([6, 3, 20, 9], torch.float64)
     for transform in torch.fft.fftn, torch.fft.rfftn, torch.fft.irfftn, torch.fft.hfftn:
         check(lambda x, f=transform: f(x, dim=(2, 0, 3)), x, **summed(torch.float64, 16 * math.prod(x.shape)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "norm"),
+    [
+        ([3, 6, 8], (-2, -1), None),
+        ([5, 2, 7], (0, 2), "ortho"),
+        ([4, 3, 5], (0, 1), "forward"),
+        ([2, 3, 4], None, "backward"),
+        ([1, 6], None, None),
+        ([6, 2], None, None),
+        ([6, 8], (1, 0), None),
+    ],
+)
+def test_the_whole_spectrum_of_a_real_signal(shape, dim, norm):
+    x = Sampler(f"real {shape}").tensor(shape, torch.float32).contiguous()
+    transform = with_gradients(lambda x: torch.fft.fftn(x, dim=dim, norm=norm))
+    check(transform, x, **summed(torch.float32, 16 * math.prod(shape)))
+
+
+@pytest.mark.parametrize("options", [{"dim": (0, 0)}, {"dim": (0, 2)}, {"dim": (-3, 1)}, {"norm": "both"}])
+def test_bad_options_for_a_real_image(options):
+    check_error(lambda x: torch.fft.fft2(x, **options), torch.ones(4, 4))
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (14, 14), (12, 10)])
+def test_frequencies_that_are_their_own_negation_are_real(shape):
+    spectrum = torch.fft.fft2(torch.randn(20, *shape).to(DEVICE))
+    assert (spectrum[:, :: shape[0] // 2, :: shape[1] // 2].imag == 0).all()
+
+
+def test_the_sum_of_an_infinite_real_signal_is_infinite():
+    x = torch.tensor([math.inf, 1, 2, 3], device=DEVICE)
+    assert torch.fft.rfft(x)[::2].tolist() == [complex(math.inf, 0)] * 2
 
 
 def test_short_time_transforms_take_few_launches():

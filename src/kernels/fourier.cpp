@@ -150,8 +150,9 @@ std::vector<uint32_t> radices(int64_t points) {
   const auto take = [&](uint32_t radix) {
     for (; points % radix == 0; points /= radix) found.push_back(radix);
   };
-  for (const uint32_t radix : {8, 4, 2}) take(radix);
   for (uint32_t radix = 3; radix <= kLargestRadix; radix += 2) take(radix);
+  // With an even radix last, the highest frequency meets no root, and a real signal's stays real.
+  for (const uint32_t radix : {8, 4, 2}) take(radix);
   return points == 1 ? found : std::vector<uint32_t>();
 }
 
@@ -179,7 +180,8 @@ void transform(Launcher& launcher, const Fourier& fourier) {
   const Param line_count = launch.count(indexer.count()), read_step = launch.param(read_stride),
               write_step = launch.param(write_stride), forward = launch.param(fourier.forward ? 1 : 0);
   const std::vector<uint32_t> passes = radices(points);
-  if (!passes.empty() && passes.back() > kLargestInRegisters) launch.repeat(passes.back() / 4);
+  if (const uint32_t largest = passes.empty() ? 1 : std::ranges::max(passes); largest > kLargestInRegisters)
+    launch.repeat(largest / 4);
 
   launch.run(ceil_div(indexer.count(), count), kThreads, indexer.count() * points * 16, [&](Value group) {
     const Type type = value_type(fourier.roots.dtype);
@@ -224,9 +226,11 @@ void transform(Launcher& launcher, const Fourier& fourier) {
         const Value pair = lines.load(line, k / 2);
         return select(k % 2 == 0, real(pair), -imag(pair));
       }
-      const Value a = lines.load(line, k % points) * 0.5,
+      const Value own = lines.load(line, k % points), a = own * 0.5,
                   b = conj(lines.load(line, (2 * points - k) % points)) * 0.5;
-      return (a + b) + over_i(turned(a - b, roots.load(k)));
+      // The first and the last are plain sums, which an infinity must not turn into NaN.
+      const Value end = real(own) + select(k == 0, imag(own), -imag(own));
+      return select(k % points == 0, complex(end, 0), (a + b) + over_i(turned(a - b, roots.load(k))));
     };
     const Value factor = scale.arguments({}).operands[0].value;
     loop(thread_id(), u32(count * written), kThreads, [&](Value item) {

@@ -107,7 +107,8 @@ void triangle(const Output& out, const Array& input, int64_t diagonal, bool uppe
 void copy(const Output& to, const Array& from, bool conjugates, bool negates) {
   if (!conjugates && !negates) return copy(to, from);
   Domain each(to);
-  each.map({to}, [=, x = each.element(from)] {
+  // As on the CPU, the cast comes first.
+  each.map({to}, [=, x = each.element(from, to.dtype)] {
     const Value y = conjugates ? conj(x) : x;
     return negates ? -y : y;
   });

@@ -28,6 +28,8 @@ Tensor dense_like(T model, c10::Device device) {
 
 void copy_on_device(T to, T from) {
   if (same_representation(to, from)) return ops::copy(bits_of(to, true), bits_of(from, false));
+  TORCH_CHECK_NOT_IMPLEMENTED(to.is_neg() == from.is_neg() || to.scalar_type() != at::kBool,
+                              "a negated view cannot be copied to a bool tensor");
   ops::copy(raw_array(to, to_dtype(to.scalar_type()), true),
             raw_array(from, to_dtype(from.scalar_type()), false), to.is_conj() != from.is_conj(),
             to.is_neg() != from.is_neg());

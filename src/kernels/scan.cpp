@@ -149,9 +149,11 @@ ScanSchedule choose_schedule(const Target& target, const Scan& scan) {
   const uint32_t lanes =
       inner ? std::bit_ceil(static_cast<uint32_t>(std::min<int64_t>({chunks, wanted, kThreads}))) : 1;
   const int64_t steps = ceil_div(chunks, lanes);
-  constexpr int64_t kShortest = 16, kLongest = 1024;
+  // Segments take two launches more, which only many steps make up for.
+  constexpr int64_t kFewestSteps = 32, kShortest = 4, kLongest = 1024;
+  const int64_t most = steps < kFewestSteps ? 1 : steps / kShortest;
   const int64_t segments =
-      std::max(ceil_div(steps, kLongest), std::min(kBusyThreads / 2 / (lines * lanes), steps / kShortest));
+      std::max(ceil_div(steps, kLongest), std::min(kBusyThreads / (lines * lanes), most));
   const int64_t segment_steps = ceil_div(steps, segments);
   return {width, lanes, ceil_div(steps, segment_steps), segment_steps};
 }

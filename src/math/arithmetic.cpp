@@ -45,21 +45,23 @@ Value signs_differ(Value rest, Value b) { return !is_zero(rest) && (sign_bit(res
 
 Value sqrt_moderate(Value x) {
   const Value inverse = native_rsqrt(x), root = x * inverse;
-  return fma(-product_minus(root, root, x), inverse * 0.5, root);
+  return fma(minus_product(x, root, root), inverse * 0.5, root);
 }
 
 Value divide_moderate(Value a, Value b) {
   const Value estimate = 1 / b;
-  const Value inverse = fma(-product_minus(b, estimate, like(b, 1)), estimate, estimate);
+  const Value inverse = fma(minus_product(like(b, 1), b, estimate), estimate, estimate);
   const Value quotient = a * inverse;
-  return fma(-product_minus(quotient, b, a), inverse, quotient);
+  return fma(minus_product(a, quotient, b), inverse, quotient);
 }
 
 Value divide(Value a, Value b) {
   unify(a, b);
   if (is_complex(a.type())) return complex_divide(a, b);
+  // Outside the branch, quotients share the inverse of their divisor.
+  const Value usual = divide_moderate(a, b);
   return choose(
-      is_moderate(a) && is_moderate(b), [&] { return divide_moderate(a, b); },
+      is_moderate(a) && is_moderate(b), [&] { return usual; },
       [&] {
         const auto [a_mantissa, a_exponent] = decompose(a);
         const auto [b_mantissa, b_exponent] = decompose(b);

@@ -62,7 +62,7 @@ Extended extended_log(Value x) {
   const Type type = x.type();
   const auto [f, exponent] = LogReduction(x);
   const Value inverse = 1 / (f + 2), s = f * inverse;
-  const Value s_low = -product_minus(s, f, f - 2 * s) * inverse;
+  const Value s_low = minus_product(f - 2 * s, s, f) * inverse;
   const Extended square = exact_product(s, s);
   const Extended cube = exact_product(square.high, s);
   const Value cube_low = fma(square.low, s, fma(3 * square.high, s_low, cube.low));

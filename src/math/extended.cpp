@@ -27,11 +27,14 @@ Extended exact_sum(Value a, Value b) {
 }
 
 Value product_minus(Value a, Value b, Value near) {
-  if (target().has(kFma)) return fma(a, b, -near);
+  if (target().has(kFma)) return fma(a, b, near * -1);
   const auto [a1, a0] = split(a);
   const auto [b1, b0] = split(b);
   return (a1 * b1 - near) + a1 * b0 + a0 * b1 + a0 * b0;
 }
+
+// A GPU negates a factor for free, and a change of the sign bit takes an instruction.
+Value minus_product(Value near, Value a, Value b) { return product_minus(a, b, near) * -1; }
 
 Extended exact_product(Value a, Value b) {
   const Value product = a * b;

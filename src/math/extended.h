@@ -16,6 +16,7 @@ Extended extended_constant(Type type, double high, double low);
 Extended exact_sum(Value a, Value b);
 // a * b - near, without the product's rounding error. `near` must be within a few ulp of the product.
 Value product_minus(Value a, Value b, Value near);
+Value minus_product(Value near, Value a, Value b);
 Extended exact_product(Value a, Value b);
 Extended multiply(const Extended& a, const Extended& b);
 inline Value rounded(const Extended& x) { return x.high + x.low; }

@@ -8,6 +8,8 @@ namespace anygpu::ops {
 namespace {
 
 constexpr uint32_t kWords = 8, kBlock = 32 * kWords;
+// A thread compares a later box with this many of a block, so that its loop is short.
+constexpr uint32_t kShare = 16;
 
 struct Box {
   Box(Table boxes, Value i)
@@ -59,7 +61,7 @@ void settle_block(Table rivals, OutputTable alive, Value first, Value end) {
 void strike_out(Table boxes, OutputTable alive, Value i, Value first, Value threshold) {
   when(alive.load(i) != 0, [&] {
     const Box box(boxes, i);
-    loop(first, first + kBlock, 1, [&](Value other) {
+    loop(first, first + kShare, 1, [&](Value other) {
       when(alive.load(other) != 0,
            [&] { when(Box(boxes, other).suppresses(box, threshold), [&] { alive.store(i, 0); }); });
     });
@@ -85,15 +87,15 @@ void suppress(const Output& alive, const Array& boxes, double threshold) {
   each.map({rivals}, Function::looping(find, 32));
   for (int64_t block = 0; block < count; block += kBlock) {
     const int64_t block_end = std::min(block + kBlock, count);
-    Domain once(each.launcher, {}), later(each.launcher, {count - block_end});
+    Domain once(each.launcher, {}), later(each.launcher, {kBlock / kShare, count - block_end});
     const auto settle = [bits = once.table(rivals), flags = once.output_table(alive),
                          first = once.word(block),
                          end = once.word(block_end)] { settle_block(bits, flags, first, end); };
     once.map({}, Function::looping(settle, kBlock));
     const auto strike = [all = later.table(boxes), flags = later.output_table(alive),
-                         i = later.coordinate(0, block_end), first = later.word(block),
+                         i = later.coordinate(1, block_end), first = later.position({kShare, 0}, block),
                          most = later.number(limit, boxes.dtype)] { strike_out(all, flags, i, first, most); };
-    later.map({}, Function::looping(strike, kBlock));
+    later.map({}, Function::looping(strike, kShare));
   }
 }
 

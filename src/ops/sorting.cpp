@@ -112,13 +112,13 @@ void sort_by_counting(const Output& values, const Output& indices, const Array& 
   each.map({}, Function::looping(take_place, rows.size(-1)));
 }
 
-// Where the sorted elements come from, laid out as the rows are. Keys of 64 bits are sorted by their low
-// words, and then by their high ones.
-Array order_of(const Array& rows, int64_t kept, bool descending, const std::optional<Extent>& extent) {
+// The sorted keys and where they come from, laid out as the rows are. Keys of 64 bits are sorted by their low
+// words, and then by their high ones. Short rows give no words.
+Keys order_of(const Array& rows, int64_t kept, bool descending, const std::optional<Extent>& extent) {
   if (rows.size(-1) <= kCountedRow) {
     const Array places = empty(rows.launcher(), rows.shape, DType::U32);
     sort_by_counting({}, places, rows, 0, descending);
-    return places;
+    return {{}, places};
   }
   expect(rows.size(-1) <= INT32_MAX, "it sorts at most 2^31 - 1 elements in a row");
   const uint32_t bits = extent ? std::max<uint32_t>(std::bit_width(extent->width), 1) : key_bits(rows.dtype);
@@ -149,7 +149,7 @@ Array order_of(const Array& rows, int64_t kept, bool descending, const std::opti
     }
     keys = sort_words(keys, std::min(bits - first, 32U), bits - first > 32 ? rows.size(-1) : kept);
   }
-  return shaped(keys.places);
+  return {shaped(keys.words), shaped(keys.places)};
 }
 
 // Writes as many elements of the sorted rows as the outputs have, from `first` on.
@@ -163,11 +163,24 @@ void take_sorted(const Output& values, const Output& indices, const Array& rows,
   if (is_shared(values) || is_shared(indices)) copy(source = empty_like(rows), rows);
   if (rows.size(-1) <= kCountedRow && indices.exists())
     return sort_by_counting(values, indices, source, first, descending);
-  const Array places = order_of(source, end, descending, extent).slice(-1, first, end);
+  const Keys keys = order_of(source, end, descending, extent);
+  const Array places = keys.places.slice(-1, first, end);
   if (!values.exists()) return copy(indices, places);
   Domain each(places);
-  each.map({values.as_bits(), indices}, [row = RowReader(each, source.as_bits()),
-                                         place = each.element(places)] { return Values{row[place], place}; });
+  const RowReader row(each, source.as_bits());
+  const Input place = each.element(places);
+  if (rows.dtype != DType::F32 || !keys.words.exists())
+    return each.map({values.as_bits(), indices}, [=] { return Values{row[place], place}; });
+  // A key gives its float back without a scattered read, unless that is a zero or a NaN.
+  const auto from_key = [=, word = each.element(keys.words.slice(-1, first, end)),
+                         flips = each.word(descending ? INT32_MAX : 0x80000000U)] {
+    const Value x = from_order_key(bitcast(word ^ flips, Type::I32), Type::F32);
+    return Values{choose(
+                      is_zero(x) || is_nan(x), [&] { return row[place]; },
+                      [&] { return bitcast(x, row.elements.type()); }),
+                  place};
+  };
+  each.map({values.as_bits(), indices}, from_key);
 }
 
 // The current one of some sorted rows.
@@ -213,7 +226,7 @@ void kth_value(const Output& values, const Output& indices, const Array& rows, i
 
 void median(const Output& values, const Output& indices, const Array& rows, bool skips_nan) {
   if (values.count() == 0) return;
-  const Array places = order_of(rows, rows.size(-1), false, {}), nans = empty_like(values, DType::U32);
+  const Array places = order_of(rows, rows.size(-1), false, {}).places, nans = empty_like(values, DType::U32);
   Domain all(rows), each(values);
   all.reduce(only_axis(rows.rank() - 1), {nans},
              [x = all.element(rows)] { return convert(is_nan(x), Type::U32); }, {Fold::Sum, Type::U32});

@@ -52,8 +52,8 @@ void make_reflector(const Output& vectors, const Output& scales) {
       row.fold<1>([=] { return largest_part(x); }, {Fold::Max, real_type(type)}, exponent_of);
   const auto scaled = [=] { return times_two_to(x, -Value(exponent)); };
   const auto head_and_squares = [=] {
-    return Values{select(i == 0, scaled(), 0),
-                  select(i == 0, 0, convert(real(scaled() * conj(scaled())), x.type()))};
+    const Value y = scaled();
+    return Values{select(i == 0, y, 0), select(i == 0, 0, convert(real(y * conj(y)), x.type()))};
   };
   const auto [length, tau, factor] =
       row.fold<3>(head_and_squares, {Fold::Sum, type, 2}, [=](Value head, Value squares) {

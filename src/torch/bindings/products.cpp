@@ -159,8 +159,9 @@ Tensor euclidean_distances(T first, T second) {
       (first.dtype() != at::kFloat && first.dtype() != at::kBFloat16))
     return native::_euclidean_dist(first, second);
   const Tensor is_tiny = first.abs().max().maximum(second.abs().max()).lt(0x1p-40),
-               zoom = first.new_ones({}).masked_fill_(is_tiny, 0x1p64);
-  return native::_euclidean_dist(first.mul(zoom), second.mul(zoom)).div_(zoom);
+               zoom = first.new_ones({}).masked_fill_(is_tiny, 0x1p64),
+               back = first.new_ones({}).masked_fill_(is_tiny, 0x1p-64);
+  return native::_euclidean_dist(first.mul(zoom), second.mul(zoom)).mul_(back);
 }
 
 Tensor distances_backward(T grad, T first, T second, double order, T distance) {

@@ -11,6 +11,10 @@ from triton.runtime.errors import OutOfResources
 
 import torch_anygpu
 
+needs_to_be_active = pytest.mark.skipif(
+    bool(torch.version.cuda and torch.cuda.device_count()), reason="CUDA's driver is Triton's active one"
+)
+
 
 @triton.jit
 def add_one(x, out, shift, BLOCK: tl.constexpr):
@@ -225,6 +229,7 @@ def store_stages(out, num_stages: tl.constexpr):
     tl.store(out, num_stages)
 
 
+@needs_to_be_active
 def test_autotuning_times_each_kernel_once():
     def timed(kernel, choices, *arguments):
         configs = [triton.Config(choices, warps, stages) for warps in (1, 2) for stages in (2, 3)]
@@ -246,6 +251,7 @@ def test_autotuning_needs_no_cuda_graph():
     assert out.tolist() == [1] * 64
 
 
+@needs_to_be_active
 def test_other_gpus_hints_are_taken_and_not_tuned():
     hints = [{"waves_per_eu": 2, "kpack": 2}, {"matrix_instr_nonkdim": 16}, {"grf_mode": "large"}]
     tuned = triton.autotune([triton.Config({"BLOCK": 64} | one) for one in hints], key=[])(add_one)
@@ -254,6 +260,7 @@ def test_other_gpus_hints_are_taken_and_not_tuned():
     assert out.tolist() == [1] * 64 and len(tuned.prune_configs({})) == 1
 
 
+@needs_to_be_active
 def test_occupancy_can_be_estimated_as_in_tritons_softmax_tutorial():
     gpu = triton.runtime.driver.active.utils.get_device_properties(0)
     x = torch.zeros(64, device="anygpu")
@@ -308,6 +315,7 @@ def test_triton_imports_no_pytorch_for_our_sake(run_python):
     assert run_python("-c", code).stdout == "True False\n"
 
 
+@needs_to_be_active
 def test_inductor_is_not_told_that_it_can_write_triton():
     from torch.utils._triton import has_triton, has_triton_package
 

@@ -198,7 +198,7 @@ def test_deterministic_mode_fills_new_memory(dtype, monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float64])
 def test_a_negated_view_is_cast_before_it_is_negated(dtype):
     x = torch.arange(4).to(dtype)
     check(lambda x, to: to.copy_(torch._neg_view(x)), x, torch.zeros(4))

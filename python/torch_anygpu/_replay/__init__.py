@@ -148,7 +148,7 @@ class Replaying:
 
 
 def _may_vary(example: object) -> bool:
-    """Dynamo's guards hold a tensor to the sizes and strides that are not symbols, as those of weights are."""
+    """Dynamo's guards already fix the sizes and strides that are not symbols, such as a weight's."""
     return not isinstance(example, Tensor) or has_free_symbols(example)
 
 

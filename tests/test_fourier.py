@@ -65,6 +65,12 @@ def test_the_sum_of_an_infinite_real_signal_is_infinite():
     assert torch.fft.rfft(x)[::2].tolist() == [complex(math.inf, 0)] * 2
 
 
+def test_an_infinite_pixel_gives_the_cpus_spectrum():
+    image = torch.zeros(4, 4)
+    image[0, 0] = math.inf
+    check(lambda x: torch.view_as_real(torch.fft.fft2(x)), image)
+
+
 def test_short_time_transforms_take_few_launches():
     def there_and_back(audio, window):
         before = torch.anygpu.stats()["launches"]

@@ -117,27 +117,10 @@ void transform_lines(const Array& out, const Array& input, bool forward, double 
   as_matrix(out, input, forward, scale);
 }
 
-// Writes the conjugates at the negated frequencies of `axes`. The first of each axis is its own negation.
-void mirror(const Array& to, const Array& from, std::span<const int64_t> axes) {
-  if (axes.empty()) return copy(to, from, true, false);
-  mirror(to.slice(axes[0], 0, 1), from.slice(axes[0], 0, 1), axes.subspan(1));
-  mirror(to.slice(axes[0], 1), from.slice(axes[0], 1).flip(axes[0]), axes.subspan(1));
-}
-
-// Half of a real signal's spectrum gives the rest.
-void by_symmetry(const Array& out, const Array& input, const Dims& axes, bool forward, double scale) {
-  const int64_t halved = axes[0], length = out.size(halved), count = length / 2 + 1;
-  fft(out.slice(halved, 0, count), input, axes, forward, scale);
-  mirror(out.slice(halved, count), out.slice(halved, 1, (length + 1) / 2).flip(halved),
-         std::span(axes).subspan(1));
-}
-
 }  // namespace
 
 void fft(const Output& out, const Array& input, const Dims& axes, bool forward, double scale) {
   if (out.count() == 0) return;
-  if (!is_complex(input.type()) && axes.size() > 1 && out.size(axes[0]) > input.size(axes[0]) / 2 + 1)
-    return by_symmetry(out, input, axes, forward, scale);
   Array from = input;
   for (const int64_t axis : axes) {
     const bool is_last = axis == axes.back();

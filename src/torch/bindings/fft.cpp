@@ -1,4 +1,3 @@
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/native/SpectralOpsUtils.h>
 
 #include "ops/products.h"
@@ -94,38 +93,10 @@ void widen_around(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->emplace_back(out.copy_(result));
 }
 
-// PyTorch makes a real input complex first, which doubles the work. Its checks, and its choice of a layout,
-// are left to it by taking only the plainest calls.
-void spare_half_if_real(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  using enum native::fft_norm_mode;
-  static const std::map<std::string, native::fft_norm_mode> kModes = {
-      {"backward", none}, {"ortho", by_root_n}, {"forward", by_n}};
-  const auto [self, sizes, given, norm] =
-      std::tie(stack->end()[-4].toTensor(), stack->end()[-3], stack->end()[-2], stack->back());
-  const auto mode = kModes.find(norm.isNone() ? "backward" : norm.toStringRef());
-  if (at::isTensorSubclassLike(self) || !sizes.isNone() || mode == kModes.end() ||
-      (self.scalar_type() != at::kFloat && self.scalar_type() != at::kDouble) || self.numel() == 0 ||
-      !self.is_contiguous())
-    return widen_around(op, stack);
-  std::vector<int64_t> dims(self.dim());
-  given.isNone() ? std::iota(dims.begin(), dims.end(), 0) : void(dims = given.toIntVector());
-  for (int64_t& dim : dims) dim += dim < 0 ? self.dim() : 0;
-  if (dims.size() < 2 || dims[0] < 0 || dims.back() >= self.dim() ||
-      std::ranges::adjacent_find(dims, std::greater_equal()) != dims.end())
-    return widen_around(op, stack);
-  Tensor result = at::_fft_r2c(self, dims, static_cast<int64_t>(mode->second), false);
-  torch::jit::drop(*stack, 4);
-  stack->emplace_back(std::move(result));
-}
-
 void add_public_functions(torch::Library& library) {
   for (const std::string kind : {"fft_", "fft_i", "fft_r", "fft_ir", "fft_h", "fft_ih"}) {
-    for (const char* rest : {"fft", "fft2", "fftn", "fft.out", "fft2.out", "fftn.out"}) {
-      const std::string name = kind + rest;
-      library.impl(name.c_str(), name == "fft_fft2" || name == "fft_fftn"
-                                     ? torch::CppFunction::makeFromBoxedFunction<&spare_half_if_real>()
-                                     : torch::CppFunction::makeFromBoxedFunction<&widen_around>());
-    }
+    for (const char* rest : {"fft", "fft2", "fftn", "fft.out", "fft2.out", "fftn.out"})
+      library.impl((kind + rest).c_str(), torch::CppFunction::makeFromBoxedFunction<&widen_around>());
   }
 }
 
